@@ -1,0 +1,75 @@
+"""Principal components of one path's outputs, with a true and finite gradient."""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from ed_jax.core.errors import check_integer
+from ed_jax.core.numerics import matmul, safe_divide, safe_norm, unit_scale, upcast
+
+# Eigenvalues closer than this share of their sum count as tied.
+_TIE_WIDTH = 1e-3
+
+
+def pca_scores(outputs: ArrayLike, pca_dim: int) -> jax.Array:
+    """Centres a path's outputs over its nodes, and projects them on their top axes.
+
+    Only a matrix of side `min(r, C)` is decomposed. The gradient flows through the axes
+    too. Each axis has an arbitrary sign, on which ED does not depend.
+
+    Args:
+      outputs: `[r, C]`.
+      pca_dim: the most axes to keep. 0 returns the outputs as they are, uncentred.
+
+    Returns:
+      The scores `[r, min(pca_dim, C, r − 1)]`, by falling variance.
+
+    >>> abs(pca_scores(jnp.array([[0.0, 0.0], [6.0, 8.0]]), 3)).round(3).tolist()
+    [[5.0], [5.0]]
+    """
+    check_integer("pca_dim", pca_dim, 0)
+    outputs = upcast(outputs)
+    chex.assert_rank(outputs, 2)
+    if pca_dim == 0:
+        return outputs
+    num_nodes, width = outputs.shape
+    keep = min(pca_dim, width, num_nodes - 1)
+    # Subtracting one row first centres a constant path to exactly zero.
+    shifted, scale = unit_scale(outputs - outputs[:1])
+    centred = shifted - shifted.mean(axis=0, keepdims=True)
+    if width < num_nodes:
+        _, axes = _eigh(matmul(centred.T, centred))
+        return scale * matmul(centred, axes[:, :keep])
+    directions = _eigh(matmul(centred, centred.T))[1][:, :keep]
+    # The root of an eigenvalue would turn rounding of 1e-7 into a score of 3e-4.
+    lengths = safe_norm(matmul(directions.T, centred), axis=1)
+    return scale * (directions * lengths[None, :])
+
+
+def _decompose(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    values, vectors = jnp.linalg.eigh(gram)
+    return values[::-1], vectors[:, ::-1]
+
+
+@jax.custom_jvp
+def _eigh(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Eigenvalues, falling, and eigenvectors of a positive semi-definite matrix."""
+    # A batched LAPACK call waits on XLA's CPU thread pool from inside it, so two of them
+    # (two penalties in one loss) can deadlock. An unbatched call uses no other thread.
+    one_by_one = jax.custom_batching.sequential_vmap(_decompose)
+    return jax.lax.platform_dependent(gram, cpu=one_by_one, default=_decompose)
+
+
+@_eigh.defjvp
+def _eigh_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+    """The usual rule, with each `1 / gap` replaced by `gap / (gap² + width²)`."""
+    values, vectors = _eigh(*primals)
+    change = matmul(matmul(vectors.T, tangents[0]), vectors)
+    gaps = values[None, :] - values[:, None]
+    rounding = jnp.finfo(values.dtype).eps * values[0]
+    widths = _TIE_WIDTH * jnp.abs(values[None, :] + values[:, None]) + rounding
+    rotation = change * safe_divide(gaps, gaps**2 + widths**2)
+    return (values, vectors), (jnp.diagonal(change), matmul(vectors, rotation))

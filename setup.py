@@ -1,0 +1,60 @@
+"""The wheel holds one package: `experiments/` and `configs/` install inside `ed_jax`."""
+
+import pathlib
+import re
+
+from setuptools import find_packages, setup
+
+ROOT = pathlib.Path(__file__).parent
+(VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "ed_jax/__init__.py").read_text("utf-8"))
+
+setup(
+    name="ed-jax",
+    version=VERSION,
+    description="Effective Degree in JAX: measure and penalise the complexity of a network",
+    long_description=(ROOT / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=[
+        *find_packages(include=["ed_jax", "ed_jax.*"]),
+        "ed_jax.experiments",
+        "ed_jax.configs",
+        "ed_jax.configs.studies",
+    ],
+    package_dir={"ed_jax.experiments": "experiments", "ed_jax.configs": "configs"},
+    package_data={"ed_jax": ["py.typed"]},
+    entry_points={"console_scripts": ["ed-jax = ed_jax.experiments.cli:main"]},
+    install_requires=[
+        "absl-py",
+        "chex>=0.1.91",
+        "etils[epath]>=1.13",
+        "flax>=0.12.8",
+        "fsspec",
+        "gcsfs",
+        "grain>=0.2.19",
+        "jax>=0.10.2",
+        "matplotlib>=3.9",
+        "ml-collections>=1.1",
+        "numpy>=2",
+        "optax>=0.2.9",
+        "orbax-checkpoint>=0.12",
+        "pillow>=11",
+        "scikit-learn",
+        "scipy",
+        "tensorboardX",
+        "tensorflow-datasets>=4.9.10",
+        "tqdm",
+        # TFDS needs these two, and declares neither.
+        "h5py",
+        "importlib_resources",
+    ],
+    extras_require={
+        "cuda": ["jax[cuda12]"],
+        "tpu": ["jax[tpu]"],
+        "prepare": [
+            "tensorflow-cpu; platform_machine == 'x86_64' and sys_platform == 'linux'",
+            "tensorflow; platform_machine != 'x86_64' or sys_platform != 'linux'",
+        ],
+        "dev": ["build", "mypy", "pytest", "pytest-xdist", "ruff"],
+    },
+)

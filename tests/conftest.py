@@ -1,0 +1,51 @@
+"""Every test runs on four CPU devices, with no network and implicit rank promotion an error."""
+
+import os
+import pathlib
+import socket
+
+import jax
+import pytest
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """One cache for this process, its peers and the commands they start."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla"
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """Fails a test that looks up another host, even if a library swallows the error."""
+    resolve, asked = socket.getaddrinfo, []
+
+    def guarded(host, *args, **kwargs):
+        if host not in (None, "localhost", "127.0.0.1", "::1"):
+            asked.append(host)
+            raise socket.gaierror(f"tests may not reach {host}")
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    yield
+    assert not asked
+
+
+@pytest.fixture(scope="session")
+def large_data():
+    """Finds an entry of the folder `$ED_JAX_DATA`, or skips the test."""
+
+    def find(name):
+        root = os.environ.get("ED_JAX_DATA")
+        if not root or not (pathlib.Path(root) / name).exists():
+            pytest.skip(f"needs {name} in the folder that ED_JAX_DATA names")
+        return (pathlib.Path(root) / name).absolute()
+
+    return find
