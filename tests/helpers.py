@@ -1,0 +1,108 @@
+"""Small runs and small files for the tests."""
+
+import io
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+from PIL import Image
+
+from ed_jax import training
+from ed_jax.training.metrics import read_metrics
+
+ROOT = pathlib.Path(__file__).parents[1]
+# An MLP on the digits, which compiles and trains in a moment.
+TINY = {
+    "model.name": "mlp", "model.width": 16, "model.depth": 1, "train.steps": 12,
+    "train.batch_size": 48, "optimizer.warmup_steps": 2, "optimizer.learning_rate": 0.01,
+    "ed.weight": 1.0, "measure.num_paths": 4, "measure.num_nodes": 8, "measure.degree": 3,
+    "eval.every": 6, "log.every": 3, "checkpoint.every": 4,
+}  # fmt: skip
+
+
+def tiny_config(overrides=None):
+    return training.override(training.load_config("digits_vit"), TINY | (overrides or {}))
+
+
+def flags(overrides):
+    return [f"--config.{key}={value}" for key, value in overrides.items()]
+
+
+def tiny_flags(overrides=None):
+    return ["--config=digits_vit", *flags(TINY | (overrides or {}))]
+
+
+def start(arguments, *, module="experiments.train", devices=1, env=None, **options):
+    """Starts a command in its own process group, with its output in one pipe."""
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)} | (env or {})
+    return subprocess.Popen(
+        [sys.executable, "-m", module, *map(str, arguments)],
+        cwd=ROOT, env=env, text=True, start_new_session=True,
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options,
+    )  # fmt: skip
+
+
+def finish(process, status=0, timeout=900):
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    assert "Traceback" not in output, output
+    return output
+
+
+def wait_for(condition, *processes, timeout=600):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def logged_steps(workdir):
+    return [row["step"] for row in read_metrics(workdir)]
+
+
+def log_without_timings(workdir):
+    """Every line of `metrics.jsonl`, each of which must be whole."""
+    rows = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+    return [{k: v for k, v in row.items() if k != "examples_per_second"} for row in rows]
+
+
+def assert_same(first, second, atol=0.0):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=atol), first, second)
+
+
+def assert_same_run(first, second):
+    assert_same(training.load_run(first).variables, training.load_run(second).variables)
+    assert log_without_timings(first) == log_without_timings(second)
+    assert (first / "results.json").read_text() == (second / "results.json").read_text()
+
+
+def snapshot(folder):
+    return {p: (p.stat().st_mtime_ns, p.read_bytes()) for p in folder.rglob("*") if p.is_file()}
+
+
+def encode(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def write_photos(root, classes=("ant", "bee", "cat"), count=6, size=(20, 14)):
+    """Noisy images whose strongest colour channel is their class's."""
+    rng = np.random.default_rng(0)
+    for name in classes:
+        (root / name).mkdir(parents=True)
+        for i in range(count):
+            pixels = rng.integers(0, 100, (size[1], size[0], 3), np.uint8)
+            pixels[..., "abc".index(name[0])] += 150
+            Image.fromarray(pixels).save(root / name / f"{i}.png")
+    return root
