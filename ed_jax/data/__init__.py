@@ -1,0 +1,1 @@
+"""Data: sources of labelled examples, their augmentation, and loading in batches."""

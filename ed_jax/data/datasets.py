@@ -1,0 +1,170 @@
+"""From a name or a location to training, validation and test splits."""
+
+import dataclasses
+import re
+
+import numpy as np
+
+from ed_jax import storage
+from ed_jax.core.errors import InputError
+from ed_jax.data import sources
+from ed_jax.data.sources import Catalog, Source
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSpec:
+    """Which data to read and how to split it. The fields are the config's `data.*` keys."""
+
+    name: str = ""
+    path: str = ""
+    train_split: str = "train"
+    validation_split: str = ""
+    test_split: str = "test"
+    validation_fraction: float = 0.1
+    test_fraction: float = 0.2
+    train_examples: int = 0
+    num_classes: int = 0
+    layout: str = "auto"
+    pixel_range: tuple[float, ...] = ()
+    shortcut: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Labelled splits.
+
+    Attributes:
+      splits: `train`, `test`, usually `validation`, and any further test sets.
+      class_names: in the order of the labels.
+      num_classes: the width of a classifier for it.
+      fingerprint: a hash of each split's content.
+      notes: choices made on the user's behalf, to be shown.
+    """
+
+    splits: dict[str, Source]
+    class_names: tuple[str, ...]
+    num_classes: int
+    fingerprint: dict[str, str]
+    notes: tuple[str, ...]
+
+
+def load_dataset(spec: DataSpec) -> Dataset:
+    catalog = open_catalog(spec)
+    found = len(catalog.class_names)
+    if 0 < spec.num_classes < found:
+        raise InputError(
+            f"Labels are out of range: {catalog.origin} has {found} classes, but data.num_classes "
+            f"is {spec.num_classes}. Set it to {found}, or to 0 to follow the data."
+        )
+    if found < 2:
+        raise InputError(
+            f"{catalog.origin} has only the class {catalog.class_names[0]!r}; a classifier needs "
+            "two. For images, data.path is the folder that holds the class folders."
+        )
+    splits, notes = _split(catalog, spec)
+    if spec.shortcut:
+        from ed_jax.data.shortcut import add_shortcut
+
+        splits = add_shortcut(splits)
+    fingerprint = {name: sources.fingerprint(source) for name, source in splits.items()}
+    return Dataset(splits, catalog.class_names, spec.num_classes or found, fingerprint, notes)
+
+
+def open_catalog(spec: DataSpec) -> Catalog:
+    """Tells from what lies at `spec.path` whether it is arrays, TFDS or image folders."""
+    from ed_jax.data import digits, folders, npz, tfds
+
+    if not spec.path:
+        if spec.name == "digits":
+            return digits.open_digits()
+        if not spec.name:
+            raise InputError(
+                "No data: set --config.data.path to a folder of images by class, to .npz arrays "
+                "or to a TFDS directory."
+            )
+        return tfds.open_tfds(tfds.require_prepared(spec.name))
+
+    path = storage.as_path(spec.path)
+    if not path.exists():
+        raise InputError(f"data.path {path} does not exist; check its spelling.")
+    if path.is_dir():
+        if prepared := tfds.find_prepared(path, spec.name):
+            return tfds.open_tfds(prepared)
+        children = storage.visible_children(path)
+        parts = [c for c in children if sources.standard_split_name(c.name) and c.is_dir()]
+        children += [file for part in parts for file in storage.visible_children(part)]
+        files = [child for child in children if child.suffix.lower() == ".npz"]
+        if not files:
+            return folders.open_folders(path)
+    else:
+        files = [path]
+    return npz.open_npz(
+        files, str(path), num_classes=spec.num_classes, layout=spec.layout,
+        pixel_range=spec.pixel_range,
+    )  # fmt: skip
+
+
+def _split(catalog: Catalog, spec: DataSpec) -> tuple[dict[str, Source], tuple[str, ...]]:
+    """Opens the named splits, and holds out of training those that the data lacks."""
+    notes = []
+    train = _open_split(catalog, spec.train_split, "train_split")
+    test_name = spec.test_split
+    held_out_names = ("test", "validation")
+    if test_name in held_out_names and test_name not in catalog.splits:
+        test_name = next((name for name in held_out_names if name in catalog.splits), "")
+        notes.append(f"The data has no {spec.test_split} split.")
+        if test_name:
+            notes.append(f"Its {test_name} split is the test set.")
+    if test_name:
+        test = _open_split(catalog, test_name, "test_split")
+    else:
+        train, test = _hold_out(train, spec.test_fraction, "test_fraction")
+        notes.append(f"{len(test):,} examples are held out of training to test on.")
+
+    held_out = {"test": test}
+    taken = any(name.startswith("val") for name in (test_name, spec.train_split))
+    if spec.validation_split or ("validation" in catalog.splits and not taken):
+        name = spec.validation_split or "validation"
+        held_out = {"validation": _open_split(catalog, name, "validation_split"), **held_out}
+    elif spec.validation_fraction:
+        train, validation = _hold_out(train, spec.validation_fraction, "validation_fraction")
+        held_out = {"validation": validation, **held_out}
+    if len(train) < 2:
+        raise InputError(f"The training split of {catalog.origin} has 1 example; it needs two.")
+    return {"train": sources.sample(train, spec.train_examples), **held_out}, tuple(notes)
+
+
+def _hold_out(source: Source, fraction: float, key: str) -> tuple[Source, Source]:
+    count = max(round(fraction * len(source)), 1)
+    if len(source) - count < 2:
+        raise InputError(
+            f"{len(source)} examples are too few to hold out data.{key}={fraction:g} and train "
+            "on the rest; add data, or lower it."
+        )
+    order = sources.fixed_order(len(source))
+    kept, held = np.sort(order[:-count]), np.sort(order[-count:])
+    return sources.select(source, kept), sources.select(source, held)
+
+
+def _open_split(catalog: Catalog, text: str, key: str) -> Source:
+    """Opens `name`, or a slice of it in TFDS's notation: `name[:500]`, `name[90%:]`."""
+    match = re.fullmatch(r"([^\[]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?", text.strip())
+    name = match and match[1]
+    if name and name not in catalog.splits:
+        name = sources.standard_split_name(name)
+    if not match or name not in catalog.splits:
+        raise InputError(
+            f"data.{key} is {text!r}, but {catalog.origin} has the splits "
+            f"{', '.join(catalog.splits)}. Name one, or a slice such as train[:80%]."
+        )
+    source = catalog.open(str(name))
+    if match[2] or match[3]:
+        size = len(source)
+        start, stop = (
+            None if end is None else round(int(end[:-1]) * size / 100) if "%" in end else int(end)
+            for end in (match[2], match[3])
+        )
+        source = sources.select(source, np.arange(size)[start:stop])
+    if not len(source):
+        raise InputError(f"data.{key}={text!r} holds no examples; choose another split or slice.")
+    return source

@@ -1,0 +1,112 @@
+"""What every kind of data is read into: random-access sources of labelled examples."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+
+class Source(Protocol):
+    """One split. An input is an array, or the bytes of an image file."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> tuple[np.ndarray | bytes, int]: ...
+
+    def describe(self, index: int, /) -> str:
+        """Where an example comes from, for error messages."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ArraySource:
+    """Examples in memory. Images are `[n, height, width, channels]`, uint8 or floats in [0, 1]."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
+    origin: str
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        return self.inputs[index], int(self.labels[index])
+
+    def describe(self, index: int) -> str:
+        return f"example {index} of {self.origin}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Subset:
+    source: Source
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray | bytes, int]:
+        return self.source[int(self.indices[index])]
+
+    def describe(self, index: int) -> str:
+        return self.source.describe(int(self.indices[index]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Catalog:
+    """What a location holds.
+
+    Attributes:
+      origin: the location, for messages.
+      splits: the names of its splits. Data that is not split has only `train`.
+      open: reads a split.
+      class_names: in the order of the labels.
+    """
+
+    origin: str
+    splits: tuple[str, ...]
+    open: Callable[[str], Source]
+    class_names: tuple[str, ...]
+
+
+_SPLIT_NAMES = {
+    "train": "train", "training": "train",
+    "validation": "validation", "val": "validation", "valid": "validation", "dev": "validation",
+    "test": "test", "testing": "test",
+}  # fmt: skip
+
+
+def standard_split_name(name: str) -> str | None:
+    """`train`, `validation` or `test` for their usual spellings, and otherwise None."""
+    return _SPLIT_NAMES.get(name.lower())
+
+
+def select(source: Source, indices: np.ndarray) -> Source:
+    if isinstance(source, ArraySource):
+        return ArraySource(source.inputs[indices], source.labels[indices], source.origin)
+    return Subset(source, indices)
+
+
+def fixed_order(size: int) -> np.ndarray:
+    """One shuffle for all seeds and hosts, from the generator that NumPy keeps frozen."""
+    return np.random.RandomState(0).permutation(size)
+
+
+def sample(source: Source, count: int) -> Source:
+    """The same `count` examples every time; all of them if `count` is 0 or too large."""
+    if not 0 < count < len(source):
+        return source
+    return select(source, fixed_order(len(source))[:count])
+
+
+def fingerprint(source: Source) -> str:
+    """A hash of a split's content, wherever it lies: all of an array, or 16 spaced examples."""
+    digest = hashlib.sha256(str(len(source)).encode())
+    if isinstance(source, ArraySource):
+        digest.update(np.ascontiguousarray(source.inputs).data)
+        digest.update(source.labels.astype("<i4").tobytes())
+    else:
+        for index in np.linspace(0, len(source) - 1, 16).astype(int).tolist():
+            content, label = source[index]
+            digest.update(bytes(content) + str(label).encode())
+    return digest.hexdigest()[:16]

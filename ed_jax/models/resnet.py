@@ -1,0 +1,90 @@
+"""ResNet with basic blocks (He et al. 2016), padded and normalised as in PyTorch."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ed_jax.core.errors import InputError, check_choice
+
+
+def _conv(features: int, size: int, stride: int, dtype: DTypeLike, name: str) -> nn.Conv:
+    # "SAME" would pad one side only at stride 2.
+    init = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+    return nn.Conv(
+        features, (size, size), stride, size // 2, use_bias=False, kernel_init=init,
+        dtype=dtype, name=name,
+    )  # fmt: skip
+
+
+class BasicBlock(nn.Module):
+    features: int
+    stride: int
+    momentum: float
+    train: bool
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        norm = functools.partial(
+            nn.BatchNorm, not self.train, momentum=self.momentum, dtype=self.dtype
+        )
+        y = _conv(self.features, 3, self.stride, self.dtype, "conv_1")(x)
+        y = nn.relu(norm(name="norm_1")(y))
+        y = _conv(self.features, 3, 1, self.dtype, "conv_2")(y)
+        y = norm(name="norm_2")(y)
+        if x.shape != y.shape:
+            x = _conv(self.features, 1, self.stride, self.dtype, "shortcut_conv")(x)
+            x = norm(name="shortcut_norm")(x)
+        return nn.relu(x + y)
+
+
+class ResNet(nn.Module):
+    """Classifies images `[n, height, width, channels]`. The defaults are the CIFAR ResNet-18.
+
+    Attributes:
+      stages: the number of blocks in each stage.
+      width: the channels of the first stage; each later one doubles them.
+      stem: `cifar` is a 3×3 convolution; `imagenet` is a 7×7 at stride 2, and a max-pool.
+      momentum: the share of BatchNorm's stored statistics that a training pass keeps.
+      remat: recompute each block in the backward pass, to save memory.
+      dtype: of the computation. Parameters, statistics and logits are always float32.
+    """
+
+    num_classes: int
+    stages: tuple[int, ...] = (2, 2, 2, 2)
+    width: int = 64
+    stem: str = "cifar"
+    momentum: float = 0.9
+    dropout: float = 0.0
+    remat: bool = False
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        check_choice("model.stem", self.stem, ("cifar", "imagenet"))
+        if x.ndim != 4:
+            raise InputError(
+                f"A ResNet takes images [n, height, width, channels], but each input has shape "
+                f"{list(x.shape[1:])}; reshape the data, or use model.name=mlp."
+            )
+        size, stride = (7, 2) if self.stem == "imagenet" else (3, 1)
+        x = _conv(self.width, size, stride, self.dtype, "stem_conv")(x)
+        x = nn.BatchNorm(not train, momentum=self.momentum, dtype=self.dtype, name="stem_norm")(x)
+        x = nn.relu(x)
+        if self.stem == "imagenet":
+            x = nn.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+
+        block = nn.remat(BasicBlock) if self.remat else BasicBlock
+        for stage, count in enumerate(self.stages):
+            for i in range(count):
+                stride = 2 if stage > 0 and i == 0 else 1
+                name = f"stage_{stage}_block_{i}"
+                x = block(self.width << stage, stride, self.momentum, train, self.dtype, name=name)(
+                    x
+                )
+        x = x.mean(axis=(1, 2), dtype=jnp.float32)
+        x = nn.Dropout(self.dropout, deterministic=not train)(x)
+        return nn.Dense(self.num_classes, name="head")(x)

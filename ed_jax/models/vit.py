@@ -1,0 +1,124 @@
+"""The Vision Transformer (Dosovitskiy et al. 2021), and its plain form (Beyer et al. 2022)."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from ed_jax.core.errors import InputError, check_choice
+
+
+def sincos_positions(rows: int, columns: int, width: int) -> np.ndarray:
+    """Fixed 2D position codes `[rows · columns, width]`: sines and cosines of x, then of y."""
+    frequencies = 10_000.0 ** -np.linspace(0, 1, width // 4)
+    y, x = np.divmod(np.arange(rows * columns), columns)
+    waves = [wave(np.outer(axis, frequencies)) for axis in (x, y) for wave in (np.sin, np.cos)]
+    return np.concatenate(waves, axis=1).astype(np.float32)
+
+
+class EncoderBlock(nn.Module):
+    """Self-attention and an MLP, each after a LayerNorm and around a residual."""
+
+    num_heads: int
+    mlp_dim: int
+    dropout: float
+    train: bool
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        batch, length, width = x.shape
+        dense = functools.partial(
+            nn.Dense, dtype=self.dtype, kernel_init=nn.initializers.xavier_uniform()
+        )
+        dropout = nn.Dropout(self.dropout, deterministic=not self.train)
+        # Dense layers see tokens as rows of one matrix, which XLA's CPU backend runs faster.
+        x = x.reshape(-1, width)
+
+        y = nn.LayerNorm(dtype=self.dtype, name="attention_norm")(x)
+        query, key, value = (
+            dense(width, name=name)(y).reshape(batch, length, self.num_heads, -1)
+            for name in ("query", "key", "value")
+        )
+        y = jax.nn.dot_product_attention(query, key, value).reshape(x.shape)
+        x = x + dropout(dense(width, name="attention_out")(y))
+
+        y = nn.LayerNorm(dtype=self.dtype, name="mlp_norm")(x)
+        y = dropout(nn.gelu(dense(self.mlp_dim, name="mlp_in")(y)))
+        x = x + dropout(dense(width, name="mlp_out")(y))
+        return x.reshape(batch, length, width)
+
+
+class ViT(nn.Module):
+    """Classifies images `[n, height, width, channels]`. The defaults are the plain ViT-S/16.
+
+    Attributes:
+      pool: classify the `mean` of the tokens, or a class `token`.
+      positions: fixed `sincos` codes, or `learned` ones.
+      remat: recompute each block in the backward pass, to save memory.
+      dtype: of the computation. Parameters and logits are always float32.
+    """
+
+    num_classes: int
+    patch_size: int = 16
+    width: int = 384
+    depth: int = 12
+    num_heads: int = 6
+    mlp_ratio: float = 4.0
+    pool: str = "mean"
+    positions: str = "sincos"
+    dropout: float = 0.0
+    remat: bool = False
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        self._check(x.shape)
+        batch, size = len(x), self.patch_size
+        rows, columns = x.shape[1] // size, x.shape[2] // size
+        patches = x.reshape(batch, rows, size, columns, -1).swapaxes(2, 3)
+        x = patches.reshape(batch * rows * columns, -1)
+        x = nn.Dense(self.width, dtype=self.dtype, name="patch_embedding")(x)
+        x = x.reshape(batch, rows * columns, self.width)
+
+        if self.positions == "sincos":
+            x += sincos_positions(rows, columns, self.width)[None].astype(x.dtype)
+        if self.pool == "token":
+            token = self.param("class_token", nn.initializers.zeros, (1, 1, self.width))
+            x = jnp.concatenate([jnp.tile(token.astype(x.dtype), (batch, 1, 1)), x], axis=1)
+        if self.positions == "learned":
+            init = nn.initializers.normal(self.width**-0.5)
+            x += self.param("position_embedding", init, (1, *x.shape[1:])).astype(x.dtype)
+        x = nn.Dropout(self.dropout, deterministic=not train)(x)
+
+        block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
+        mlp_dim = round(self.mlp_ratio * self.width)
+        for i in range(self.depth):
+            x = block(self.num_heads, mlp_dim, self.dropout, train, self.dtype, name=f"block_{i}")(
+                x
+            )
+        x = nn.LayerNorm(dtype=jnp.float32, name="final_norm")(x)
+        x = x[:, 0] if self.pool == "token" else x.mean(axis=1)
+        return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(x)
+
+    def _check(self, shape: tuple[int, ...]) -> None:
+        check_choice("model.pool", self.pool, ("mean", "token"))
+        check_choice("model.positions", self.positions, ("sincos", "learned"))
+        if len(shape) != 4:
+            raise InputError(
+                f"A ViT takes images [n, height, width, channels], but each input has shape "
+                f"{list(shape[1:])}; reshape the data, or use model.name=mlp."
+            )
+        if shape[1] % self.patch_size or shape[2] % self.patch_size:
+            raise InputError(
+                f"model.patch_size={self.patch_size} does not divide images of "
+                f"{shape[1]}×{shape[2]}; change it, or data.image_size."
+            )
+        if self.width % self.num_heads or (self.positions == "sincos" and self.width % 4):
+            raise InputError(
+                f"model.width={self.width} must be a multiple of model.num_heads="
+                f"{self.num_heads}, and of 4 for sincos positions."
+            )

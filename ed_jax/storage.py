@@ -1,0 +1,84 @@
+"""Whole-file reads and writes that are safe on a disk and in a bucket."""
+
+import json
+import math
+import os
+import pathlib
+from typing import Any
+
+from etils import epath
+
+from ed_jax.core.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+# Otherwise `epath` imports TensorFlow for `gs://` paths wherever that is installed.
+os.environ.setdefault("EPATH_USE_TF", "0")
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def as_path(path: PathLike) -> epath.Path:
+    """A local path made absolute, or a `gs://` URL."""
+    if not is_remote(path):
+        return epath.Path(pathlib.Path(path).expanduser().absolute())
+    if not os.fspath(path).startswith("gs://"):
+        raise InputError(f"{path} is neither a local path nor a gs:// URL; use one of those.")
+    import fsspec
+
+    # Other hosts write to the same folders, so a cached listing would be stale.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(path)
+
+
+def visible_children(folder: epath.Path) -> list[epath.Path]:
+    """A folder's entries by name, without `.DS_Store`, `._x.jpg`, `__MACOSX` and their like."""
+    return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+
+
+def is_hidden(name: str) -> bool:
+    return not name or name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
+
+
+def write_whole(path: epath.Path, content: str | bytes) -> None:
+    """Replaces a file, so that a reader or a crash finds the old one or the new one."""
+    data = content.encode() if isinstance(content, str) else content
+    if is_remote(path):  # An object appears only once its upload is complete.
+        path.write_bytes(data)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = pathlib.Path(path.parent / f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which NaN and infinity become null."""
+
+    def strict(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: strict(entry) for key, entry in item.items()}
+        if isinstance(item, list | tuple):
+            return [strict(entry) for entry in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(strict(value), indent=indent)
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    write_whole(path, to_json(value, indent=2) + "\n")
+
+
+def read_json(path: epath.Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}); restore or remove it.") from None
