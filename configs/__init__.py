@@ -1,0 +1,1 @@
+"""Shipped configs. Each file defines `get_config()`."""

@@ -1,0 +1,20 @@
+"""`imagenet_vits` in ViT's first form: a class token, learned positions and batch 4,096.
+
+    python -m experiments.train --config=configs/imagenet_vits_original.py
+
+Never run to its end. The paper reports 71.4% without ED and 72.8% with it for its "original"
+recipe, which we take to be this one.
+"""
+
+from ml_collections import ConfigDict
+
+from ed_jax.training import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("imagenet_vits")
+    config.model.update(pool="token", positions="learned")
+    config.train.batch_size = 4096
+    config.eval.every = 1250
+    config.checkpoint.every = 250
+    return config

@@ -1,0 +1,1 @@
+"""Shipped studies. Each file defines `get_config()`."""

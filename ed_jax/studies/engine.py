@@ -1,0 +1,174 @@
+"""Runs a study. Its only state is its run folders, each named by its experiment's hash."""
+
+import dataclasses
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from ed_jax import storage
+from ed_jax.core.errors import InputError
+from ed_jax.data.datasets import load_dataset
+from ed_jax.studies.design import Study, Variant, describe
+from ed_jax.training import identity, loop, run_folder
+from ed_jax.training.cost import step_flops
+from ed_jax.training.experiment import Experiment, build_experiment
+from ed_jax.training.lock import FolderBusyError
+
+DIVERGED_FILE = "diverged.json"
+
+
+class Run(NamedTuple):
+    """A finished run. `results` is None if it diverged."""
+
+    choice: dict[str, Any]
+    seed: int
+    folder: str
+    results: dict[str, Any] | None
+
+
+class Outcome(NamedTuple):
+    """A finished variant."""
+
+    name: str
+    choice: dict[str, Any]
+    settings: dict[str, Any]
+    trials: list[Run]  # Those that the choice was made on.
+    runs: list[Run]  # The chosen setting, with each seed. Empty if every trial diverged.
+    flops: float
+
+
+class _UnfinishedError(Exception):
+    pass
+
+
+class Sweep:
+    """A study in a folder. Building it checks every run's settings, and writes nothing."""
+
+    def __init__(
+        self,
+        study: Study,
+        workdir: storage.PathLike | None = None,
+        *,
+        say: Callable[[str], None] = print,
+        progress: bool = True,
+    ) -> None:
+        self.study, self._say, self._progress = study, say, progress
+        self._load = functools.cache(load_dataset)
+        hashes = []
+        for variant in study.variants:
+            for choice in study.candidates(variant):
+                experiment = self._build(variant, choice, seed=0)
+                self._check(variant, experiment)
+                hashes.append(run_folder.experiment_hash(experiment))
+        digest = identity.short_hash({"runs": " ".join(hashes)})
+        self.workdir = storage.as_path(workdir or f"runs/{study.name}-{digest}")
+
+    def run(self, shard: int = 0, num_shards: int = 1) -> None:
+        """Does one share of the unfinished runs.
+
+        A variant with a choice stays in one share, so that no job waits for another's trials.
+        """
+        seeds = self.study.seeds
+        work = [
+            (variant, part)
+            for variant in self.study.variants
+            for part in ([seeds] if variant.choose else [(seed,) for seed in seeds])
+        ]
+        for variant, part in work[shard::num_shards]:
+            self._runs(variant, part, self._finish)
+
+    def outcomes(self) -> list[Outcome] | None:
+        """Every variant's outcome, or None while a run is unfinished."""
+        try:
+            found = [
+                (v, *self._runs(v, self.study.seeds, self._recall)) for v in self.study.variants
+            ]
+        except _UnfinishedError:
+            return None
+        outcomes = []
+        for variant, choice, trials, runs in found:
+            experiment = self._build(variant, choice, seed=0)
+            cost = step_flops(experiment)
+            outcomes.append(Outcome(variant.name, choice, experiment.settings, trials, runs, cost))
+        return outcomes
+
+    def _runs(
+        self,
+        variant: Variant,
+        seeds: Sequence[int],
+        get: Callable[[Variant, dict[str, Any], int], Run],
+    ) -> tuple[dict[str, Any], list[Run], list[Run]]:
+        """A variant's choice, its trials, and its runs with these seeds."""
+        choice: dict[str, Any] = {}
+        trials: list[Run] = []
+        if variant.choose:
+            groups = [
+                [get(variant, candidate, seed) for seed in self.study.tuning_seeds]
+                for candidate in self.study.candidates(variant)
+            ]
+            best = max(groups, key=validation_score)
+            choice, trials = best[0].choice, [run for group in groups for run in group]
+            if validation_score(best) == -math.inf:
+                return choice, trials, []
+        return choice, trials, [get(variant, choice, seed) for seed in seeds]
+
+    def _build(self, variant: Variant, choice: dict[str, Any], seed: int) -> Experiment:
+        return build_experiment(self.study.run_config(variant, choice, seed), load=self._load)
+
+    def _check(self, variant: Variant, experiment: Experiment) -> None:
+        splits = experiment.dataset.splits
+        if variant.choose and "validation" not in splits:
+            raise InputError(
+                f"Variant {variant.name!r} chooses on validation data, and there is none; "
+                "set data.validation_fraction above 0."
+            )
+        known = [f"{split}_{score}" for split in splits for score in ("accuracy", "loss")]
+        known += ["ed"] if experiment.measure else []
+        for metric in self.study.metrics:
+            if metric not in known:
+                raise InputError(f"The runs do not report {metric}, only: {', '.join(known)}.")
+
+    def _folder(self, experiment: Experiment) -> epath.Path:
+        return self.workdir / "runs" / run_folder.experiment_hash(experiment)
+
+    def _recall(self, variant: Variant, choice: dict[str, Any], seed: int) -> Run:
+        experiment = self._build(variant, choice, seed)
+        folder = self._folder(experiment)
+        if (folder / DIVERGED_FILE).exists():
+            return Run(choice, seed, f"runs/{folder.name}", None)
+        if (folder / run_folder.RESULTS_FILE).exists():
+            results = storage.read_json(folder / run_folder.RESULTS_FILE)
+            measure = experiment.measure
+            if measure is None or results.get("ed_settings") == dataclasses.asdict(measure):
+                return Run(choice, seed, f"runs/{folder.name}", results)
+        raise _UnfinishedError
+
+    def _finish(self, variant: Variant, choice: dict[str, Any], seed: int) -> Run:
+        title = f"{variant.name} ({describe({**choice, 'seed': seed})})"
+        while True:
+            try:
+                return self._recall(variant, choice, seed)
+            except _UnfinishedError:
+                experiment = self._build(variant, choice, seed)
+            folder = self._folder(experiment)
+            try:
+                results = loop.run_experiment(experiment, folder, progress=self._progress)
+            except loop.DivergedError as error:
+                storage.write_json(folder / DIVERGED_FILE, {"message": str(error)})
+                self._say(f"{title}: diverged")
+            except FolderBusyError:  # Two rows can share a run, and another job has begun it.
+                time.sleep(5)
+            else:
+                split = "validation" if "validation_accuracy" in results else "train"
+                self._say(f"{title}: {split} accuracy {results[f'{split}_accuracy']:.2%}")
+
+
+def validation_score(runs: Sequence[Run]) -> float:
+    """The mean validation accuracy. A setting that diverged on any seed loses to all others."""
+    scores = [run.results["validation_accuracy"] for run in runs if run.results]
+    return statistics.fmean(scores) if len(scores) == len(runs) else -math.inf

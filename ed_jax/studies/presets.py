@@ -1,0 +1,75 @@
+"""The variants of the paper's studies, for any base run. The values to choose among are ours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ed_jax.studies.design import Times, Variant
+
+# Every variant starts from here, whatever the base run has switched on.
+NO_REGULARIZER = {"ed.weight": 0.0, "sam.rho": 0.0, "mixup.alpha": 0.0, "jacobian.weight": 0.0}
+BASELINE = Variant("baseline", NO_REGULARIZER)
+
+
+def tuned(
+    name: str, key: str, values: Sequence[Any], fixed: dict[str, Any] | None = None
+) -> Variant:
+    """One method alone, with the strength `key` chosen among `values`."""
+    return Variant(name, NO_REGULARIZER | (fixed or {}), {key: values})
+
+
+def comparison(*names: str, ed_weights: Sequence[float] = (1.0, 3.0, 10.0)) -> list[Variant]:
+    """ED and its rivals, or the named ones, with three trials each.
+
+    The baseline has no strength, and spends its trials on the learning rate.
+    """
+    variants = [
+        tuned("baseline", "optimizer.learning_rate", (Times(1), Times(0.5), Times(2))),
+        tuned("SAM", "sam.rho", (0.05, 0.15, 0.5), {"sam.adaptive": False}),
+        tuned("ASAM", "sam.rho", (0.5, 1.5, 5.0), {"sam.adaptive": True}),
+        tuned("Jacobian", "jacobian.weight", (0.01, 0.1, 1.0)),
+        tuned("mixup", "mixup.alpha", (0.3, 1.0, 3.0)),
+        tuned("label smoothing", "train.label_smoothing", (0.1, 0.3, 0.6)),
+        tuned("ED without anchors", "ed.weight", (0.3, 1.0, 3.0), {"ed.anchored": False}),
+        tuned("ED", "ed.weight", ed_weights),
+        tuned("ED with mixup", "ed.weight", (0.3, 1.0, 3.0), {"mixup.alpha": 1.0}),
+    ]
+    return [variant for variant in variants if not names or variant.name in names]
+
+
+def ablations() -> list[Variant]:
+    """One change to the penalty at a time. Each rescales ED, and so chooses its own λ."""
+
+    def ed(name: str, weights: Sequence[float] = (1.0, 3.0, 10.0), **keys: Any) -> Variant:
+        return tuned(name, "ed.weight", weights, {f"ed.{key}": keys[key] for key in keys})
+
+    samplers = {"random cosine": "random_cosine", "Chebyshev": "chebyshev", "uniform": "uniform"}
+    return [
+        BASELINE,
+        ed("ED (r=4, K=3, PCA to 3)"),
+        ed("no anchors", (0.3, 1.0, 3.0), anchored=False),
+        ed("noise at the ends, no anchors", (0.3, 1.0, 3.0), anchored=False, ends="noise"),
+        ed("Legendre", basis="legendre"),
+        ed("PCA to 2", pca_dim=2),
+        ed("no PCA", (3.0, 10.0, 30.0), pca_dim=0),
+        ed("r=3, K=2", num_nodes=3, degree=2),
+        ed("r=8, K=3", num_nodes=8),
+        ed("Chebyshev nodes, r=4, K=3", nodes="chebyshev"),
+        ed("uniform nodes, r=4, K=3", nodes="uniform"),
+        *(
+            ed(
+                f"{name} nodes, r={k + 1}, K={k}",
+                (0.1, 1.0, 10.0),
+                nodes=nodes,
+                num_nodes=k + 1,
+                degree=k,
+            )
+            for k in (7, 15)
+            for name, nodes in samplers.items()
+        ),
+    ]
+
+
+def weights() -> list[Variant]:
+    """The baseline, and ED with λ from 0.1 to 30."""
+    values = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
+    return [BASELINE, *(Variant(f"λ={x:g}", NO_REGULARIZER | {"ed.weight": x}) for x in values)]

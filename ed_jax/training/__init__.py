@@ -1,0 +1,19 @@
+"""The supervised trainer.
+
+`load_config` and `train_and_evaluate` run an experiment, and `load_run` opens its result.
+"""
+
+from ed_jax.training.config import default_config, load_config, override
+from ed_jax.training.loop import DivergedError, Interrupted, train_and_evaluate
+from ed_jax.training.trained import TrainedRun, load_run
+
+__all__ = [
+    "DivergedError",
+    "Interrupted",
+    "TrainedRun",
+    "default_config",
+    "load_config",
+    "load_run",
+    "override",
+    "train_and_evaluate",
+]

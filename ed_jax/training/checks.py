@@ -1,0 +1,97 @@
+"""Refuses impossible settings before any data is read."""
+
+import dataclasses
+
+from ml_collections import ConfigDict
+
+from ed_jax.core.config import EDConfig
+from ed_jax.core.errors import InputError, check_choice, check_integer, check_number
+from ed_jax.training.config import flatten
+
+_AT_LEAST_ONE = (
+    "model.width", "model.depth", "model.patch_size", "model.num_heads", "train.steps",
+    "train.batch_size", "train.microbatches", "measure.chunk_size", "eval.batch_size", "log.every",
+)  # fmt: skip
+_BELOW_ONE = (
+    "data.validation_fraction", "data.test_fraction", "model.dropout", "model.batch_norm_momentum",
+    "train.label_smoothing", "optimizer.b1", "optimizer.b2",
+)  # fmt: skip
+_AT_MOST = {
+    "seed": 2**31 - 1, "train.steps": 2**31 - 1, "data.central_fraction": 1, "augment.min_area": 1,
+    "augment.randaugment_magnitude": 30, "ed.ramp_fraction": 1,
+}  # fmt: skip
+_POSITIVE = ("data.central_fraction", "model.mlp_ratio", "train.epochs", "optimizer.learning_rate")
+_CHOICES = {
+    "model.name": ("mlp", "vit", "resnet"),
+    "model.dtype": ("float32", "bfloat16"),
+    "optimizer.name": ("adamw", "sgd"),
+    "optimizer.schedule": ("cosine", "constant"),
+    "ed.ends": ("data", "noise"),
+    "ed.statistics": ("batch", "stored"),
+}
+
+
+def check_config(config: ConfigDict) -> None:
+    for key, value in flatten(config).items():
+        if key in _CHOICES:
+            check_choice(key, value, _CHOICES[key])
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            if isinstance(value, int):
+                check_integer(key, value, 1 if key in _AT_LEAST_ONE else 0)
+            check_number(key, value, below=1 if key in _BELOW_ONE else float("inf"))
+            if value > _AT_MOST.get(key, value):
+                raise InputError(f"{key} can be at most {_AT_MOST[key]}, not {value}.")
+            if key in _POSITIVE and not value:
+                raise InputError(f"{key} must be above 0.")
+    if config.train.steps is None and config.train.epochs is None:
+        raise InputError("The run has no length; set train.steps or train.epochs.")
+    if not config.data.mean or not config.data.std or min(config.data.std) <= 0:
+        raise InputError("data.mean and data.std need a value each, and data.std must be above 0.")
+    if config.data.train_examples == 1 or config.measure.num_paths == 1:
+        raise InputError("data.train_examples and measure.num_paths must be 0, or at least 2.")
+    for blocks in config.model.stages or (0,):
+        check_integer("Each of model.stages", blocks, 1)
+    if config.ed.weight:
+        _check_penalty(config)
+    if config.measure.num_paths:
+        method_config(config, "measure")
+
+
+def method_config(config: ConfigDict, section: str) -> EDConfig:
+    """The `EDConfig` that the section `ed` or `measure` describes."""
+    values = {field.name: config[section][field.name] for field in dataclasses.fields(EDConfig)}
+    try:
+        return EDConfig(**values)
+    except InputError as error:
+        raise InputError(f"{section}.{error}") from None
+
+
+def _check_penalty(config: ConfigDict) -> None:
+    method = method_config(config, "ed")
+    if config.train.batch_size < 2:
+        raise InputError("ED joins two examples of a batch; set train.batch_size to at least 2.")
+    if config.ed.anchored:
+        if method.output == "raw":
+            raise InputError("Labels cannot anchor ed.output=raw; set ed.anchored=false.")
+        if config.ed.ends == "noise":
+            raise InputError("ed.ends=noise has no labels to anchor to; set ed.anchored=false.")
+        if method.num_nodes < 3:
+            raise InputError("Anchors take up both of 2 nodes; set ed.num_nodes to at least 3.")
+
+
+def check_divisible(config: ConfigDict, num_devices: int) -> None:
+    """Requires that the batch and its paths split evenly over devices and microbatches."""
+    size, microbatches = config.train.batch_size, config.train.microbatches
+    parts = num_devices * microbatches
+    paired = parts > 1 and bool(config.ed.weight or config.mixup.alpha)
+    if size % (parts * (2 if paired else 1)):
+        raise InputError(
+            f"train.batch_size={size} must be a multiple of {parts * (2 if paired else 1)}: "
+            f"{num_devices} device(s) × {microbatches} microbatch(es)"
+            f"{' × 2, as ED and mixup work on pairs' if paired else ''}."
+        )
+    if config.ed.weight and (config.ed.num_paths or 0) % parts:
+        raise InputError(
+            f"ed.num_paths={config.ed.num_paths} must be a multiple of {parts}: "
+            f"{num_devices} device(s) × {microbatches} microbatch(es)."
+        )

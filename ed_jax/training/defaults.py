@@ -1,0 +1,105 @@
+"""Every config key, with its default. docs/configs.md describes them.
+
+A stored run is compared with these defaults, and its default folder is named by its
+differences from them. So a released default never changes, and a new key's default is the
+behaviour from before it existed.
+"""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+
+def default_config() -> ConfigDict:
+    """A new config with every key at its default. All regularisers are off."""
+    method = dict(
+        damping=1e-6,
+        pca_dim=3,
+        basis="chebyshev",
+        nodes="random_cosine",
+        output="softmax",
+        normalize=False,
+    )
+    sections = dict(
+        name="run",
+        seed=0,
+        init_from="",
+        data=dict(
+            name="",
+            path="",
+            train_split="train",
+            validation_split="",
+            test_split="test",
+            validation_fraction=0.1,
+            test_fraction=0.2,
+            train_examples=0,
+            num_classes=0,
+            layout="auto",
+            pixel_range=(),
+            shortcut=False,
+            image_size=0,
+            central_fraction=1.0,
+            mean=(0.5,),
+            std=(0.5,),
+            workers=placeholder(int),
+        ),
+        augment=dict(
+            pad=0,
+            flip=False,
+            inception_crop=False,
+            min_area=0.05,
+            randaugment_ops=0,
+            randaugment_magnitude=10.0,
+        ),
+        model=dict(
+            name="vit",
+            width=384,
+            depth=12,
+            patch_size=16,
+            num_heads=6,
+            mlp_ratio=4.0,
+            pool="mean",
+            positions="sincos",
+            stages=(2, 2, 2, 2),
+            stem="cifar",
+            batch_norm_momentum=0.9,
+            dropout=0.0,
+            dtype="float32",
+            remat=False,
+        ),
+        train=dict(
+            steps=placeholder(int),
+            epochs=placeholder(float),
+            batch_size=128,
+            microbatches=1,
+            label_smoothing=0.0,
+        ),
+        optimizer=dict(
+            name="adamw",
+            learning_rate=1e-3,
+            weight_decay=0.0,
+            schedule="cosine",
+            warmup_steps=0,
+            clip_norm=0.0,
+            b1=0.9,
+            b2=0.999,
+        ),
+        ed=dict(
+            weight=0.0,
+            ramp_fraction=0.3,
+            anchored=True,
+            ends="data",
+            statistics="batch",
+            num_paths=placeholder(int),
+            num_nodes=4,
+            degree=3,
+            **method,
+        ),
+        sam=dict(rho=0.0, adaptive=False),
+        mixup=dict(alpha=0.0),
+        jacobian=dict(weight=0.0),
+        measure=dict(num_paths=400, num_nodes=200, degree=40, chunk_size=256, **method),
+        eval=dict(every=1000, batch_size=placeholder(int), train_examples=10_000),
+        log=dict(every=100, tensorboard=True),
+        checkpoint=dict(every=1000, keep=2),
+    )
+    return ConfigDict(sections).lock()

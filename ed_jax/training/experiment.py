@@ -1,0 +1,169 @@
+"""Reads a config into the plain objects that training works with."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from ed_jax.core.config import EDConfig
+from ed_jax.data.batches import example_input
+from ed_jax.data.datasets import Dataset, DataSpec, load_dataset
+from ed_jax.data.images import ImagePipeline
+from ed_jax.training import checks, sharding
+from ed_jax.training.config import default_config, flatten, override
+from ed_jax.training.image_task import build_image_task
+from ed_jax.training.objective import Objective, Strengths
+from ed_jax.training.optimizer import OptimizerPlan
+from ed_jax.training.step import StepPlan, init_state
+from ed_jax.training.task import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """A run, ready to start.
+
+    Attributes:
+      settings: the resolved config, under dotted keys, as it is stored and compared.
+      example: a batch of one input, as the loader gives them.
+      measure: how the reported ED is measured, or None for not at all.
+    """
+
+    settings: dict[str, Any]
+    dataset: Dataset
+    pipeline: ImagePipeline
+    example: np.ndarray
+    plan: StepPlan
+    strengths: Strengths
+    seed: int
+    batch_size: int
+    workers: int
+    init_from: str
+    measure: EDConfig | None
+    measure_chunk_size: int
+    eval_batch_size: int
+    eval_train_examples: int
+    eval_every: int
+    log_every: int
+    tensorboard: bool
+    checkpoint_every: int
+    checkpoint_keep: int
+
+    @property
+    def task(self) -> Task:
+        return self.plan.objective.task
+
+    @property
+    def steps(self) -> int:
+        return self.plan.optimizer.steps
+
+
+def build_experiment(
+    config: ConfigDict,
+    *,
+    mesh: Mesh | None = None,
+    load: Callable[[DataSpec], Dataset] = load_dataset,
+) -> Experiment:
+    """Checks a config, reads its data, and resolves what depends on the data. Writes nothing."""
+    config = override(default_config(), flatten(config))
+    checks.check_config(config)
+    mesh = mesh or sharding.data_mesh()
+    checks.check_divisible(config, mesh.size)
+    dataset = load(DataSpec(**_fields(DataSpec, config.data)))
+    batch_size = config.train.batch_size
+    if config.train.steps is None:
+        examples = config.train.epochs * len(dataset.splits["train"])
+        config.train.steps = max(round(examples / batch_size), 1)
+    pipeline = build_pipeline(config)
+    example = example_input(list(dataset.splits.values()), pipeline)[None]
+    plan = build_plan(config, dataset.num_classes, mesh)
+    # Tracing finds a model that does not fit the data.
+    jax.eval_shape(lambda: init_state(plan, jax.random.key(0), example))
+    workers = config.data.workers
+    return Experiment(
+        settings=flatten(config),
+        dataset=dataset,
+        pipeline=pipeline,
+        example=example,
+        plan=plan,
+        strengths=build_strengths(config),
+        seed=config.seed,
+        batch_size=batch_size,
+        workers=_default_workers() if workers is None else workers,
+        init_from=config.init_from,
+        measure=checks.method_config(config, "measure") if config.measure.num_paths else None,
+        measure_chunk_size=config.measure.chunk_size,
+        eval_batch_size=math.ceil((config.eval.batch_size or batch_size) / mesh.size) * mesh.size,
+        eval_train_examples=config.eval.train_examples,
+        eval_every=config.eval.every,
+        log_every=config.log.every,
+        tensorboard=config.log.tensorboard,
+        checkpoint_every=config.checkpoint.every,
+        checkpoint_keep=config.checkpoint.keep,
+    )
+
+
+def build_pipeline(config: ConfigDict) -> ImagePipeline:
+    return ImagePipeline(
+        size=config.data.image_size,
+        central_fraction=config.data.central_fraction,
+        **_fields(ImagePipeline, config.augment),
+    )
+
+
+def build_plan(config: ConfigDict, num_classes: int, mesh: Mesh) -> StepPlan:
+    """The step's static description. `train.steps` must be set."""
+    objective = Objective(
+        task=build_image_task(config, num_classes),
+        stored_statistics=config.ed.statistics == "stored",
+        mixup=config.mixup.alpha > 0,
+        jacobian=config.jacobian.weight > 0,
+    )
+    if config.ed.weight:
+        objective = dataclasses.replace(
+            objective,
+            ed=checks.method_config(config, "ed"),
+            anchored=config.ed.anchored,
+            noise_ends=config.ed.ends == "noise",
+        )
+    return StepPlan(
+        objective=objective,
+        optimizer=OptimizerPlan(config.train.steps, **_fields(OptimizerPlan, config.optimizer)),
+        mesh=mesh,
+        microbatches=config.train.microbatches,
+        ramp_steps=round(config.ed.ramp_fraction * config.train.steps),
+        sam=config.sam.rho > 0,
+        adaptive_sam=config.sam.rho > 0 and config.sam.adaptive,
+        batch_norm_momentum=config.model.batch_norm_momentum,
+    )
+
+
+def build_strengths(config: ConfigDict) -> Strengths:
+    values = Strengths(
+        learning_rate=config.optimizer.learning_rate,
+        weight_decay=config.optimizer.weight_decay,
+        label_smoothing=config.train.label_smoothing,
+        ed_weight=config.ed.weight,
+        sam_rho=config.sam.rho,
+        mixup_alpha=config.mixup.alpha,
+        jacobian_weight=config.jacobian.weight,
+    )
+    return jax.tree.map(np.float32, values)
+
+
+def _fields(kind: Any, section: ConfigDict) -> dict[str, Any]:
+    """The keys of a config's section that are also fields of a dataclass."""
+    return {f.name: section[f.name] for f in dataclasses.fields(kind) if f.name in section}
+
+
+def _default_workers() -> int:
+    """None beside a CPU backend, which uses every core itself; otherwise most free cores."""
+    if jax.default_backend() == "cpu":
+        return 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(max((cores or 1) - 2, 1), 32)

@@ -1,0 +1,133 @@
+"""One optimiser step: jitted, donated, and the same on any number of devices."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from ed_jax.core.paths import PyTree
+from ed_jax.core.schedule import ramp_schedule
+from ed_jax.data.loading import Batch
+from ed_jax.regularizers import sam_gradient
+from ed_jax.training import objective, sharding
+from ed_jax.training.objective import Metrics, Objective, Strengths
+from ed_jax.training.optimizer import OptimizerPlan
+from ed_jax.training.task import Task, Variables
+
+
+class TrainState(NamedTuple):
+    step: jax.Array
+    variables: Variables
+    opt_state: optax.OptState
+
+
+@dataclasses.dataclass(frozen=True)
+class StepPlan:
+    """All that shapes the compiled step."""
+
+    objective: Objective
+    optimizer: OptimizerPlan
+    mesh: Mesh
+    microbatches: int = 1
+    ramp_steps: int = 0
+    sam: bool = False
+    adaptive_sam: bool = False
+    batch_norm_momentum: float = 0.9
+
+
+def init_state(plan: StepPlan, key: jax.Array, inputs: PyTree) -> TrainState:
+    """The state before the first step, replicated on every device."""
+    return _init_state(plan.objective.task, plan.optimizer, plan.mesh, key, inputs)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _init_state(
+    task: Task, optimizer: OptimizerPlan, mesh: Mesh, key: jax.Array, inputs: PyTree
+) -> TrainState:
+    variables = task.init(key, inputs)
+    opt_state = optimizer.build(0.0, 0.0).init(variables["params"])
+    state = TrainState(jnp.zeros((), jnp.int32), variables, opt_state)
+    return jax.lax.with_sharding_constraint(state, sharding.replicated(mesh))
+
+
+@functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
+def train_step(
+    plan: StepPlan, state: TrainState, batch: Batch, strengths: Strengths, key: jax.Array
+) -> tuple[TrainState, Metrics]:
+    """Updates the state on one batch. `key` is the run's; the step is folded into it."""
+    draw_key, mixup_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step), 3)
+    examples, paths = objective.draw(plan.objective, batch["inputs"], batch["labels"], draw_key)
+    ed_weight = ramp_schedule(strengths.ed_weight, plan.ramp_steps)(state.step)
+    strengths = strengths._replace(ed_weight=ed_weight)
+    parts = (
+        _split(examples, plan, unit=2 if plan.objective.mixup else 1),
+        _split(paths, plan, unit=1),
+        jax.random.split(dropout_key, plan.microbatches),
+    )
+
+    def loss(params: PyTree, part: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+        examples, paths, dropout_key = part
+        variables = {**state.variables, "params": params}
+        return objective.loss(
+            plan.objective, variables, examples, paths, strengths, mixup_key, dropout_key
+        )
+
+    def value_and_grad(params: PyTree) -> tuple[Any, PyTree]:
+        return _mean_over(functools.partial(jax.value_and_grad(loss, has_aux=True), params), parts)
+
+    params = state.variables["params"]
+    rho = strengths.sam_rho if plan.sam else 0
+    gradient = sam_gradient(value_and_grad, rho, adaptive=plan.adaptive_sam)
+    (_, (metrics, statistics)), grads = gradient(params)
+
+    optimizer = plan.optimizer.build(strengths.learning_rate, strengths.weight_decay)
+    updates, opt_state = optimizer.update(grads, state.opt_state, params)
+    variables = {
+        "params": optax.apply_updates(params, updates),
+        "batch_stats": optax.incremental_update(
+            statistics, state.variables["batch_stats"], 1 - plan.batch_norm_momentum
+        ),
+    }
+    metrics |= {
+        "ed_weight": ed_weight,
+        "learning_rate": plan.optimizer.learning_rate(strengths.learning_rate)(state.step),
+        "grad_norm": optax.tree.norm(grads),
+        "param_norm": optax.tree.norm(variables["params"]),
+    }
+    result = TrainState(state.step + 1, variables, opt_state), metrics
+    return jax.lax.with_sharding_constraint(result, sharding.replicated(plan.mesh))
+
+
+def _split(tree: PyTree, plan: StepPlan, unit: int) -> PyTree:
+    """Deals rows, `unit` at a time, into a new leading axis of microbatches.
+
+    Dealing, unlike cutting, leaves each row on its device, and mixup's pairs together.
+    """
+    count = plan.microbatches
+
+    def deal(x: jax.Array) -> jax.Array:
+        if count == 1:
+            return x[None]
+        dealt = x.reshape(-1, count, unit, *x.shape[1:]).swapaxes(0, 1)
+        return dealt.reshape(count, -1, *x.shape[1:])
+
+    by_row = sharding.by_row(plan.mesh, axis=1)
+    return jax.lax.with_sharding_constraint(jax.tree.map(deal, tree), by_row)
+
+
+def _mean_over(f: Callable[[PyTree], PyTree], parts: PyTree) -> PyTree:
+    """The mean of `f` over the leading axis of `parts`, one part at a time."""
+    count = len(jax.tree.leaves(parts)[0])
+    first = jax.tree.map(lambda x: x[0], parts)
+    if count == 1:
+        return f(first)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(f, first))
+    total, _ = jax.lax.scan(
+        lambda total, part: (optax.tree.add(total, f(part)), None), zeros, parts
+    )
+    return optax.tree.scale(1 / count, total)

@@ -1,0 +1,32 @@
+"""The `ed-jax` command."""
+
+import importlib
+import sys
+
+import ed_jax
+
+from . import command
+
+COMMANDS = {
+    "train": "train a classifier, or resume its run",
+    "sweep": "run a study, and write its table",
+    "demo": "train on digits with and without ED, and show the difference",
+    "prepare": "download and prepare a TFDS data set",
+}
+
+
+def dispatch(argv: command.Argv = None) -> None:
+    name, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in COMMANDS:
+        importlib.import_module(f"{__package__}.{name}").main(rest)
+    elif name == "--version":
+        print(f"ed-jax {ed_jax.__version__}")
+    elif name in ("-h", "--help"):
+        print("usage: ed-jax COMMAND [--help]\n")
+        print("\n".join(f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items()))
+    else:
+        raise ed_jax.InputError(f"Unknown command {name}; choose one of: {', '.join(COMMANDS)}.")
+
+
+def main() -> None:
+    command.run(dispatch)

@@ -1,0 +1,111 @@
+"""What the commands share: flags, process set-up, and errors without tracebacks."""
+
+import argparse
+import ctypes
+import importlib.util
+import logging
+import os
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import jax
+
+from ed_jax import InputError
+
+Argv = Sequence[str] | None
+
+
+class Parser(argparse.ArgumentParser):
+    """Parses a command's own flags, and `--config.KEY=VALUE` overrides."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(
+            prog=f"ed-jax {command}",
+            description=description,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+    def parse_with_overrides(self, argv: Argv) -> tuple[argparse.Namespace, dict[str, str]]:
+        words = list(sys.argv[1:] if argv is None else argv)
+        own, overrides = [], {}
+        while words:
+            word = words.pop(0)
+            if not word.startswith("--config."):
+                own.append(word)
+                continue
+            key, equals, value = word.removeprefix("--config.").partition("=")
+            if not equals:  # `--config.KEY VALUE`, or a bare switch.
+                value = words.pop(0) if words and not words[0].startswith("--") else "true"
+            overrides[key] = value
+        return self.parse_args(own), overrides
+
+
+def set_up_process() -> None:
+    """Call before anything touches a device."""
+    # Orbax and TFDS log tracebacks for errors that the command reports in one line.
+    if not _debugging():
+        logging.getLogger("absl").setLevel(logging.CRITICAL)
+        logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        jax.config.update("jax_compilation_cache_dir", os.path.join(cache, "ed_jax", "xla"))
+    accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    if not accelerated or os.environ.get("JAX_PLATFORMS") == "cpu":
+        _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """Stops glibc from returning XLA's scratch memory to the kernel after each CPU step.
+
+    Faulting those pages in again can take as long as a small model's arithmetic.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def run(main: Callable[[Argv], None], argv: Argv = None) -> NoReturn:
+    """Runs a command and exits: 2 for bad input, 1 for a failed run, 128 + n for signal n."""
+    try:
+        main(argv)
+    except KeyboardInterrupt as stop:
+        _exit(str(stop) or "Interrupted.", 128 + getattr(stop, "signal", 2))
+    except Exception as error:
+        explained = None if _debugging() else _explain(error)
+        if explained is None:
+            raise
+        _exit(f"error: {explained[0]}", explained[1])
+    sys.exit(0)
+
+
+def _explain(error: Exception) -> tuple[str, int] | None:
+    if isinstance(error, InputError):
+        return str(error), 2
+    if isinstance(error, OSError | FloatingPointError):
+        return " ".join(str(error).split()), 1
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return (
+            "Out of memory. Raise train.microbatches, set model.remat=true, or lower "
+            "train.batch_size, eval.batch_size or measure.chunk_size."
+        ), 1
+    return None
+
+
+def _debugging() -> bool:
+    return bool(os.environ.get("ED_JAX_DEBUG"))
+
+
+def _exit(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    if status < 128 and jax.distributed.is_initialized():
+        # A normal exit would wait for hosts that may themselves be waiting for this one.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

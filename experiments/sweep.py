@@ -1,0 +1,55 @@
+"""Runs a study, and ends with a table, CSV files and a plot.
+
+    python -m experiments.sweep --config=configs/studies/comparison_digits.py
+
+The same command resumes. --config.seeds=0,1 and --config.tuning_seeds change the study, and
+any other --config.KEY=VALUE changes its base run. See docs/studies.md.
+"""
+
+import functools
+import re
+import sys
+
+from ed_jax import InputError
+
+from . import command
+
+
+def main(argv: command.Argv = None) -> None:
+    parser = command.Parser("sweep", __doc__)
+    parser.add_argument("--config", required=True, help="a study's file, or a shipped one's name")
+    parser.add_argument("--base", help="a config to use as the base run, in place of the study's")
+    parser.add_argument(
+        "--workdir", help="the study's folder, local or gs:// (default: under runs/)"
+    )
+    parser.add_argument("--shard", default="0/1", metavar="I/N", help="do share I of N, from 0")
+    flags, overrides = parser.parse_with_overrides(argv)
+    shard, num_shards = _parse_shard(flags.shard)
+    command.set_up_process()
+
+    from ed_jax import training
+    from ed_jax.studies import design, engine, report
+
+    if flags.base:
+        overrides["base"] = flags.base
+    study = design.build_study(training.load_config(flags.config, folder="studies"), overrides)
+    say = functools.partial(print, flush=True)
+    sweep = engine.Sweep(study, flags.workdir, say=say, progress=sys.stderr.isatty())
+    say(f"Study folder: {sweep.workdir}")
+    sweep.run(shard, num_shards)
+    if outcomes := sweep.outcomes():
+        say("\n" + report.write_report(study, outcomes, sweep.workdir))
+        say(f"Written to {sweep.workdir / study.name}.md, .csv and .png")
+    else:
+        say(f"Share {flags.shard} is done. The last share to finish writes the table.")
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"--shard is {text!r}; give I/N with I from 0 to N − 1, such as 0/4.")
+    return int(match[1]), int(match[2])
+
+
+if __name__ == "__main__":
+    command.run(main)

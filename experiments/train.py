@@ -1,0 +1,48 @@
+"""Trains a classifier, or resumes its run.
+
+    python -m experiments.train --config=configs/digits_vit.py --config.ed.weight=0
+
+Any config key can be set as --config.KEY=VALUE. See docs/configs.md.
+"""
+
+from typing import Any
+
+from . import command
+
+
+def main(argv: command.Argv = None) -> None:
+    parser = command.Parser("train", __doc__)
+    parser.add_argument("--config", required=True, help="a config file, or a shipped one's name")
+    parser.add_argument("--workdir", help="the run folder, local or gs:// (default: under runs/)")
+    group = parser.add_argument_group("many hosts (detected on Slurm and Cloud TPU)")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    group.add_argument("--num_processes", type=int)
+    group.add_argument("--process_id", type=int)
+    group.add_argument("--single_host", action="store_true", help="skip the detection")
+    flags, overrides = parser.parse_with_overrides(argv)
+    command.set_up_process()
+
+    from ed_jax import training
+    from ed_jax.training import hosts
+
+    config = training.override(training.load_config(flags.config), overrides)
+    hosts.join_hosts(
+        flags.coordinator, flags.num_processes, flags.process_id, detect=not flags.single_host
+    )
+    results = training.train_and_evaluate(config, flags.workdir)
+    if hosts.is_leader():
+        print(_summary(results))
+
+
+def _summary(results: dict[str, Any]) -> str:
+    accuracies = ", ".join(
+        f"{name.removesuffix('_accuracy')} {value:.2%}"
+        for name, value in results.items()
+        if name.endswith("_accuracy")
+    )
+    ed = f" ED {results['ed']:.3f} ± {results['ed_stderr']:.3f}." if "ed" in results else ""
+    return f"Accuracy after {results['step']:,} steps: {accuracies}.{ed}"
+
+
+if __name__ == "__main__":
+    command.run(main)

@@ -1,0 +1,160 @@
+"""Shipped configs and models, and overriding keys."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import ROOT
+
+from ed_jax import InputError, models, training
+from ed_jax.training import checks, sharding
+from ed_jax.training.config import builtin_configs, flatten
+from ed_jax.training.experiment import build_plan, build_strengths
+from ed_jax.training.step import init_state, train_step
+
+NAMES = sorted(file.stem for file in builtin_configs().glob("[!_]*.py"))
+
+
+def traced_step(config, mesh):
+    """The full-size step of a config, traced without data."""
+    config = training.override(config, {"train.steps": 100_000})
+    checks.check_config(config)
+    checks.check_divisible(config, mesh.size)
+    plan = build_plan(config, config.data.num_classes or 10, mesh)
+    size, side = config.train.batch_size, config.data.image_size or 8
+    rows, everywhere = sharding.by_row(mesh), sharding.replicated(mesh)
+    batch = {
+        "inputs": jax.ShapeDtypeStruct((size, side, side, 3), jnp.uint8, sharding=rows),
+        "labels": jax.ShapeDtypeStruct((size,), jnp.int32, sharding=rows),
+    }
+    key = jax.random.key(0)
+    state, strengths, key = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere),
+        (
+            jax.eval_shape(lambda x: init_state(plan, key, x), batch["inputs"]),
+            build_strengths(config),
+            key,
+        ),
+    )
+    return plan, state, batch, strengths, key
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_config_builds_its_step_with_ed(name):
+    arguments = traced_step(training.load_config(name), sharding.data_mesh())
+    state, metrics = train_step.eval_shape(*arguments)
+    assert "ed_penalty" in metrics
+    assert jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, arguments[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_the_imagenet_step_lowers_for_eight_accelerators(platform):
+    mesh = jax.sharding.AbstractMesh((8,), ("data",), (jax.sharding.AxisType.Auto,))
+    arguments = traced_step(training.load_config("imagenet_vits"), mesh)
+    exported = jax.export.export(train_step, platforms=[platform])(*arguments)
+    assert exported.nr_devices == 8 and exported.platforms == (platform,)
+    text = exported.mlir_module()
+    assert "1024x224x224x3xui8" in text and "bf16" in text and "lapack" not in text
+
+
+@pytest.mark.parametrize(
+    ("model", "side", "count"),
+    [
+        # timm's vit_small_patch16_224 and torchvision's resnet18 have these many.
+        (models.ViT(1000, pool="token", positions="learned"), 224, 22_050_664),
+        (models.ResNet(1000, stem="imagenet"), 224, 11_689_512),
+        # Without 197 positions and the class token.
+        (models.ViT(1000), 224, 22_050_664 - 198 * 384),
+        # With a 3×3 stem and 10 classes.
+        (models.ResNet(10), 32, 11_689_512 - 40 * 3 * 64 - 990 * 513),
+    ],
+)
+def test_parameter_counts(model, side, count):
+    shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, side, side, 3), np.float32))
+    assert sum(x.size for x in jax.tree.leaves(shapes["params"])) == count
+
+
+def test_vit_matches_flax_attention_and_a_convolutional_stem():
+    import flax.linen as nn
+
+    model = models.ViT(3, patch_size=2, width=8, depth=1, num_heads=2, positions="learned")
+    x = np.random.default_rng(0).normal(size=(2, 4, 6, 3)).astype(np.float32)
+    rng = np.random.default_rng(1)
+    p = jax.tree.map(
+        lambda s: rng.normal(size=s.shape).astype(np.float32) / 2,
+        jax.eval_shape(model.init, jax.random.key(0), x)["params"],
+    )
+
+    def by_hand(x):
+        def apply(layer, params, x):
+            return layer.apply({"params": params}, x)
+
+        stem, b = p["patch_embedding"], p["block_0"]
+        stem = {"kernel": stem["kernel"].reshape(2, 2, 3, 8), "bias": stem["bias"]}
+        x = apply(nn.Conv(8, (2, 2), 2), stem, x).reshape(2, 6, 8) + p["position_embedding"]
+        heads = {
+            name: jax.tree.map(lambda w: w.reshape(*w.shape[:-1], 2, 4), b[name])
+            for name in ("query", "key", "value")
+        }
+        heads["out"] = b["attention_out"] | {
+            "kernel": b["attention_out"]["kernel"].reshape(2, 4, 8)
+        }
+        x += apply(nn.MultiHeadAttention(2), heads, apply(nn.LayerNorm(), b["attention_norm"], x))
+        hidden = apply(nn.Dense(32), b["mlp_in"], apply(nn.LayerNorm(), b["mlp_norm"], x))
+        x += apply(nn.Dense(8), b["mlp_out"], nn.gelu(hidden))
+        return apply(nn.Dense(3), p["head"], apply(nn.LayerNorm(), p["final_norm"], x).mean(1))
+
+    np.testing.assert_allclose(
+        jax.jit(model.apply)({"params": p}, x), jax.jit(by_hand)(x), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_leaf_takes_an_override(name):
+    config = training.load_config(name)
+    texts = {
+        bool: ("true", True),
+        int: ("1e3", 1000),
+        float: ("0.1", 0.1),
+        str: ("7", "7"),
+        tuple: ("[1,2]", (1, 2)),
+    }
+    for key in flatten(config):
+        section, _, leaf = key.rpartition(".")
+        text, value = texts[(config[section] if section else config).get_type(leaf)]
+        assert flatten(training.override(config, {key: text}))[key] == value
+
+
+def test_the_length_follows_epochs_and_batch_size():
+    from ed_jax.training.experiment import build_experiment
+
+    config = training.override(
+        training.load_config("digits_vit"), {"model.name": "mlp", "train.epochs": 4}
+    )
+    assert build_experiment(config).steps == 4 * 400 / 64
+    assert build_experiment(training.override(config, {"train.batch_size": 16})).steps == 100
+    assert build_experiment(training.override(config, {"train.steps": 7})).steps == 7
+
+
+def test_a_users_config_file(tmp_path):
+    path = tmp_path / "mine.py"
+    source = "from ed_jax.training import load_config\n"
+    source += "def get_config():\n  c = load_config('digits_vit')\n"
+    path.write_text("\ufeff" + source + "  c.seed = 5\n  return c\n", newline="\r\n")
+    assert (training.load_config(path).seed, training.load_config(path).name) == (5, "mine")
+    for text, message in [
+        (source + "  c.ed.wieght = 1", "wieght"),
+        ("", "no get_config"),
+        ("def (", "Syntax"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(InputError, match=message):
+            training.load_config(path)
+
+
+def test_the_docs_describe_every_key():
+    documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/configs.md").read_text()))
+    assert set(flatten(training.default_config())) <= documented

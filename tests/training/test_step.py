@@ -1,0 +1,181 @@
+"""The training step: methods, devices, microbatches, BatchNorm and the optimiser."""
+
+import dataclasses
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_same, tiny_config
+
+from ed_jax import training
+from ed_jax.training import sharding
+from ed_jax.training.experiment import build_plan, build_strengths
+from ed_jax.training.image_task import ImageTask
+from ed_jax.training.step import init_state, train_step
+
+RNG = np.random.default_rng(0)
+BATCH = {
+    "inputs": RNG.integers(0, 256, (32, 8, 8, 3), np.uint8),
+    "labels": RNG.integers(0, 5, 32, np.int32),
+}
+# SGD's update is the gradient itself, where Adam's would hide an error of scale.
+PLAIN = {
+    "ed.weight": 0, "ed.ramp_fraction": 0, "optimizer.name": "sgd", "optimizer.learning_rate": 0.1,
+    "optimizer.clip_norm": 0, "optimizer.warmup_steps": 0, "augment.flip": True,
+}  # fmt: skip
+METHODS = {
+    "ED": {"ed.weight": 2},
+    "few unanchored paths": {"ed.weight": 2, "ed.anchored": False, "ed.num_paths": 8},
+    "SAM": {"sam.rho": 0.1},
+    "mixup": {"mixup.alpha": 1, "train.label_smoothing": 0.1},
+    "Jacobian": {"jacobian.weight": 0.1},
+    "all": {
+        "ed.weight": 2, "sam.rho": 0.5, "sam.adaptive": True, "mixup.alpha": 1,
+        "jacobian.weight": 0.1,
+    },
+}  # fmt: skip
+RESNET = {"model.name": "resnet", "model.stages": (1,), "model.width": 4}
+
+
+def arguments(overrides, devices=1):
+    config = tiny_config(PLAIN | overrides)
+    plan = build_plan(config, 5, sharding.data_mesh(jax.devices()[:devices]))
+    state = init_state(plan, jax.random.key(0), BATCH["inputs"][:1])
+    batch = jax.device_put(BATCH, sharding.by_row(plan.mesh))
+    return plan, state, batch, build_strengths(config), jax.random.key(1)
+
+
+def one_step(overrides, devices=1):
+    state, metrics = train_step(*arguments(overrides, devices))
+    return jax.device_get((state.variables, metrics))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_devices_and_microbatches_do_not_change_the_update(method):
+    expected = one_step(METHODS[method])
+    assert_same(one_step(METHODS[method], devices=4), expected, atol=2e-5)
+    if method in ("ED", "all"):
+        assert_same(one_step(METHODS[method] | {"train.microbatches": 4}, 4), expected, atol=2e-5)
+    plain = one_step({})[0]
+    assert optax.tree.norm(optax.tree.sub(expected[0], plain)) > 1e-3
+
+
+@pytest.mark.parametrize(
+    "extra", [METHODS["all"] | {"train.microbatches": 2}, METHODS["few unanchored paths"]]
+)
+def test_no_images_move_between_devices(extra):
+    text = train_step.lower(*arguments(extra, devices=4)).compile().as_text()
+    moved = re.findall(r"= (.*?) (?:all-gather|all-to-all|collective-permute)(?:-start)?\(", text)
+    shapes = [shape for result in moved for shape in re.findall(r"\[([\d,]+)\]", result)]
+    # Only the paths' 4×4 Gram matrices may, which is at most 16 × 16 numbers.
+    assert all(math.prod(map(int, shape.split(","))) <= 256 for shape in shapes), shapes
+    assert "all-reduce" in text and not re.search(r"\[\d+,8,8,3\]\S* all-reduce", text)
+
+
+def test_the_state_is_donated():
+    plan, state, *rest = arguments({})
+    train_step(plan, state, *rest)
+    assert all(x.is_deleted() for x in jax.tree.leaves(state.variables))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "extra"),
+    [
+        ({}, []),
+        ({"ed.weight": 1}, [16 * 2]),
+        ({"ed.weight": 1, "ed.num_paths": 5, "ed.num_nodes": 9}, [5 * 7]),
+    ],
+)
+def test_extra_points_seen_by_the_model(overrides, extra):
+    seen = []
+
+    class Counting(ImageTask):
+        def predict(self, variables, points):
+            seen.append(len(points))
+            return super().predict(variables, points)
+
+        def predict_training(self, variables, points, key):
+            seen.append(len(points))
+            return super().predict_training(variables, points, key)
+
+    plan, *rest = arguments(overrides)
+    objective = dataclasses.replace(plan.objective, task=Counting(**vars(plan.objective.task)))
+    train_step.trace(dataclasses.replace(plan, objective=objective), *rest)
+    assert seen == [32, *extra]
+
+
+def test_at_strength_zero_every_method_is_the_baseline():
+    assert arguments({"sam.adaptive": True, "ed.num_nodes": 9})[0] == arguments({})[0]
+    plan, state, batch, _, key = arguments(METHODS["all"])
+    state, _ = train_step(plan, state, batch, arguments({})[3], key)
+    assert_same(state.variables, one_step({})[0], atol=1e-7)
+
+
+def test_extra_passes_leave_batch_norm_statistics_alone():
+    plain = one_step(RESNET)[0]
+    everything = RESNET | METHODS["all"] | {"mixup.alpha": 0}
+    for overrides, devices in [
+        (everything, 4),
+        (RESNET | {"ed.weight": 2, "ed.statistics": "stored"}, 1),
+    ]:
+        assert_same(one_step(overrides, devices)[0]["batch_stats"], plain["batch_stats"], atol=1e-6)
+    plan, state, *rest = arguments(RESNET | {"augment.flip": False})
+    task = plan.objective.task
+    _, flax_own = task.model.apply(
+        state.variables, task.prepare(BATCH["inputs"]), train=True, mutable="batch_stats"
+    )
+    ours = train_step(plan, state, *rest)[0].variables["batch_stats"]
+    assert_same(ours, flax_own["batch_stats"], atol=1e-6)
+
+
+def test_paths_see_no_dropout_mixing_or_smoothing():
+    clean = one_step(METHODS["ED"])[1]
+    noisy = one_step(METHODS["ED"] | METHODS["mixup"] | {"model.dropout": 0.5})[1]
+    assert noisy["ed_penalty"] == pytest.approx(float(clean["ed_penalty"]), rel=1e-6)
+    assert abs(noisy["task_loss"] - clean["task_loss"]) > 1e-3
+
+
+def test_mixed_targets_are_smoothed_once():
+    plan, state, batch, strengths, key = arguments(METHODS["mixup"])
+    logits = np.array([2.0, 0, 1, 0, -1], np.float32)
+    state.variables["params"]["head"] = {"kernel": jnp.zeros((16, 5)), "bias": jnp.asarray(logits)}
+    _, metrics = train_step(plan, state, batch, strengths, key)
+    # Mixing keeps the batch's mean target, and constant logits see only that.
+    target = 0.9 * np.bincount(BATCH["labels"]) / 32 + 0.1 / 5
+    expected = np.log(np.exp(logits).sum()) - target @ logits
+    assert metrics["task_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_remat_and_bfloat16():
+    vit = {"model.name": "vit", "model.patch_size": 4, "model.dropout": 0.1, "ed.weight": 1}
+
+    def two_steps(overrides):  # The head starts at zero, so only the second reaches the blocks.
+        plan, state, *rest = arguments(vit | overrides)
+        return train_step(plan, train_step(plan, state, *rest)[0], *rest)
+
+    expected = two_steps({})
+    assert_same(two_steps({"model.remat": True}), expected, atol=1e-5)
+    state, metrics = two_steps({"model.dtype": "bfloat16"})
+    assert {x.dtype for x in jax.tree.leaves((state.variables, metrics))} == {jnp.dtype("float32")}
+    assert 0 < abs(metrics["loss"] - expected[1]["loss"]) < 0.02
+
+
+def test_the_imagenet_recipe_decays_kernels_by_1e_4_at_its_peak():
+    config = training.override(training.load_config("imagenet_vits"), {"train.steps": 111_477})
+    plan, strengths = (
+        build_plan(config, 1000, sharding.data_mesh()).optimizer,
+        build_strengths(config),
+    )
+    rate = plan.learning_rate(strengths.learning_rate)
+    steps = np.array([5_000, 10_000, (10_000 + 111_477) / 2, 111_477])
+    np.testing.assert_allclose(rate(steps), [5e-4, 1e-3, 5e-4, 0], atol=1e-7)
+
+    params = {name: jnp.ones(2) for name in ("kernel", "bias", "scale", "position_embedding")}
+    optimizer = plan.build(strengths.learning_rate, strengths.weight_decay)
+    state = optax.tree.set(optimizer.init(params), count=jnp.int32(10_000))
+    updates, _ = optimizer.update(optax.tree.zeros_like(params), state, params)
+    assert_same(updates, optax.tree.zeros_like(params) | {"kernel": np.full(2, -1e-4)}, atol=1e-10)
