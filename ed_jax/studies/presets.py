@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ed_jax.studies.design import Times, Variant
+from ml_collections import ConfigDict
+
+from ed_jax.studies.design import Times, Variant, study_config
 
 # Every variant starts from here, whatever the base run has switched on.
 NO_REGULARIZER = {"ed.weight": 0.0, "sam.rho": 0.0, "mixup.alpha": 0.0, "jacobian.weight": 0.0}
@@ -73,3 +75,13 @@ def weights() -> list[Variant]:
     """The baseline, and ED with λ from 0.1 to 30."""
     values = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
     return [BASELINE, *(Variant(f"λ={x:g}", NO_REGULARIZER | {"ed.weight": x}) for x in values)]
+
+
+def shortcut(base: str, overrides: dict[str, Any]) -> ConfigDict:
+    """The baseline and ED with a digit above each image, tested with either half shuffled."""
+    return study_config(
+        base,
+        variants=comparison("baseline", "ED"),
+        overrides={"data.shortcut": True, "data.image_size": 0, "eval.every": 0} | overrides,
+        metrics=("test_accuracy", "test_random_digit_accuracy", "test_random_image_accuracy"),
+    )
