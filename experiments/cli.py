@@ -12,6 +12,7 @@ COMMANDS = {
     "sweep": "run a study, and write its table",
     "demo": "train on digits with and without ED, and show the difference",
     "prepare": "download and prepare a TFDS data set",
+    "benchmark": "measure speed and memory on this machine",
 }
 
 
@@ -23,7 +24,7 @@ def dispatch(argv: command.Argv = None) -> None:
         print(f"ed-jax {ed_jax.__version__}")
     elif name in ("-h", "--help"):
         print("usage: ed-jax COMMAND [--help]\n")
-        print("\n".join(f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items()))
+        print("\n".join(f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items()))
     else:
         raise ed_jax.InputError(f"Unknown command {name}; choose one of: {', '.join(COMMANDS)}.")
 

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pathlib
+import struct
 import subprocess
 import sys
 import time
@@ -106,3 +107,47 @@ def write_photos(root, classes=("ant", "bee", "cat"), count=6, size=(20, 14)):
             pixels[..., "abc".index(name[0])] += 150
             Image.fromarray(pixels).save(root / name / f"{i}.png")
     return root
+
+
+TFDS_PIXELS = np.random.default_rng(0).integers(0, 256, (14, 6, 6, 3), np.uint8)
+
+
+def write_tfds(root, file_format, shape=(None, None, 3), version="1.0.0", labels=None):
+    """A set named `toy`, with TFDS's own metadata: 10 images in two shards, and 4 to test."""
+    import tensorflow_datasets as tfds
+    from array_record.python.array_record_module import ArrayRecordWriter
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    folder = root / "toy" / version
+    folder.mkdir(parents=True)
+    shards = {"train": [range(7), range(7, 10)], "test": [range(10, 14)]}
+    for split, parts in shards.items():
+        for number, part in enumerate(parts):
+            records = []
+            for i in part:
+                example = tf_example_pb2.Example()
+                feature = example.features.feature
+                feature["photo"].bytes_list.value.append(encode(Image.fromarray(TFDS_PIXELS[i])))
+                feature["kind"].int64_list.value.append(labels[i] if labels else i % 3)
+                records.append(example.SerializeToString())
+            path = folder / f"toy-{split}.{file_format}-{number:05d}-of-{len(parts):05d}"
+            if file_format == "tfrecord":
+                path.write_bytes(
+                    b"".join(struct.pack("<Q4x", len(r)) + r + bytes(4) for r in records)
+                )
+            else:
+                writer = ArrayRecordWriter(str(path), "group_size:1")
+                for record in records:
+                    writer.write(record)
+                writer.close()
+    features = {
+        "photo": tfds.features.Image(shape=shape),
+        "kind": tfds.features.ClassLabel(names="abc"),
+    }
+    tfds.features.FeaturesDict(features).save_config(str(folder))
+    splits = [
+        {"name": s, "shardLengths": [str(len(p)) for p in parts]} for s, parts in shards.items()
+    ]
+    info = {"name": "toy", "version": version, "fileFormat": file_format, "splits": splits}
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    return folder

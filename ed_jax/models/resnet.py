@@ -82,9 +82,8 @@ class ResNet(nn.Module):
             for i in range(count):
                 stride = 2 if stage > 0 and i == 0 else 1
                 name = f"stage_{stage}_block_{i}"
-                x = block(self.width << stage, stride, self.momentum, train, self.dtype, name=name)(
-                    x
-                )
+                features = self.width << stage
+                x = block(features, stride, self.momentum, train, self.dtype, name=name)(x)
         x = x.mean(axis=(1, 2), dtype=jnp.float32)
         x = nn.Dropout(self.dropout, deterministic=not train)(x)
         return nn.Dense(self.num_classes, name="head")(x)

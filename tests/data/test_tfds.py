@@ -2,63 +2,18 @@
 
 import io
 import json
-import struct
 import subprocess
 import sys
 import tarfile
 
 import numpy as np
 import pytest
-from helpers import encode, finish, flags, logged_steps, start
-from PIL import Image
+from helpers import TFDS_PIXELS, finish, flags, logged_steps, start, write_tfds
 
 from ed_jax import InputError, training
 from ed_jax.data.datasets import DataSpec, load_dataset
 from ed_jax.data.images import ImagePipeline
 from ed_jax.data.sources import ArraySource
-
-PIXELS = np.random.default_rng(0).integers(0, 256, (14, 6, 6, 3), np.uint8)
-
-
-def write_tfds(root, file_format, shape=(None, None, 3), version="1.0.0", labels=None):
-    """A set named `toy`, with TFDS's own metadata: 10 images in two shards, and 4 to test."""
-    import tensorflow_datasets as tfds
-    from array_record.python.array_record_module import ArrayRecordWriter
-    from tensorflow_datasets.proto import tf_example_pb2
-
-    folder = root / "toy" / version
-    folder.mkdir(parents=True)
-    shards = {"train": [range(7), range(7, 10)], "test": [range(10, 14)]}
-    for split, parts in shards.items():
-        for number, part in enumerate(parts):
-            records = []
-            for i in part:
-                example = tf_example_pb2.Example()
-                feature = example.features.feature
-                feature["photo"].bytes_list.value.append(encode(Image.fromarray(PIXELS[i])))
-                feature["kind"].int64_list.value.append(labels[i] if labels else i % 3)
-                records.append(example.SerializeToString())
-            path = folder / f"toy-{split}.{file_format}-{number:05d}-of-{len(parts):05d}"
-            if file_format == "tfrecord":
-                path.write_bytes(
-                    b"".join(struct.pack("<Q4x", len(r)) + r + bytes(4) for r in records)
-                )
-            else:
-                writer = ArrayRecordWriter(str(path), "group_size:1")
-                for record in records:
-                    writer.write(record)
-                writer.close()
-    features = {
-        "photo": tfds.features.Image(shape=shape),
-        "kind": tfds.features.ClassLabel(names="abc"),
-    }
-    tfds.features.FeaturesDict(features).save_config(str(folder))
-    splits = [
-        {"name": s, "shardLengths": [str(len(p)) for p in parts]} for s, parts in shards.items()
-    ]
-    info = {"name": "toy", "version": version, "fileFormat": file_format, "splits": splits}
-    (folder / "dataset_info.json").write_text(json.dumps(info))
-    return folder
 
 
 def read_all(source):
@@ -74,7 +29,7 @@ def test_reads_every_record(tmp_path, file_format, shape):
     write_tfds(tmp_path, file_format, shape)
     dataset = load_dataset(DataSpec(name="toy", path=str(tmp_path), validation_fraction=0))
     images, labels = read_all(dataset.splits["train"])
-    np.testing.assert_array_equal(images, PIXELS[:10])
+    np.testing.assert_array_equal(images, TFDS_PIXELS[:10])
     assert labels == [i % 3 for i in range(10)] and dataset.class_names == ("a", "b", "c")
     assert isinstance(dataset.splits["test"], ArraySource) == (None not in shape)
 

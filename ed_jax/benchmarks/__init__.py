@@ -1,0 +1,1 @@
+"""Measurements of speed and memory, which `python -m experiments.benchmark` reports."""

@@ -1,0 +1,51 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+
+import jax
+import pytest
+from helpers import ROOT
+
+from ed_jax import training
+from ed_jax.studies.design import build_study
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_examples_of_the_api_and_the_readme(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in examples("docs/api.md"):
+        exec(example, names)
+    assert names["results"]["test_accuracy"] > 0.8
+    assert names["result"].stderr <= 0.05 * names["result"].mean
+
+    for example in examples("README.md"):
+        exec(example, names)
+    grads = jax.jit(jax.grad(names["loss_fn"]))(*(names[k] for k in ("params", "x", "y", "key")))
+    assert all(leaf.any() for leaf in jax.tree.leaves(grads))
+
+
+def test_the_example_configs(tmp_path):
+    def load(page):
+        (tmp_path / "mine.py").write_text(examples(page)[0])
+        return training.load_config(tmp_path / "mine.py")
+
+    assert load("docs/configs.md").augment.flip
+    study = build_study(load("docs/studies.md"))
+    assert [len(study.candidates(variant)) for variant in study.variants] == [3, 3]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for link in re.findall(r"\]\(([^):]+)\)", page.read_text()):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            titles = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
