@@ -46,7 +46,10 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
     """Replaces a file, so that a reader or a crash finds the old one or the new one."""
     data = content.encode() if isinstance(content, str) else content
     if is_remote(path):  # An object appears only once its upload is complete.
-        path.write_bytes(data)
+        try:
+            path.write_bytes(data)
+        except FileNotFoundError:
+            raise InputError(f"The bucket of {path} does not exist; check its spelling.") from None
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = pathlib.Path(path.parent / f".{path.name}.{os.getpid()}.partial")

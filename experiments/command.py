@@ -90,6 +90,11 @@ def _explain(error: Exception) -> tuple[str, int] | None:
         return str(error), 2
     if isinstance(error, OSError | FloatingPointError):
         return " ".join(str(error).split()), 1
+    if type(error).__module__.startswith(("gcsfs", "google.auth")):
+        return (
+            f"Cannot use the bucket ({' '.join(str(error).split())}). Check the credentials: "
+            "gcloud auth application-default login"
+        ), 1
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         return (
             "Out of memory. Raise train.microbatches, set model.remat=true, or lower "

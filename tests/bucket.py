@@ -102,7 +102,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         name = query.get("name") or urllib.parse.unquote(rest[2:])
         store = self.server
         if bucket != NAME:
-            return 404, b"", {}
+            return 401 if bucket == "private" else 404, b"", {}
         generation = str(store.generations[name] if name in store.objects else 0)
         if query.get("ifGenerationMatch", generation) != generation:
             return 412, b"", {}

@@ -22,8 +22,8 @@ def mixup(
         shuffled batch and keeps a sharded one in place; an odd last example stays unmixed.
 
     >>> x, y = mixup(jnp.eye(2), jnp.eye(2), jax.random.key(0), 1.0, pairing="adjacent")
-    >>> bool((x == y).all()), y.sum(axis=1).round(5).tolist()
-    (True, [1.0, 1.0])
+    >>> bool((x == y).all()), bool(jnp.allclose(y.sum(axis=1), 1))
+    (True, True)
     """
     check_choice("pairing", pairing, ("random", "adjacent"))
     if jnp.ndim(targets) != 2:

@@ -92,8 +92,11 @@ def test_a_folder_without_classes_is_explained(tmp_path):
         load_dataset(DataSpec(path=str(write_photos(tmp_path) / "ant")))
 
 
-def test_every_real_photo_decodes(large_data):
-    splits = load_dataset(DataSpec(path=str(large_data("imagenet_sample") / "images"))).splits
+def test_every_real_photo_decodes(large_data, tmp_path):
+    for photo in large_data("imagenet_sample").glob("images/*"):
+        (tmp_path / photo.stem).mkdir()
+        (tmp_path / photo.stem / photo.name).symlink_to(photo)
+    splits = load_dataset(DataSpec(path=str(tmp_path))).splits
     shapes = [ImagePipeline(32).read(s, i)[0].shape for s in splits.values() for i in range(len(s))]
     assert shapes == [(32, 32, 3)] * 1000
 

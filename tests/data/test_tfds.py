@@ -63,7 +63,11 @@ def test_reading_needs_no_tensorflow_and_works_in_workers(tmp_path):
     script = tmp_path / "main.py"
     script.write_text(f"""
 import functools, sys, numpy as np
-sys.modules["tensorflow"] = None
+class NoTensorFlow:
+    def find_spec(self, name, *args):
+        if name == "tensorflow":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, NoTensorFlow())
 from ed_jax.data import batches, datasets, images, workers
 if __name__ == "__main__":
     spec = datasets.DataSpec(path={str(write_tfds(tmp_path, "array_record"))!r})

@@ -76,6 +76,9 @@ def test_data_in_a_bucket_is_the_same_data(bucket, tmp_path, form):
     assert json.loads((tmp_path / "remote/config.json").read_text())["dataset"]["num_classes"] == 3
 
 
-def test_a_missing_bucket_is_named(bucket):
-    output = finish(train(bucket, tiny_flags(), "gs://misspelt/run"), status=2)
-    assert "misspelt" in output.splitlines()[-1]
+@pytest.mark.parametrize(
+    ("name", "status", "cause"), [("misspelt", 2, "does not exist"), ("private", 1, "credentials")]
+)
+def test_a_bucket_that_cannot_be_used_gets_one_line(bucket, name, status, cause):
+    output = finish(train(bucket, tiny_flags(), f"gs://{name}/run"), status)
+    assert cause in output.splitlines()[-1]

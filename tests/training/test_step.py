@@ -54,7 +54,9 @@ def one_step(overrides, devices=1):
     return jax.device_get((state.variables, metrics))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", [pytest.param(m, marks=[pytest.mark.slow] * (m == "all")) for m in METHODS]
+)
 def test_devices_and_microbatches_do_not_change_the_update(method):
     expected = one_step(METHODS[method])
     assert_same(one_step(METHODS[method], devices=4), expected, atol=2e-5)
@@ -115,6 +117,7 @@ def test_at_strength_zero_every_method_is_the_baseline():
     assert_same(state.variables, one_step({})[0], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_extra_passes_leave_batch_norm_statistics_alone():
     plain = one_step(RESNET)[0]
     everything = RESNET | METHODS["all"] | {"mixup.alpha": 0}
@@ -150,6 +153,7 @@ def test_mixed_targets_are_smoothed_once():
     assert metrics["task_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_remat_and_bfloat16():
     vit = {"model.name": "vit", "model.patch_size": 4, "model.dropout": 0.1, "ed.weight": 1}
 
