@@ -48,16 +48,23 @@ class Parser(argparse.ArgumentParser):
 
 def set_up_process() -> None:
     """Call before anything touches a device."""
-    # Orbax and TFDS log tracebacks for errors that the command reports in one line.
+    # Orbax, TFDS and gcsfs log tracebacks for errors that the command reports in one line.
     if not _debugging():
-        logging.getLogger("absl").setLevel(logging.CRITICAL)
-        logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+        for name in ("absl", "asyncio", "gcsfs"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        sys.unraisablehook = _ignore_late_callbacks
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache, "ed_jax", "xla"))
     accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
     if not accelerated or os.environ.get("JAX_PLATFORMS") == "cpu":
         _keep_freed_memory()
+
+
+def _ignore_late_callbacks(event: "sys.UnraisableHookArgs") -> None:
+    """After one read or write of a checkpoint fails, the others call back into a closed loop."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def _keep_freed_memory() -> None:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pathlib
 import subprocess
 import sys
 import tarfile
@@ -96,7 +97,8 @@ def write_imagenet_archives(photos, folder):
     train = {f"{wnid}.tar": archive({f"{wnid}_1.JPEG": data}) for wnid, data in photos.items()}
     (folder / "ILSVRC2012_img_train.tar").write_bytes(archive(train))
     # The builder labels validation images by their position in this list.
-    wnids = next(tfds.core.tfds_path().rglob("*validation_labels.txt")).read_text().split()[:13]
+    labels = pathlib.Path(tfds.core.tfds_path()).glob("datasets/imagenet2012/*validation_labels*")
+    wnids = next(labels).read_text().split()[:13]
     validation = {f"ILSVRC2012_val_{i + 1:08d}.JPEG": photos[w] for i, w in enumerate(wnids)}
     (folder / "ILSVRC2012_img_val.tar").write_bytes(archive(validation))
 
