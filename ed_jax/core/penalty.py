@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +96,7 @@ def paths_ed(
         inner = path_outputs(f, paths.x1, paths.x2, paths.alphas[:, 1:-1], config.output)
         start, end = _anchor_rows(paths.y2, inner), _anchor_rows(paths.y1, inner)
         outputs = jnp.concatenate([start[:, None], inner, end[:, None]], axis=1)
-    options = config.fit_options | {"normalize": config.normalize}
+    options: dict[str, Any] = config.fit_options | {"normalize": config.normalize}
     return jax.vmap(lambda alphas, y: path_ed(alphas, y, **options))(paths.alphas, outputs)
 
 

@@ -35,7 +35,7 @@ def load_config(name: storage.PathLike, *, folder: str = "") -> ConfigDict:
       folder: the folder of shipped configs in which to look for a name.
     """
     path, shipped = pathlib.Path(name).expanduser(), builtin_configs() / folder
-    if not (path.suffix == ".py" and path.is_file()):
+    if not (path.suffix.lower() == ".py" and path.is_file()):
         by_name = path.parent.as_posix() in (".", folder, f"configs/{folder}".rstrip("/"))
         path = shipped / f"{path.stem}.py"
         if not by_name or not path.is_file():

@@ -140,7 +140,7 @@ def test_the_length_follows_epochs_and_batch_size():
 
 
 def test_a_users_config_file(tmp_path):
-    path = tmp_path / "mine.py"
+    path = tmp_path / "mine.PY"
     source = "from ed_jax.training import load_config\n"
     source += "def get_config():\n  c = load_config('digits_vit')\n"
     path.write_text("\ufeff" + source + "  c.seed = 5\n  return c\n", newline="\r\n")

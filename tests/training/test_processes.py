@@ -116,17 +116,17 @@ def test_killed_at_ten_random_moments_a_run_ends_bit_identical(tmp_path):
     assert_same_run(killed, whole)
 
 
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_a_failed_write_leaves_the_last_checkpoint(tmp_path):
     arguments = [*tiny_flags({"model.width": 2048, "checkpoint.keep": 1}), f"--workdir={tmp_path}"]
     finish(start(arguments))
     before = training.load_run(tmp_path).variables
 
-    def fill_the_disk():  # For any file as large as a checkpoint's arrays.
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
     longer = [*arguments, "--config.train.steps=24"]
-    env = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    output = finish(start(longer, env=env, preexec_fn=fill_the_disk), status=1)
+    process = start(longer, env={"JAX_ENABLE_COMPILATION_CACHE": "false"})
+    # The disk is full for any file as large as a checkpoint's arrays.
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))
+    output = finish(process, status=1)
     assert output.splitlines()[-1].startswith("error: Cannot write a checkpoint")
     assert_same(training.load_run(tmp_path).variables, before)
     finish(start(longer))
