@@ -2,7 +2,8 @@
 
     python -m experiments.train --config=configs/digits_vit.py
 
-Under a minute on a CPU. docs/results.md has the accuracy to expect, and how the settings were chosen.
+Under a minute on a CPU. docs/results.md has the accuracy to expect, and how the settings
+were chosen.
 """
 
 from ml_collections import ConfigDict
