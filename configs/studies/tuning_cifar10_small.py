@@ -1,7 +1,7 @@
 """Chooses the settings of `cifar10_vit_small` on validation data, and the baseline's too.
 
 The first row is the best that the model does without ED, and the second is the config with
-`ed.weight=0`. About an hour of one CPU core.
+`ed.weight=0`. Over an hour of one CPU core.
 """
 
 from ml_collections import ConfigDict
