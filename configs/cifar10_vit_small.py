@@ -2,7 +2,7 @@
 
     python -m experiments.train --config=configs/cifar10_vit_small.py [--config.data.path=DIR]
 
-A few minutes on a CPU. docs/results.md has the accuracy to expect, and how the settings
+Six minutes on two cores. docs/results.md has the accuracy to expect, and how the settings
 were chosen.
 """
 
