@@ -25,7 +25,8 @@ def pca_scores(outputs: ArrayLike, pca_dim: int) -> jax.Array:
     Returns:
       The scores `[r, min(pca_dim, C, r − 1)]`, by falling variance.
 
-    >>> abs(pca_scores(jnp.array([[0.0, 0.0], [6.0, 8.0]]), 3)).round().tolist()
+    >>> scores = pca_scores(jnp.array([[0.0, 0.0], [6.0, 8.0]]), 3)
+    >>> [[round(abs(x), 3) for x in row] for row in scores.tolist()]
     [[5.0], [5.0]]
     """
     check_integer("pca_dim", pca_dim, 0)

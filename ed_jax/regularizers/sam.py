@@ -20,8 +20,8 @@ def sam_perturbation(
 
     For SAM, `S = 1`. For ASAM, `S = |w| + eta`, except on parameters named `bias`.
 
-    >>> sam_perturbation(jnp.zeros(2), jnp.array([3.0, 4.0]), 50.0).round().tolist()
-    [30.0, 40.0]
+    >>> [round(x, 3) for x in sam_perturbation(jnp.zeros(2), jnp.array([3.0, 4.0]), 5.0).tolist()]
+    [3.0, 4.0]
     """
 
     def scale(path: tuple[Any, ...], w: jax.Array) -> ArrayLike:
