@@ -19,13 +19,20 @@ def tuned(
     return Variant(name, NO_REGULARIZER | (fixed or {}), {key: values})
 
 
-def comparison(*names: str, ed_weights: Sequence[float] = (1.0, 3.0, 10.0)) -> list[Variant]:
+TUNED_RATE = tuned("baseline", "optimizer.learning_rate", (Times(1), Times(0.5), Times(2)))
+TUNED_DECAY = tuned("baseline", "optimizer.weight_decay", (Times(1), Times(2), Times(4)))
+
+
+def comparison(
+    *names: str, ed_weights: Sequence[float] = (1.0, 3.0, 10.0), baseline: Variant = TUNED_RATE
+) -> list[Variant]:
     """ED and its rivals, or the named ones, with three trials each.
 
-    The baseline has no strength, and spends its trials on the learning rate.
+    The baseline has no strength, and spends its trials on the learning rate unless another
+    `baseline` is given.
     """
     variants = [
-        tuned("baseline", "optimizer.learning_rate", (Times(1), Times(0.5), Times(2))),
+        baseline,
         tuned("SAM", "sam.rho", (0.05, 0.15, 0.5), {"sam.adaptive": False}),
         tuned("ASAM", "sam.rho", (0.5, 1.5, 5.0), {"sam.adaptive": True}),
         tuned("Jacobian", "jacobian.weight", (0.01, 0.1, 1.0)),
