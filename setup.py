@@ -7,6 +7,8 @@ from setuptools import find_packages, setup
 
 ROOT = pathlib.Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "ed_jax/__init__.py").read_text("utf-8"))
+# tokenizers 1.0 has another API, and transformers does not install beside it.
+PRETRAINED = ["huggingface_hub>=1", "safetensors>=0.5", "tokenizers>=0.21,<1"]
 
 setup(
     name="ed-jax",
@@ -55,6 +57,16 @@ setup(
             "tensorflow-cpu; platform_machine == 'x86_64' and sys_platform == 'linux'",
             "tensorflow; platform_machine != 'x86_64' or sys_platform != 'linux'",
         ],
-        "dev": ["build", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "pretrained": PRETRAINED,
+        "dev": [
+            *PRETRAINED,
+            "build",
+            "ipykernel",
+            "mypy",
+            "nbclient",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+        ],
     },
 )

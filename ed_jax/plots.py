@@ -1,6 +1,8 @@
 """Plots. Each function draws on given axes, or on new ones, and returns them."""
 
 import io
+import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,13 +11,21 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
+from ed_jax.core.config import EDConfig
+from ed_jax.core.degree import effective_degree, fit_path
+from ed_jax.core.estimate import EDEstimate
+
 Rows = Sequence[Mapping[str, Any]]
 
 
-def new_axes(count: int = 1, width: float = 4.2, height: float = 3.4) -> tuple[Figure, list[Axes]]:
-    """A row of axes, on a figure that needs no display."""
-    figure = Figure(figsize=(count * width, height), layout="constrained")
-    axes = list(figure.subplots(1, count, squeeze=False)[0])
+def new_axes(
+    count: int = 1, width: float = 4.2, height: float = 3.4, *, columns: int | None = None
+) -> tuple[Figure, list[Axes]]:
+    """Axes in rows of `columns`, or in one row, on a figure that needs no display."""
+    columns = min(columns or count, count)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(columns * width, rows * height), layout="constrained")
+    axes = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
     return figure, axes
@@ -51,7 +61,7 @@ def plot_metric(rows: Rows, name: str, *, ax: Axes | None = None, **style: Any) 
 
 
 def training_figure(rows: Rows) -> Figure:
-    """A run's loss, accuracy and ED."""
+    """A run's loss, accuracy and ED, and the rival predictors if it tracked them."""
     panels = {
         "Loss": {
             "task_loss": "training batches",
@@ -65,12 +75,110 @@ def training_figure(rows: Rows) -> Figure:
         },
         "Effective degree": {"ed_penalty": "penalty", "ed": "measured"},
     }
-    figure, axes = new_axes(len(panels))
+    tracked = [row for row in rows if "l2_norm" in row]
+    if len(tracked) > 1:
+        for title, prefix in (("Sharpness", ""), ("Adaptive sharpness", "adaptive_")):
+            found = [re.fullmatch(rf"{prefix}sharpness_([\d.e+-]+)", key) for key in tracked[-1]]
+            panels[title] = {match[0]: f"ρ={match[1]}" for match in found if match}
+        panels["L2 norm"] = {"l2_norm": "parameters"}
+    figure, axes = new_axes(len(panels), columns=3)
     for ax, (title, labels) in zip(axes, panels.items(), strict=True):
-        for (name, label), color in zip(labels.items(), ("0.65", "C0", "C1"), strict=False):
+        colors = (f"C{i}" for i in range(len(labels)))
+        for name, label in labels.items():
+            color = "0.65" if name in ("task_loss", "accuracy", "ed_penalty") else next(colors)
             plot_metric(rows, name, ax=ax, label=label, color=color)
         ax.set_title(title)
     return figure
+
+
+def interpolation_figure(rows: Rows) -> Figure:
+    """The accuracies between the pretrained weights and the fine-tuned ones."""
+    figure, (ax,) = new_axes(1, 6.5, 4)
+    shares = [row["share"] for row in rows]
+    for name in (name for name in rows[0] if name.endswith("_accuracy")):
+        label = name.removesuffix("_accuracy").replace("_", " ")
+        ax.plot(shares, [100 * row[name] for row in rows], ".-", label=label)
+    ax.set(xlabel="share of the fine-tuned weights", ylabel="accuracy (%)")
+    ax.legend(frameon=False)
+    return figure
+
+
+def plot_ed(rows: Rows, *, ax: Axes | None = None, **style: Any) -> Axes:
+    """Measured ED over training, from the rows of `metrics.jsonl`."""
+    ax = plot_metric(rows, "ed", ax=ax, **{"label": "ED", **style})
+    ax.set_ylabel("ED")
+    return ax
+
+
+def plot_spectrum(estimate: EDEstimate, *, label: str = "", ax: Axes | None = None) -> Axes:
+    """The mean size of each degree's coefficient, from degree 1, on a log scale."""
+    ax = ax or new_axes()[1][0]
+    sizes = np.asarray(estimate.spectrum)[1:]
+    ax.plot(np.arange(1, len(sizes) + 1), sizes, ".-", label=literal(label))
+    ax.set(xlabel="degree k", ylabel="mean |c_k|", yscale="log" if sizes.any() else "linear")
+    ax.locator_params(axis="x", integer=True)
+    if label:
+        ax.legend(frameon=False)
+    return ax
+
+
+def plot_predictor(
+    values: ArrayLike,
+    gaps: ArrayLike,
+    *,
+    name: str = "ED",
+    filled: ArrayLike = True,
+    ax: Axes | None = None,
+) -> Axes:
+    """A predictor against the generalisation gap, which is a fraction. One point is one model."""
+    ax = ax or new_axes()[1][0]
+    x = np.asarray(values, float)
+    faces = np.where(np.broadcast_to(filled, x.shape), "C0", "none").tolist()
+    ax.scatter(x, 100 * np.asarray(gaps), s=18, facecolors=faces, edgecolors="C0")
+    wide = x.min() > 0 and x.max() > 30 * x.min()
+    ax.set(xlabel=literal(name), ylabel="gap (points)", xscale="log" if wide else "linear")
+    return ax
+
+
+def plot_path(
+    alphas: ArrayLike,
+    outputs: ArrayLike,
+    *,
+    config: EDConfig = EDConfig.for_measuring(),
+    images: ArrayLike | None = None,
+    names: Sequence[str] = (),
+    ax: Axes | None = None,
+) -> Axes:
+    """One path: its three largest outputs as dots, their polynomials as lines, and its ED.
+
+    Args:
+      alphas: the nodes `[r]`, in order.
+      outputs: `[r, C]`, after the softmax if there is one.
+      config: the settings of the fit.
+      images: the inputs at α = 0 and 1, as uint8 or floats in [0, 1]. Blends go above the axes.
+      names: of the outputs.
+      ax: where to draw.
+    """
+    ax = ax or new_axes()[1][0]
+    nodes, values = np.asarray(alphas), np.asarray(outputs)
+    fitted = fit_path(nodes, values, **(config.fit_options | {"pca_dim": 0})).fitted
+    for column in np.argsort(-np.abs(values).max(axis=0))[:3]:
+        label = literal(names[column][:30]) if names else f"output {column}"
+        (line,) = ax.plot(nodes, fitted[:, column], lw=1.5, label=label)
+        ax.plot(nodes, values[:, column], ".", ms=4, color=line.get_color())
+    coefficients = fit_path(nodes, values, **config.fit_options).coefficients
+    ed = effective_degree(coefficients, normalize=config.normalize)
+    ax.legend(frameon=False, title=f"ED {ed:.2f}")
+    ax.set(xlabel="α", xlim=(-1 / 12, 13 / 12))
+    if images is not None:
+        ends = np.asarray(images)
+        first, last = ends / 255 if ends.dtype == np.uint8 else ends
+        for i, alpha in enumerate(np.linspace(0, 1, 7)):
+            inset = ax.inset_axes((i / 7 + 0.004, 1.02, 1 / 7 - 0.008, 0.25))
+            blend = np.squeeze((1 - alpha) * first + alpha * last).clip(0, 1)
+            inset.imshow(blend, cmap="gray", vmin=0, vmax=1)
+            inset.axis("off")
+    return ax
 
 
 def plot_path_outputs(

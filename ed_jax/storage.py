@@ -1,5 +1,6 @@
 """Whole-file reads and writes that are safe on a disk and in a bucket."""
 
+import codecs
 import json
 import math
 import os
@@ -11,6 +12,7 @@ from etils import epath
 from ed_jax.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
+MAX_TEXT_BYTES = 2**30
 
 # Otherwise `epath` imports TensorFlow for `gs://` paths wherever that is installed.
 os.environ.setdefault("EPATH_USE_TF", "0")
@@ -40,6 +42,30 @@ def visible_children(folder: epath.Path) -> list[epath.Path]:
 
 def is_hidden(name: str) -> bool:
     return not name or name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
+
+
+def read_text(path: epath.Path) -> str:
+    """A user's text file, in UTF-8, UTF-16 or Windows-1252, with its line ends as `\\n`."""
+    if not path.exists() or path.is_dir():
+        raise InputError(f"There is no file {path}; check its spelling.")
+    if path.stat().length > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over the limit of 1 GiB for a text file; use a part of it.")
+    data = path.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        # Any valid multi-byte character shows that the rest was meant to be UTF-8 too.
+        guess = data.decode("utf-8", "ignore")
+        encoding = "cp1252" if guess.isascii() else "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+        bad = data.index(0) if "\0" in text else None
+    except UnicodeDecodeError as error:
+        bad = error.start
+    if bad is not None:
+        line = data.count(b"\n", 0, bad) + 1
+        raise InputError(f"{path}, line {line}: not readable as text; save the file as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_whole(path: epath.Path, content: str | bytes) -> None:

@@ -38,9 +38,13 @@ def _summary(results: dict[str, Any]) -> str:
     accuracies = ", ".join(
         f"{name.removesuffix('_accuracy')} {value:.2%}"
         for name, value in results.items()
-        if name.endswith("_accuracy")
+        if name.endswith("_accuracy") and name != "mixup_accuracy"
     )
     ed = f" ED {results['ed']:.3f} ± {results['ed_stderr']:.3f}." if "ed" in results else ""
+    if "test_f1" in results:
+        ed = f" Test F1 {results['test_f1']:.2%}, Matthews {results['test_matthews']:.3f}.{ed}"
+    if "absent_tests" in results:
+        ed += f" Absent test sets: {', '.join(results['absent_tests'])}."
     return f"Accuracy after {results['step']:,} steps: {accuracies}.{ed}"
 
 

@@ -1,4 +1,7 @@
-"""Every test runs on four CPU devices, with no network and implicit rank promotion an error."""
+"""Every test runs on four CPU devices, with no network but for named models.
+
+Implicit rank promotion is an error.
+"""
 
 import os
 import pathlib
@@ -23,7 +26,7 @@ def compilation_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def loopback_only(monkeypatch):
+def loopback_only(monkeypatch, request):
     """Fails a test that looks up another host, even if a library swallows the error."""
     resolve, asked = socket.getaddrinfo, []
 
@@ -33,7 +36,8 @@ def loopback_only(monkeypatch):
             raise socket.gaierror(f"tests may not reach {host}")
         return resolve(host, *args, **kwargs)
 
-    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    if not request.node.get_closest_marker("download"):
+        monkeypatch.setattr(socket, "getaddrinfo", guarded)
     yield
     assert not asked
 

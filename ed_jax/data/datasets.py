@@ -7,13 +7,16 @@ import numpy as np
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data import sources
+from ed_jax.data import sources, tables, texts
 from ed_jax.data.sources import Catalog, Source
 
 
 @dataclasses.dataclass(frozen=True)
 class DataSpec:
-    """Which data to read and how to split it. The fields are the config's `data.*` keys."""
+    """Which data to read and how to split it. The fields are the config's `data.*` keys.
+
+    With a `tokenizer` the data is text.
+    """
 
     name: str = ""
     path: str = ""
@@ -27,6 +30,9 @@ class DataSpec:
     layout: str = "auto"
     pixel_range: tuple[float, ...] = ()
     shortcut: bool = False
+    text_columns: str = ""
+    label_column: str = ""
+    tokenizer: texts.Tokenizer | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +45,8 @@ class Dataset:
       num_classes: the width of a classifier for it.
       fingerprint: a hash of each split's content.
       notes: choices made on the user's behalf, to be shown.
+      scores: what is reported of each split.
+      main_score: the one by which settings are chosen.
     """
 
     splits: dict[str, Source]
@@ -46,6 +54,8 @@ class Dataset:
     num_classes: int
     fingerprint: dict[str, str]
     notes: tuple[str, ...]
+    scores: tuple[str, ...] = ("accuracy", "loss")
+    main_score: str = "accuracy"
 
 
 def load_dataset(spec: DataSpec) -> Dataset:
@@ -67,14 +77,27 @@ def load_dataset(spec: DataSpec) -> Dataset:
 
         splits = add_shortcut(splits)
     fingerprint = {name: sources.fingerprint(source) for name, source in splits.items()}
-    return Dataset(splits, catalog.class_names, spec.num_classes or found, fingerprint, notes)
+    return Dataset(
+        splits, catalog.class_names, spec.num_classes or found, fingerprint, catalog.notes + notes,
+        Dataset.scores + (("f1", "matthews") if spec.tokenizer else ()), catalog.main_score,
+    )  # fmt: skip
 
 
 def open_catalog(spec: DataSpec) -> Catalog:
-    """Tells from what lies at `spec.path` whether it is arrays, TFDS or image folders."""
-    from ed_jax.data import digits, folders, npz, tfds
+    """Tells from what lies at `spec.path` whether it is text, arrays, TFDS or image folders."""
+    from ed_jax.data import digits, folders, modular, npz, tfds
 
+    if spec.path and not storage.as_path(spec.path).exists():
+        raise InputError(
+            f"data.path {storage.as_path(spec.path)} does not exist; check its spelling."
+        )
+    if spec.tokenizer:
+        names = tuple(name.strip() for name in spec.text_columns.split(",") if name.strip())
+        columns = tables.Columns(names, spec.label_column)
+        return texts.open_texts(spec.path, spec.name, columns, spec.tokenizer)
     if not spec.path:
+        if spec.name == "modular_division":
+            return modular.open_division(spec.num_classes or 97)
         if spec.name == "digits":
             return digits.open_digits()
         if not spec.name:
@@ -85,8 +108,8 @@ def open_catalog(spec: DataSpec) -> Catalog:
         return tfds.open_tfds(tfds.require_prepared(spec.name))
 
     path = storage.as_path(spec.path)
-    if not path.exists():
-        raise InputError(f"data.path {path} does not exist; check its spelling.")
+    if path.suffix.lower() in tables.SUFFIXES:
+        raise InputError(f"{path} is read as texts, which need a BERT; use --config=glue_bert.")
     if path.is_dir():
         if prepared := tfds.find_prepared(path, spec.name):
             return tfds.open_tfds(prepared)

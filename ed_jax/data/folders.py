@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from etils import epath
@@ -35,14 +35,18 @@ class FolderSource:
         return f"{self.root}/{os.fsdecode(self.files[index])}"
 
 
-def open_folders(root: epath.Path) -> Catalog:
-    """Lists the images. Classes are numbered by name, in the training split's sorted order."""
+def open_folders(root: epath.Path, *, only: Collection[str] | None = None) -> Catalog:
+    """Lists the images. Classes are numbered by name, in the training split's sorted order.
+
+    With `only`, the training split's other classes are left out.
+    """
     children = [child for child in storage.visible_children(root) if child.is_dir()]
     if any(standard_split_name(child.name) == "train" for child in children):
         folders = {standard_split_name(child.name) or child.name: child for child in children}
     else:
         folders = {"train": root}
     train = _list_classes(folders["train"])
+    train = {name: files for name, files in train.items() if only is None or name in only}
     class_names = tuple(sorted(train))
 
     def open_split(name: str) -> FolderSource:
@@ -50,6 +54,12 @@ def open_folders(root: epath.Path) -> Catalog:
         return _source(folders[name], classes, class_names)
 
     return Catalog(str(root), tuple(folders), open_split, class_names)
+
+
+def loose_images(folder: epath.Path) -> FolderSource | None:
+    """The images that lie directly in a folder, if there are any. Their labels mean nothing."""
+    names = [child.name for child in storage.visible_children(folder) if _is_image(child.name)]
+    return _source(folder, {"": names}, ("",)) if names else None
 
 
 def _source(

@@ -61,6 +61,8 @@ class ImagePipeline:
       size: the side of the square result; 0 keeps the stored size.
       central_fraction: of the shorter side, wherever no random crop is taken.
       inception_crop: crop at random for training, keeping at least `min_area`.
+      interpolation: `bilinear` or `bicubic`.
+      border: pixels to cut from each edge of an image file, before all else.
       randaugment_ops: how many RandAugment operations each training image gets.
     """
 
@@ -70,6 +72,8 @@ class ImagePipeline:
     min_area: float = 0.05
     randaugment_ops: int = 0
     randaugment_magnitude: float = 10.0
+    interpolation: str = "bilinear"
+    border: int = 0
 
     def changes(self, shape: tuple[int, ...], train: bool) -> bool:
         """Whether it does anything to stored arrays of this shape."""
@@ -84,17 +88,20 @@ class ImagePipeline:
         content, label = source[index]
         if isinstance(content, bytes):
             image = decode_image(content, source.describe(index))
+            if self.border:
+                image = ImageOps.crop(image, self.border)
         elif self.changes(content.shape, rng is not None):
             image = _as_image(content, source.describe(index))
         else:
             return content, label
         size = (self.size, self.size) if self.size else image.size
+        method = Image.Resampling[self.interpolation.upper()]
         if rng is not None and self.inception_crop:
             box = inception_box(image.size, self.min_area, rng)
-            image = image.resize(size, Image.Resampling.BILINEAR, box)
+            image = image.resize(size, method, box)
         elif size != image.size or self.central_fraction != 1:
             box = central_box(image.size, self.central_fraction)
-            image = image.resize(size, Image.Resampling.BILINEAR, box)
+            image = image.resize(size, method, box)
         if rng is not None:
             image = randaugment(image, self.randaugment_ops, self.randaugment_magnitude, rng)
         return np.atleast_3d(np.asarray(image)), label

@@ -52,6 +52,22 @@ class Subset:
         return self.source.describe(int(self.indices[index]))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Relabelled:
+    source: Source
+    labels: tuple[int, ...]  # The new label for each old one.
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray | bytes, int]:
+        content, label = self.source[index]
+        return content, self.labels[label]
+
+    def describe(self, index: int) -> str:
+        return self.source.describe(index)
+
+
 @dataclasses.dataclass(frozen=True)
 class Catalog:
     """What a location holds.
@@ -61,12 +77,16 @@ class Catalog:
       splits: the names of its splits. Data that is not split has only `train`.
       open: reads a split.
       class_names: in the order of the labels.
+      main_score: the score by which its makers judge a model.
+      notes: what its reader chose or changed, to be shown.
     """
 
     origin: str
     splits: tuple[str, ...]
     open: Callable[[str], Source]
     class_names: tuple[str, ...]
+    main_score: str = "accuracy"
+    notes: tuple[str, ...] = ()
 
 
 _SPLIT_NAMES = {

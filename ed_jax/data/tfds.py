@@ -1,4 +1,4 @@
-"""Image classification sets prepared by TensorFlow Datasets, read without TensorFlow."""
+"""Classification sets prepared by TensorFlow Datasets, read without TensorFlow."""
 
 import dataclasses
 import math
@@ -13,6 +13,7 @@ from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data.images import decode_image
 from ed_jax.data.sources import ArraySource, Catalog, Source
+from ed_jax.data.tables import TEXT_COLUMNS, Row
 from ed_jax.data.tfrecords import TFRecordFiles
 
 # Sets of small images, such as CIFAR's, are decoded once if a split is at most this large.
@@ -122,13 +123,7 @@ def open_tfds(folder: epath.Path) -> Catalog:
     """Reads a prepared version's folder, in ArrayRecord or TFRecord files. Uses no network."""
     import tensorflow_datasets as tfds
 
-    try:
-        info = tfds.builder_from_directory(os.fspath(folder)).info
-    except Exception as error:  # TFDS raises many types for damaged metadata.
-        reason = " ".join(str(error).split())[:200]
-        raise InputError(
-            f"Cannot read the TFDS data in {folder} ({reason}); prepare it again."
-        ) from None
+    info = _read_info(folder)
     image_key = _feature(info, tfds.features.Image, 0, "image", folder)
     label_key = _feature(info, tfds.features.ClassLabel, 1, "label", folder)
     class_names = tuple(info.features[label_key].names)
@@ -144,6 +139,46 @@ def open_tfds(folder: epath.Path) -> Catalog:
     return Catalog(str(folder), tuple(info.splits), open_split, class_names)
 
 
+def read_texts(folder: epath.Path) -> tuple[dict[str, list[Row]], tuple[str, ...]]:
+    """The rows of each labelled split of a text set, and its class names."""
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    info = _read_info(folder)
+    label_key = _feature(info, tfds.features.ClassLabel, 1, "label", folder)
+    class_names = tuple(info.features[label_key].names)
+    keys = next((keys for keys in TEXT_COLUMNS if set(keys) <= set(info.features)), None)
+    keys = keys or (_feature(info, tfds.features.Text, 0, "text", folder),)
+    splits = {}
+    for name, split in info.splits.items():
+        records, rows = _open_records(split.file_instructions, info.file_format, folder), []
+        for index in range(len(records)):
+            features = tf_example_pb2.Example.FromString(records[index]).features.feature
+            label = features[label_key].int64_list.value[0]
+            if label < 0 and not rows:  # Such as GLUE's test sets, whose labels are secret.
+                break
+            if not 0 <= label < len(class_names):
+                raise InputError(f"Record {index} of {name} in {folder} has no label; remove it.")
+            number = features["idx"].int64_list.value[0] if "idx" in features else index
+            texts = tuple(features[key].bytes_list.value[0].decode().strip() for key in keys)
+            rows.append(Row(number, texts, class_names[label]))
+        if rows:
+            splits[name] = sorted(rows)  # TFDS shuffles; `idx` gives the original order.
+    return splits, class_names
+
+
+def _read_info(folder: epath.Path) -> Any:
+    import tensorflow_datasets as tfds
+
+    try:
+        return tfds.builder_from_directory(os.fspath(folder)).info
+    except Exception as error:  # TFDS raises many types for damaged metadata.
+        reason = " ".join(str(error).split())[:200]
+        raise InputError(
+            f"Cannot read the TFDS data in {folder} ({reason}); prepare it again."
+        ) from None
+
+
 def _feature(info: Any, kind: type, position: int, usual: str, folder: epath.Path) -> str:
     keys = [key for key, feature in info.features.items() if isinstance(feature, kind)]
     supervised = info.supervised_keys[position] if info.supervised_keys else None
@@ -152,7 +187,7 @@ def _feature(info: Any, kind: type, position: int, usual: str, folder: epath.Pat
             return str(key)
     raise InputError(
         f"{folder} has no single {usual} among its features ({', '.join(info.features)}); "
-        "use an image classification set."
+        "use an image classification set, or a text one with a BERT as model.pretrained."
     )
 
 

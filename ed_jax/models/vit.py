@@ -1,7 +1,5 @@
 """The Vision Transformer (Dosovitskiy et al. 2021), and its plain form (Beyer et al. 2022)."""
 
-import functools
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,6 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ed_jax.core.errors import InputError, check_choice
+from ed_jax.models.layers import EncoderBlock, patches
 
 
 def sincos_positions(rows: int, columns: int, width: int) -> np.ndarray:
@@ -19,39 +18,6 @@ def sincos_positions(rows: int, columns: int, width: int) -> np.ndarray:
     return np.concatenate(waves, axis=1).astype(np.float32)
 
 
-class EncoderBlock(nn.Module):
-    """Self-attention and an MLP, each after a LayerNorm and around a residual."""
-
-    num_heads: int
-    mlp_dim: int
-    dropout: float
-    train: bool
-    dtype: DTypeLike
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        batch, length, width = x.shape
-        dense = functools.partial(
-            nn.Dense, dtype=self.dtype, kernel_init=nn.initializers.xavier_uniform()
-        )
-        dropout = nn.Dropout(self.dropout, deterministic=not self.train)
-        # Dense layers see tokens as rows of one matrix, which XLA's CPU backend runs faster.
-        x = x.reshape(-1, width)
-
-        y = nn.LayerNorm(dtype=self.dtype, name="attention_norm")(x)
-        query, key, value = (
-            dense(width, name=name)(y).reshape(batch, length, self.num_heads, -1)
-            for name in ("query", "key", "value")
-        )
-        y = jax.nn.dot_product_attention(query, key, value).reshape(x.shape)
-        x = x + dropout(dense(width, name="attention_out")(y))
-
-        y = nn.LayerNorm(dtype=self.dtype, name="mlp_norm")(x)
-        y = dropout(nn.gelu(dense(self.mlp_dim, name="mlp_in")(y)))
-        x = x + dropout(dense(width, name="mlp_out")(y))
-        return x.reshape(batch, length, width)
-
-
 class ViT(nn.Module):
     """Classifies images `[n, height, width, channels]`. The defaults are the plain ViT-S/16.
 
@@ -60,6 +26,8 @@ class ViT(nn.Module):
       positions: fixed `sincos` codes, or `learned` ones.
       remat: recompute each block in the backward pass, to save memory.
       dtype: of the computation. Parameters and logits are always float32.
+      activation: of the MLPs; a key of `layers.ACTIVATIONS`.
+      epsilon: of every LayerNorm.
     """
 
     num_classes: int
@@ -73,15 +41,15 @@ class ViT(nn.Module):
     dropout: float = 0.0
     remat: bool = False
     dtype: DTypeLike = jnp.float32
+    activation: str = "gelu_tanh"
+    epsilon: float = 1e-6
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         self._check(x.shape)
         batch, size = len(x), self.patch_size
         rows, columns = x.shape[1] // size, x.shape[2] // size
-        patches = x.reshape(batch, rows, size, columns, -1).swapaxes(2, 3)
-        x = patches.reshape(batch * rows * columns, -1)
-        x = nn.Dense(self.width, dtype=self.dtype, name="patch_embedding")(x)
+        x = nn.Dense(self.width, dtype=self.dtype, name="patch_embedding")(patches(x, size))
         x = x.reshape(batch, rows * columns, self.width)
 
         if self.positions == "sincos":
@@ -97,10 +65,11 @@ class ViT(nn.Module):
         block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
         mlp_dim = round(self.mlp_ratio * self.width)
         for i in range(self.depth):
-            x = block(self.num_heads, mlp_dim, self.dropout, train, self.dtype, name=f"block_{i}")(
-                x
-            )
-        x = nn.LayerNorm(dtype=jnp.float32, name="final_norm")(x)
+            x = block(
+                self.num_heads, mlp_dim, self.dropout, train, self.dtype, self.activation,
+                self.epsilon, name=f"block_{i}",
+            )(x)  # fmt: skip
+        x = nn.LayerNorm(self.epsilon, jnp.float32, name="final_norm")(x)
         x = x[:, 0] if self.pool == "token" else x.mean(axis=1)
         return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(x)
 

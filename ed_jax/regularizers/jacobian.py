@@ -28,6 +28,11 @@ def jacobian_penalty(f: Callable[[PyTree], jax.Array], inputs: PyTree, key: jax.
     per_example = jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 1
     keys = key if per_example else jax.random.split(key, size)
     v = jax.vmap(lambda k: jax.random.normal(k, (width,)))(keys)
-    (rows,) = pull_back((v / jnp.linalg.norm(v, axis=1, keepdims=True)).astype(logits.dtype))
-    squares = jnp.stack([jnp.sum(upcast(leaf) ** 2) for leaf in jax.tree.leaves(rows)])
-    return 0.5 * width * squares.sum() / size
+    v = (v / jnp.linalg.norm(v, axis=1, keepdims=True)).astype(logits.dtype)
+    return 0.5 * width * squared_jacobian_norms(pull_back, v).mean()
+
+
+def squared_jacobian_norms(pull_back: Callable[[jax.Array], PyTree], v: jax.Array) -> jax.Array:
+    """`‖vᵀJ‖²` for each example, from `jax.vjp`'s function and the directions `v [n, C]`."""
+    leaves = jax.tree.leaves(pull_back(v))
+    return jnp.stack([jnp.sum(upcast(x).reshape(len(v), -1) ** 2, axis=1) for x in leaves]).sum(0)

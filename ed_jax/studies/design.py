@@ -28,12 +28,14 @@ class Variant:
 
     Attributes:
       overrides: dotted keys that differ from the base run.
-      choose: values for each key. The combination with the best validation accuracy is used.
+      choose: values for each key. The combination with the best validation score is used.
+      pool: in a correlation study, the models that it is compared with.
     """
 
     name: str
     overrides: Overrides = dataclasses.field(default_factory=dict)
     choose: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    pool: str = ""
 
 
 def study_config(
@@ -55,7 +57,7 @@ def study_config(
       grid: values for each key; every combination becomes a further row.
       overrides: dotted keys to change in the base run.
       seeds: each row is run with each of them.
-      tuning_seeds: a row's choice is made on the mean validation accuracy over these.
+      tuning_seeds: a row's choice is made on the mean validation score over these.
       metrics: the keys of `results.json` to compare.
       curve: a numeric config key to plot the metrics against, on a log scale.
     """

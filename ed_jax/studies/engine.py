@@ -1,7 +1,7 @@
 """Runs a study. Its only state is its run folders, each named by its experiment's hash."""
 
-import dataclasses
 import functools
+import json
 import math
 import statistics
 import time
@@ -29,6 +29,7 @@ class Run(NamedTuple):
     seed: int
     folder: str
     results: dict[str, Any] | None
+    main_score: str = "accuracy"
 
 
 class Outcome(NamedTuple):
@@ -127,8 +128,12 @@ class Sweep:
                 f"Variant {variant.name!r} chooses on validation data, and there is none; "
                 "set data.validation_fraction above 0."
             )
-        known = [f"{split}_{score}" for split in splits for score in ("accuracy", "loss")]
+        known = [f"{split}_{score}" for split in splits for score in experiment.dataset.scores]
         known += ["ed"] if experiment.measure else []
+        if experiment.extra_tests:
+            known += [f"test_{name}_accuracy" for name in (*experiment.extra_tests, "extra_mean")]
+        if variant.pool and not experiment.rivals:
+            raise InputError("A correlation study needs measure.predictors=final.")
         for metric in self.study.metrics:
             if metric not in known:
                 raise InputError(f"The runs do not report {metric}, only: {', '.join(known)}.")
@@ -143,9 +148,10 @@ class Sweep:
             return Run(choice, seed, f"runs/{folder.name}", None)
         if (folder / run_folder.RESULTS_FILE).exists():
             results = storage.read_json(folder / run_folder.RESULTS_FILE)
-            measure = experiment.measure
-            if measure is None or results.get("ed_settings") == dataclasses.asdict(measure):
-                return Run(choice, seed, f"runs/{folder.name}", results)
+            wanted = json.loads(storage.to_json(experiment.reporting))
+            if all(results.get(name) == value for name, value in wanted.items()):
+                score = experiment.dataset.main_score
+                return Run(choice, seed, f"runs/{folder.name}", results, score)
         raise _UnfinishedError
 
     def _finish(self, variant: Variant, choice: dict[str, Any], seed: int) -> Run:
@@ -165,10 +171,11 @@ class Sweep:
                 time.sleep(5)
             else:
                 split = "validation" if "validation_accuracy" in results else "train"
-                self._say(f"{title}: {split} accuracy {results[f'{split}_accuracy']:.2%}")
+                score = experiment.dataset.main_score
+                self._say(f"{title}: {split} {score} {results[f'{split}_{score}']:.2%}")
 
 
 def validation_score(runs: Sequence[Run]) -> float:
-    """The mean validation accuracy. A setting that diverged on any seed loses to all others."""
-    scores = [run.results["validation_accuracy"] for run in runs if run.results]
+    """The mean validation score. A setting that diverged on any seed loses to all others."""
+    scores = [run.results[f"validation_{run.main_score}"] for run in runs if run.results]
     return statistics.fmean(scores) if len(scores) == len(runs) else -math.inf

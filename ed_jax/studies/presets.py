@@ -1,11 +1,11 @@
 """The variants of the paper's studies, for any base run. The values to choose among are ours."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from ed_jax.studies.design import Times, Variant, study_config
+from ed_jax.studies.design import Times, Variant, combinations, describe, study_config
 
 # Every variant starts from here, whatever the base run has switched on.
 NO_REGULARIZER = {"ed.weight": 0.0, "sam.rho": 0.0, "mixup.alpha": 0.0, "jacobian.weight": 0.0}
@@ -92,3 +92,32 @@ def shortcut(base: str, overrides: dict[str, Any]) -> ConfigDict:
         overrides={"data.shortcut": True, "data.image_size": 0, "eval.every": 0} | overrides,
         metrics=("test_accuracy", "test_random_digit_accuracy", "test_random_image_accuracy"),
     )
+
+
+def text(overrides: dict[str, Any]) -> ConfigDict:
+    """The baseline, mixup and ED on `glue_bert`, chosen by the task's own validation score."""
+    return study_config(
+        "glue_bert",
+        variants=comparison("baseline", "mixup", "ED", ed_weights=(0.3, 1.0, 3.0)),
+        overrides={"eval.every": 0, "checkpoint.every": 0} | overrides,
+        metrics=("test_accuracy", "test_f1", "test_matthews"),
+    )
+
+
+def correlation(
+    base: str,
+    grid: Mapping[str, Sequence[Any]],
+    pools: Mapping[str, dict[str, Any]],
+    overrides: dict[str, Any] | None = None,
+) -> ConfigDict:
+    """A model for each point of the grid in each pool, with every predictor measured.
+
+    A pool's overrides apply to all its models. Regularisers that it does not set are off.
+    """
+    variants = [
+        Variant(f"{pool}: {describe(point)}", NO_REGULARIZER | fixed | point, pool=pool)
+        for pool, fixed in pools.items()
+        for point in combinations(grid)
+    ]
+    shared = {"eval.every": 0, "checkpoint.keep": 1, "measure.predictors": "final"}
+    return study_config(base, variants=variants, overrides=shared | (overrides or {}), seeds=(0,))

@@ -1,10 +1,7 @@
 """A finished study as a Markdown table, CSV files and a plot."""
 
-import csv
-import io
 import itertools
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ed_jax import plots, storage
+from ed_jax.studies import correlation, tables
 from ed_jax.studies.design import Study, describe
 from ed_jax.studies.engine import Outcome, validation_score
 from ed_jax.studies.summary import Summary, summarize, title, unit
@@ -20,10 +18,12 @@ from ed_jax.studies.summary import Summary, summarize, title, unit
 
 def write_report(study: Study, outcomes: Sequence[Outcome], folder: epath.Path) -> str:
     """Writes `NAME.md`, `NAME.csv`, `NAME_runs.csv` and `NAME.png`, and returns the Markdown."""
+    if any(variant.pool for variant in study.variants):
+        return correlation.write_report(study, outcomes, folder)
     text = markdown(study, outcomes)
     storage.write_whole(folder / f"{study.name}.md", text)
-    storage.write_whole(folder / f"{study.name}.csv", _csv(_variant_rows(study, outcomes)))
-    storage.write_whole(folder / f"{study.name}_runs.csv", _csv(_run_rows(outcomes)))
+    storage.write_whole(folder / f"{study.name}.csv", tables.to_csv(_variant_rows(study, outcomes)))
+    storage.write_whole(folder / f"{study.name}_runs.csv", tables.to_csv(_run_rows(outcomes)))
     storage.write_whole(folder / f"{study.name}.png", plots.to_png(figure(study, outcomes)))
     return text
 
@@ -49,15 +49,23 @@ def markdown(study: Study, outcomes: Sequence[Outcome]) -> str:
             ]
         row += [_spread(summarize(outcome, baseline, metric), metric) for metric in context]
         rows.append([*row, f"{outcome.flops / baseline.flops:.2f}×"])
-    text = _table(rows) + (
+    results = next((run.results for run in baseline.runs if run.results), {})
+    if majority := results.get("majority_class"):
+        scores = {title(m): f"{unit(m) * majority[m]:.2f}" for m in study.metrics if m in majority}
+        rows.append(["majority class", *(scores.get(name, "") for name in rows[0][1:])])
+    text = tables.markdown(rows) + (
         f"\nMean ± standard deviation over seeds {', '.join(map(str, study.seeds))}. Differences "
         "from the first row are paired by seed, with t-intervals.\n"
     )
+    if absent := results.get("absent_tests"):
+        text += f"\nAbsent test sets, without which there is no mean: {', '.join(absent)}.\n"
     tuned = [[outcome.name, _trials(outcome)] for outcome in outcomes if outcome.trials]
     if tuned:
         seeds = ", ".join(map(str, study.tuning_seeds))
-        text += "\n" + _table(
-            [["Variant", f"Validation accuracy (%) of each trial, seeds {seeds}"], *tuned]
+        finished = (run for outcome in outcomes for run in outcome.trials if run.results)
+        score = title(f"validation_{next((run.main_score for run in finished), 'accuracy')}")
+        text += "\n" + tables.markdown(
+            [["Variant", f"{score} of each trial, seeds {seeds}"], *tuned]
         )
     return text
 
@@ -81,27 +89,8 @@ def _trials(outcome: Outcome) -> str:
     for choice, runs in itertools.groupby(outcome.trials, key=lambda run: run.choice):
         score = validation_score(list(runs))
         values = " / ".join(f"{v:g}" if isinstance(v, float) else str(v) for v in choice.values())
-        cells.append(f"{values}: " + (f"{100 * score:.1f}" if score >= 0 else "diverged"))
+        cells.append(f"{values}: " + (f"{100 * score:.1f}" if math.isfinite(score) else "diverged"))
     return f"{' / '.join(outcome.choice)} = {'; '.join(cells)}"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    """A Markdown table that also reads well as text, without its empty columns."""
-    columns = [
-        [_escape(cell) for cell in column] for column in zip(*rows, strict=True) if any(column[1:])
-    ]
-    widths = [max(map(len, column)) for column in columns]
-    lines = [
-        "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
-        for row in zip(*columns, strict=True)
-    ]
-    lines.insert(1, "|" + "|".join("-" * (width + 2) for width in widths) + "|")
-    return "\n".join(lines) + "\n"
-
-
-def _escape(text: str) -> str:
-    markup = r"[\\|*`<>$&~]|(?<![^\W_])_|_(?![^\W_])|\](?=\()"
-    return re.sub(markup, lambda match: "\\" + match[0], " ".join(text.split()))
 
 
 def _variant_rows(study: Study, outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
@@ -132,30 +121,14 @@ def _run_rows(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
                 name: value
                 for name, value in (run.results or {}).items()
                 # Rejected trials show no test score, which would invite choosing on it.
-                if name.endswith(("accuracy", "loss")) or name in ("ed", "ed_stderr")
+                if name.endswith(("accuracy", "loss", "f1", "matthews"))
+                or name in ("ed", "ed_stderr")
                 if reported or not name.startswith("test")
             }
             which = {"variant": outcome.name, "setting": describe(run.choice), "seed": run.seed}
             state = {"reported": reported, "diverged": run.results is None, "folder": run.folder}
             rows.append(which | state | scores)
     return rows
-
-
-def _csv(rows: Sequence[dict[str, Any]]) -> str:
-    def cell(value: Any) -> Any:
-        if isinstance(value, float):
-            return "" if math.isnan(value) else f"{value:.6g}"
-        # A spreadsheet would run such text as a formula.
-        formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if formula else value
-
-    buffer = io.StringIO()
-    writer = csv.DictWriter(
-        buffer, list({key: None for row in rows for key in row}), lineterminator="\n"
-    )
-    writer.writeheader()
-    writer.writerows({key: cell(value) for key, value in row.items()} for row in rows)
-    return buffer.getvalue()
 
 
 def figure(study: Study, outcomes: Sequence[Outcome]) -> Figure:

@@ -42,11 +42,14 @@ def _mean_and_std(values: Sequence[float]) -> tuple[float, float]:
 
 
 def unit(metric: str) -> float:
-    """Accuracies are shown in percent."""
-    return 100.0 if metric.endswith("accuracy") else 1.0
+    """Scores are shown in percent."""
+    return 100.0 if metric.endswith(("accuracy", "f1", "matthews")) else 1.0
 
 
 def title(metric: str) -> str:
     if metric == "ed":
         return "ED"
-    return metric.replace("_", " ").capitalize() + (" (%)" if unit(metric) == 100 else "")
+    words = metric.replace("_", " ").capitalize()
+    return words.replace(" f1", " F1").replace(" matthews", " Matthews") + (
+        " (%)" if unit(metric) == 100 else ""
+    )

@@ -6,11 +6,13 @@ from ml_collections import ConfigDict
 
 from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import InputError, check_choice, check_integer, check_number
-from ed_jax.training.config import flatten
+from ed_jax.training.config import default_config, flatten
+from ed_jax.training.tasks import TOKEN_MODELS
 
 _AT_LEAST_ONE = (
     "model.width", "model.depth", "model.patch_size", "model.num_heads", "train.steps",
     "train.batch_size", "train.microbatches", "measure.chunk_size", "eval.batch_size", "log.every",
+    "measure.examples", "measure.batch_size",
 )  # fmt: skip
 _BELOW_ONE = (
     "data.validation_fraction", "data.test_fraction", "model.dropout", "model.batch_norm_momentum",
@@ -22,7 +24,9 @@ _AT_MOST = {
 }  # fmt: skip
 _POSITIVE = ("data.central_fraction", "model.mlp_ratio", "train.epochs", "optimizer.learning_rate")
 _CHOICES = {
-    "model.name": ("mlp", "vit", "resnet"),
+    "model.name": ("mlp", "vit", "resnet", "transformer", "bert", "clip"),
+    "data.interpolation": ("bilinear", "bicubic"),
+    "measure.predictors": ("off", "final", "always"),
     "model.dtype": ("float32", "bfloat16"),
     "optimizer.name": ("adamw", "sgd"),
     "optimizer.schedule": ("cosine", "constant"),
@@ -55,6 +59,31 @@ def check_config(config: ConfigDict) -> None:
         _check_penalty(config)
     if config.measure.num_paths:
         method_config(config, "measure")
+    elif config.measure.predictors != "off":
+        raise InputError("measure.predictors includes ED; set measure.num_paths to at least 2.")
+    for radius in (*config.measure.sharpness_radii, *config.measure.adaptive_radii):
+        check_number("Each radius of sharpness", radius, minimum=1e-12)
+    if config.eval.interpolation_steps and not config.model.pretrained:
+        raise InputError("eval.interpolation_steps starts at model.pretrained; set that too.")
+    if config.model.name in TOKEN_MODELS:
+        _check_tokens(config)
+
+
+def _check_tokens(config: ConfigDict) -> None:
+    settings, defaults = flatten(config), flatten(default_config())
+    for_images = (
+        "augment.",
+        "data.image_size",
+        "data.central_fraction",
+        "data.shortcut",
+        "ed.ends",
+    )
+    for key, value in settings.items():
+        if key.startswith(for_images) and value != defaults[key]:
+            raise InputError(
+                f"{key}={value} is for images, and a {config.model.name} takes tokens; set it to "
+                f"{defaults[key]}, or start from --config=glue_bert."
+            )
 
 
 def method_config(config: ConfigDict, section: str) -> EDConfig:

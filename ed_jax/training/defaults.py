@@ -40,6 +40,13 @@ def default_config() -> ConfigDict:
             central_fraction=1.0,
             mean=(0.5,),
             std=(0.5,),
+            interpolation="bilinear",
+            text_columns="",
+            label_column="",
+            max_length=128,
+            class_names="",
+            extra_tests="",
+            extra_path="",
             workers=placeholder(int),
         ),
         augment=dict(
@@ -52,6 +59,8 @@ def default_config() -> ConfigDict:
         ),
         model=dict(
             name="vit",
+            pretrained="",
+            prompts="",
             width=384,
             depth=12,
             patch_size=16,
@@ -97,8 +106,22 @@ def default_config() -> ConfigDict:
         sam=dict(rho=0.0, adaptive=False),
         mixup=dict(alpha=0.0),
         jacobian=dict(weight=0.0),
-        measure=dict(num_paths=400, num_nodes=200, degree=40, chunk_size=256, **method),
-        eval=dict(every=1000, batch_size=placeholder(int), train_examples=10_000),
+        measure=dict(
+            num_paths=400,
+            num_nodes=200,
+            degree=40,
+            chunk_size=256,
+            **method,
+            predictors="off",
+            sharpness_radii=(1e-5, 1e-4, 1e-3),
+            adaptive_radii=(5e-4, 2e-3, 8e-3),
+            examples=1024,
+            batch_size=128,
+            normalize_logits=False,
+        ),
+        eval=dict(
+            every=1000, batch_size=placeholder(int), train_examples=10_000, interpolation_steps=0
+        ),
         log=dict(every=100, tensorboard=True),
         checkpoint=dict(every=1000, keep=2),
     )

@@ -12,16 +12,20 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from ed_jax.core.config import EDConfig
+from ed_jax.core.errors import InputError
 from ed_jax.data.batches import example_input
 from ed_jax.data.datasets import Dataset, DataSpec, load_dataset
+from ed_jax.data.extra_tests import ExtraTest, open_extra_tests
 from ed_jax.data.images import ImagePipeline
-from ed_jax.training import checks, sharding
+from ed_jax.pretrained import Pretrained, open_pretrained
+from ed_jax.training import checks, fine_tuning, sharding
 from ed_jax.training.config import default_config, flatten, override
-from ed_jax.training.image_task import build_image_task
 from ed_jax.training.objective import Objective, Strengths
 from ed_jax.training.optimizer import OptimizerPlan
+from ed_jax.training.predictors import Rivals
 from ed_jax.training.step import StepPlan, init_state
 from ed_jax.training.task import Task
+from ed_jax.training.tasks import build_task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +36,10 @@ class Experiment:
       settings: the resolved config, under dotted keys, as it is stored and compared.
       example: a batch of one input, as the loader gives them.
       measure: how the reported ED is measured, or None for not at all.
+      start: the pretrained weights that it starts from.
+      extra_tests: further test sets, with None for one that is absent.
+      rivals: how the other predictors are measured: at the end, or with `track_rivals` at
+        every evaluation.
     """
 
     settings: dict[str, Any]
@@ -53,6 +61,31 @@ class Experiment:
     tensorboard: bool
     checkpoint_every: int
     checkpoint_keep: int
+    start: fine_tuning.StartingPoint | None = None
+    extra_tests: dict[str, ExtraTest | None] = dataclasses.field(default_factory=dict)
+    interpolation_steps: int = 0
+    rivals: Rivals | None = None
+    track_rivals: bool = False
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        return self.dataset.fingerprint | (self.start.fingerprint() if self.start else {})
+
+    @property
+    def absent_tests(self) -> list[str]:
+        return [name for name, test in self.extra_tests.items() if test is None]
+
+    @property
+    def reporting(self) -> dict[str, Any]:
+        """The entries of `results.json` that say how its figures were made."""
+        entries = {
+            "ed_settings": self.measure and dataclasses.asdict(self.measure),
+            "predictor_settings": self.rivals and dataclasses.asdict(self.rivals),
+            "extra_tests": [name for name, test in self.extra_tests.items() if test],
+            "absent_tests": self.absent_tests,
+            "interpolation_steps": self.interpolation_steps,
+        }
+        return {name: value for name, value in entries.items() if value}
 
     @property
     def task(self) -> Task:
@@ -72,9 +105,14 @@ def build_experiment(
     """Checks a config, reads its data, and resolves what depends on the data. Writes nothing."""
     config = override(default_config(), flatten(config))
     checks.check_config(config)
+    pretrained = open_pretrained(config.model.pretrained) if config.model.pretrained else None
+    if pretrained:
+        config = fine_tuning.adapt_config(config, pretrained)
+        checks.check_config(config)
     mesh = mesh or sharding.data_mesh()
     checks.check_divisible(config, mesh.size)
-    dataset = load(DataSpec(**_fields(DataSpec, config.data)))
+    spec = build_data_spec(config, pretrained)
+    dataset = load(spec)
     batch_size = config.train.batch_size
     if config.train.steps is None:
         examples = config.train.epochs * len(dataset.splits["train"])
@@ -84,6 +122,12 @@ def build_experiment(
     plan = build_plan(config, dataset.num_classes, mesh)
     # Tracing finds a model that does not fit the data.
     jax.eval_shape(lambda: init_state(plan, jax.random.key(0), example))
+    listing, root = config.data.extra_tests, config.data.extra_path
+    extra_tests = open_extra_tests(listing, root, dataset.class_names, spec)
+    for test in filter(None, extra_tests.values()):
+        check_fits(
+            example_input([test.source], pipeline), example.shape[1:], test.source.describe(0)
+        )
     workers = config.data.workers
     return Experiment(
         settings=flatten(config),
@@ -105,13 +149,34 @@ def build_experiment(
         tensorboard=config.log.tensorboard,
         checkpoint_every=config.checkpoint.every,
         checkpoint_keep=config.checkpoint.keep,
+        start=pretrained and fine_tuning.StartingPoint.of(config, pretrained, dataset.class_names),
+        extra_tests=extra_tests,
+        interpolation_steps=config.eval.interpolation_steps,
+        rivals=None if config.measure.predictors == "off" else Rivals.of(config),
+        track_rivals=config.measure.predictors == "always",
     )
+
+
+def build_data_spec(config: ConfigDict, pretrained: Pretrained | None = None) -> DataSpec:
+    tokenizer = fine_tuning.build_tokenizer(config, pretrained)
+    return DataSpec(**_fields(DataSpec, config.data), tokenizer=tokenizer)
+
+
+def check_fits(example: np.ndarray, shape: tuple[int, ...], origin: str) -> None:
+    """Refuses an input that is not of the model's shape. Texts may have any length."""
+    text = example.ndim == len(shape) == 2
+    if example.shape != shape and not text:
+        raise InputError(
+            f"The model takes inputs of shape {list(shape)}, but {origin} has "
+            f"{list(example.shape)}; use data like that it was trained on."
+        )
 
 
 def build_pipeline(config: ConfigDict) -> ImagePipeline:
     return ImagePipeline(
         size=config.data.image_size,
         central_fraction=config.data.central_fraction,
+        interpolation=config.data.interpolation,
         **_fields(ImagePipeline, config.augment),
     )
 
@@ -119,7 +184,7 @@ def build_pipeline(config: ConfigDict) -> ImagePipeline:
 def build_plan(config: ConfigDict, num_classes: int, mesh: Mesh) -> StepPlan:
     """The step's static description. `train.steps` must be set."""
     objective = Objective(
-        task=build_image_task(config, num_classes),
+        task=build_task(config, num_classes),
         stored_statistics=config.ed.statistics == "stored",
         mixup=config.mixup.alpha > 0,
         jacobian=config.jacobian.weight > 0,

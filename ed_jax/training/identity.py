@@ -10,6 +10,7 @@ from ed_jax.training.config import default_config, flatten
 # Keys that only say how to run an experiment. `train.epochs` counts through `train.steps`.
 _OPERATIONAL = (
     "name", "data.path", "data.workers", "model.remat", "train.epochs",
+    "data.extra_tests", "data.extra_path", "model.pretrained", "model.prompts", "data.class_names",
     "measure", "eval", "log", "checkpoint",
 )  # fmt: skip
 
@@ -17,7 +18,7 @@ _OPERATIONAL = (
 def identity(settings: Mapping[str, Any], fingerprint: Mapping[str, str]) -> dict[str, Any]:
     """The keys that define an experiment, with a missing one at its default.
 
-    Data is identified by its content, so it can move, but not change.
+    Data and weights are identified by their content, so they can move, but not change.
     """
     complete = flatten(default_config()) | dict(settings)
     if complete["model.name"] != "resnet" and not complete["model.dropout"]:

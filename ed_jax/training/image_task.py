@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from ed_jax import models
 from ed_jax.core.errors import InputError
 from ed_jax.core.paths import PyTree
 from ed_jax.data import augment
@@ -64,24 +62,10 @@ class ImageTask:
 
 
 def build_image_task(config: ConfigDict, num_classes: int) -> ImageTask:
-    settings = config.model
-    common: dict[str, Any] = dict(
-        num_classes=num_classes,
-        width=settings.width,
-        dropout=settings.dropout,
-        remat=settings.remat,
-        dtype=jnp.dtype(settings.dtype),
-    )
-    model: nn.Module
-    if settings.name == "mlp":
-        model = models.MLP(depth=settings.depth, **common)
-    elif settings.name == "resnet":
-        momentum = settings.batch_norm_momentum
-        model = models.ResNet(
-            stages=settings.stages, stem=settings.stem, momentum=momentum, **common
-        )
-    else:
-        keys = ("depth", "patch_size", "num_heads", "mlp_ratio", "pool", "positions")
-        model = models.ViT(**{key: settings[key] for key in keys}, **common)
-    data, augmentation = config.data, config.augment
-    return ImageTask(model, num_classes, data.mean, data.std, augmentation.pad, augmentation.flip)
+    """`tasks.build_task`, for a config of images."""
+    from ed_jax.training.tasks import build_task
+
+    task = build_task(config, num_classes)
+    if not isinstance(task, ImageTask):
+        raise InputError("That config classifies tokens; use tasks.build_task.")
+    return task

@@ -58,6 +58,8 @@ def train_and_evaluate(
         sizes = ", ".join(f"{len(source):,} {name}" for name, source in dataset.splits.items())
         print(f"Run folder: {folder}", flush=True)
         print(f"Data: {sizes}; {dataset.num_classes} classes.", *dataset.notes, flush=True)
+        if experiment.absent_tests:
+            print(f"Absent test sets: {', '.join(experiment.absent_tests)}.", flush=True)
     return run_experiment(experiment, folder, progress=progress)
 
 
@@ -65,8 +67,9 @@ def run_experiment(
     experiment: Experiment, folder: epath.Path, *, progress: bool = True
 ) -> dict[str, Any]:
     """`train_and_evaluate`, for an experiment that is already built."""
-    state = init_state(experiment.plan, jax.random.key(experiment.seed), experiment.example)
-    if experiment.init_from and not (folder.is_dir() and saved_steps(folder)):
+    resuming = folder.is_dir() and bool(saved_steps(folder))
+    state = _first_state(experiment, pretrained=not resuming)
+    if experiment.init_from and not resuming:
         state = state._replace(variables=inherit_variables(experiment.init_from, state.variables))
 
     with contextlib.ExitStack() as stack:
@@ -100,8 +103,18 @@ def run_experiment(
             storage.write_whole(
                 folder / "curves.png", plots.to_png(plots.training_figure(log.rows))
             )
+            if "interpolation" in results:
+                figure = plots.interpolation_figure(results["interpolation"])
+                storage.write_whole(folder / "interpolation.png", plots.to_png(figure))
             storage.write_json(folder / run_folder.RESULTS_FILE, results)
         return results
+
+
+def _first_state(experiment: Experiment, pretrained: bool = True) -> TrainState:
+    state = init_state(experiment.plan, jax.random.key(experiment.seed), experiment.example)
+    if experiment.start and pretrained:
+        return state._replace(variables=experiment.start.fill(state.variables))
+    return state
 
 
 @dataclasses.dataclass
@@ -158,18 +171,21 @@ class _Run:
     def results(self, state: TrainState) -> dict[str, Any]:
         """The final scores. Only here are the test sets read."""
         experiment = self.experiment
-        tests = {k: v for k, v in experiment.dataset.splits.items() if k.startswith("test")}
-        return {
+        results = {
             "step": experiment.steps,
             **(self.final_scores or self._scores(state)),
-            **evaluation.evaluate_splits(experiment, state.variables, tests),
-            **(
-                {"ed_settings": dataclasses.asdict(experiment.measure)}
-                if experiment.measure
-                else {}
-            ),
+            **evaluation.evaluate_tests(experiment, state.variables),
+            **experiment.reporting,
             "parameters": sum(x.size for x in jax.tree.leaves(state.variables["params"])),
         }
+        if "f1" in experiment.dataset.scores:
+            results["majority_class"] = evaluation.majority_scores(experiment)
+        if experiment.interpolation_steps:
+            first = _first_state(experiment).variables
+            results["interpolation"] = evaluation.along_interpolation(
+                experiment, first, state.variables
+            )
+        return results
 
     def _due(self, step: int, every: int) -> bool:
         return step == self.experiment.steps or (every > 0 and step % every == 0)
@@ -182,7 +198,8 @@ class _Run:
         scores = evaluation.evaluate_splits(experiment, state.variables, watched)
         if not jax.numpy.isfinite(scores["train_loss"]):
             raise DivergedError(f"Training diverged by step {state.step}: the outputs overflow.")
-        return scores | evaluation.measure(experiment, state.variables)
+        last = int(state.step) == experiment.steps
+        return scores | evaluation.measure(experiment, state.variables, last=last)
 
     def _log(self, row: dict[str, Any], state: TrainState) -> None:
         if self._due(row["step"], self.experiment.eval_every):

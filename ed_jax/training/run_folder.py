@@ -13,7 +13,7 @@ from etils import epath
 import ed_jax
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.training import hosts, identity, lock
+from ed_jax.training import fine_tuning, hosts, identity, lock
 from ed_jax.training.config import default_config, flatten, override
 from ed_jax.training.experiment import Experiment
 
@@ -62,6 +62,8 @@ def claim(folder: epath.Path, experiment: Experiment) -> Iterator[Callable[[], N
             check = stack.enter_context(lock.exclusive(folder))
             _check_reusable(folder, experiment)  # Another run may have finished meanwhile.
             storage.write_json(folder / CONFIG_FILE, _record(experiment))
+            if experiment.start:
+                experiment.start.pretrained.save_description(folder / fine_tuning.FOLDER)
             return check
 
         if len(set(hosts.gather_text(experiment_hash(experiment)))) > 1:
@@ -72,7 +74,7 @@ def claim(folder: epath.Path, experiment: Experiment) -> Iterator[Callable[[], N
 
 
 def _identity(experiment: Experiment) -> dict[str, Any]:
-    return identity.identity(experiment.settings, experiment.dataset.fingerprint)
+    return identity.identity(experiment.settings, experiment.fingerprint)
 
 
 def _check_reusable(folder: epath.Path, experiment: Experiment) -> None:
@@ -142,7 +144,7 @@ def _record(experiment: Experiment) -> dict[str, Any]:
         },
         "dataset": {
             "examples": {name: len(source) for name, source in dataset.splits.items()},
-            "fingerprint": dataset.fingerprint,
+            "fingerprint": experiment.fingerprint,
             "input_shape": experiment.example.shape[1:],
             "input_dtype": str(experiment.example.dtype),
             "num_classes": dataset.num_classes,

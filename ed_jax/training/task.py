@@ -1,5 +1,6 @@
 """What the loop needs to know of a kind of task."""
 
+import dataclasses
 from typing import Any, Protocol
 
 import jax
@@ -37,3 +38,23 @@ class Task(Protocol):
 
     def in_float32(self) -> "Task":
         """The same task, computed in float32."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Predict:
+    """`task.predict`, but equal for equal tasks, so that checkpoints share a compilation."""
+
+    task: Task
+
+    def __call__(self, variables: Variables, inputs: PyTree) -> jax.Array:
+        return self.task.predict(variables, inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Embed:
+    """Maps the loader's inputs, unaugmented, into the space where paths are drawn."""
+
+    task: Task
+
+    def __call__(self, variables: Variables, inputs: PyTree) -> PyTree:
+        return self.task.embed(variables, self.task.prepare(inputs))

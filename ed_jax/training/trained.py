@@ -1,35 +1,40 @@
-"""Opens a run folder's model, for a notebook or for a new run."""
+"""Opens a run folder's model or a pretrained one, for a notebook or for a new run."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.training import checkpoints, run_folder
+from ed_jax.pretrained import Pretrained, open_pretrained
+from ed_jax.training import checkpoints, fine_tuning, run_folder
 from ed_jax.training.config import default_config, flatten, override
-from ed_jax.training.image_task import ImageTask, build_image_task
-from ed_jax.training.task import Variables
+from ed_jax.training.image_task import ImageTask
+from ed_jax.training.task import Predict, Variables
+from ed_jax.training.tasks import build_task
+from ed_jax.training.token_task import TokenTask
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedRun:
-    """A run's model at one checkpoint, computing in float32.
+    """A model with its weights, computing in float32.
 
-    `run.apply(run.variables, run.preprocess(images))` gives logits, and `run.apply` with
+    `run.apply(run.variables, run.preprocess(inputs))` gives logits, and `run.apply` with
     `run.variables` are what `estimate_ed` takes.
     """
 
     config: ConfigDict = dataclasses.field(repr=False)
     step: int
-    task: ImageTask
+    task: ImageTask | TokenTask
     variables: Variables = dataclasses.field(repr=False)
     class_names: tuple[str, ...] = dataclasses.field(repr=False)
+    input_shape: tuple[int, ...] = ()
+    pretrained: Pretrained | None = dataclasses.field(default=None, repr=False)
 
     @property
     def model(self) -> nn.Module:
@@ -39,13 +44,20 @@ class TrainedRun:
     def params(self) -> Any:
         return self.variables["params"]
 
-    def preprocess(self, images: ArrayLike) -> jax.Array:
-        """Normalises images `[n, height, width, channels]`: uint8, or floats in [0, 1]."""
-        return self.task.prepare(jnp.asarray(images))
+    def preprocess(self, images: Any) -> Any:
+        """Maps inputs into the space where paths are drawn.
 
-    def apply(self, variables: Variables, inputs: jax.Array) -> jax.Array:
-        """Logits for preprocessed inputs, without dropout."""
-        return self.task.predict(variables, inputs)
+        It normalises images `[n, height, width, channels]`, which are uint8 or floats in
+        [0, 1]. It embeds token ids, and for a BERT a list of texts or of pairs.
+        """
+        tokenizer = fine_tuning.build_tokenizer(self.config, self.pretrained)
+        inputs = tokenizer(images) if tokenizer and isinstance(images, Sequence) else images
+        return self.task.embed(self.variables, self.task.prepare(jnp.asarray(inputs)))
+
+    @property
+    def apply(self) -> Predict:
+        """`apply(variables, inputs)`: logits for preprocessed inputs, without dropout."""
+        return Predict(self.task)
 
 
 def load_run(
@@ -71,15 +83,47 @@ def load_run(
         raise InputError(f"{folder} has no checkpoint at step {step}; it has {steps}.")
     config = override(default_config(), flatten(record["config"]))
     dataset = record["dataset"]
-    task = build_image_task(config, dataset["num_classes"]).in_float32()
+    pretrained = open_pretrained(folder / fine_tuning.FOLDER) if config.model.pretrained else None
+    task = build_task(config, dataset["num_classes"], pretrained).in_float32()
     example = jax.ShapeDtypeStruct((1, *dataset["input_shape"]), dataset["input_dtype"])
-    sharding = sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    sharding = sharding or jax.device_put(0, jax.local_devices()[0]).sharding
     like = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         jax.eval_shape(task.init, jax.random.key(0), example),
     )
     variables = checkpoints.read_variables(folder, step, like)
-    return TrainedRun(config, step, task, variables, tuple(dataset["class_names"]))
+    class_names = tuple(dataset["class_names"])
+    return TrainedRun(config, step, task, variables, class_names, example.shape[1:], pretrained)
+
+
+def load_pretrained(
+    name: storage.PathLike, *, classes: Sequence[str] = (), config: ConfigDict | None = None
+) -> TrainedRun:
+    """Loads a pretrained classifier by Hugging Face name or folder, in the form of a run.
+
+    Args:
+      name: a timm ResNet, or a transformers ViT, CLIP, or BERT with a classification head.
+      classes: the names for CLIP's zero-shot head.
+      config: for keys such as `model.prompts`.
+    """
+    pretrained = open_pretrained(name)
+    if pretrained.kind == "clip" and not classes:
+        raise InputError("CLIP classifies by its classes' names; give data with named classes.")
+    config = override(config or default_config(), {"model.pretrained": name})
+    config = fine_tuning.adapt_config(config, pretrained)
+    variables = fine_tuning.StartingPoint.of(config, pretrained, classes).variables()
+    if "head" not in variables["params"]:
+        raise InputError(
+            f"{name} has no classification head; fine-tune it with model.pretrained, and use "
+            "that run."
+        )
+    count, side = len(variables["params"]["head"]["bias"]), config.data.image_size
+    labels = pretrained.files.json("config.json").get("id2label") or {}
+    names = classes if pretrained.kind == "clip" else [labels.get(str(i), i) for i in range(count)]
+    return TrainedRun(
+        config, 0, build_task(config, count, pretrained).in_float32(), jax.device_put(variables),
+        tuple(map(str, names)), (side, side, 3) if side else (3, config.data.max_length), pretrained,
+    )  # fmt: skip
 
 
 def inherit_variables(workdir: storage.PathLike, fresh: Variables) -> Variables:

@@ -1,0 +1,14 @@
+"""Baseline, mixup and ED with BERT-base on one task: 15 runs. It has not been run.
+
+    python -m experiments.sweep --config=glue --config.data.name=glue/rte
+
+The usual recipe trains MRPC for longer: add --config.train.epochs=5.
+"""
+
+from ml_collections import ConfigDict
+
+from ed_jax.studies import presets
+
+
+def get_config() -> ConfigDict:
+    return presets.text({})

@@ -1,0 +1,61 @@
+"""Words for a data set's classes, as a prompt needs them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from ed_jax import storage
+from ed_jax.core.errors import InputError
+
+
+def readable_names(classes: Sequence[str], path: epath.Path | None = None) -> tuple[str, ...]:
+    """A name for each class: from a file, or else the class's own.
+
+    The file is a list in the order of the labels, or maps each class to its name: as lines,
+    as JSON, or as the `id2label` of a model's `config.json`. Of several synonyms after commas,
+    the first is used.
+    """
+    if path is None:
+        if all(re.fullmatch(r"n?\d+", name) for name in classes):
+            raise InputError(
+                f"CLIP needs words for the classes, which have names like {classes[0]!r}; set "
+                "data.class_names to a file with one on each line."
+            )
+        return tuple(name.replace("_", " ") for name in classes)
+    given = _read(path, classes)
+    if isinstance(given, Mapping):
+        by_number = [str(number) for number in range(len(classes))]
+        keys = by_number if set(by_number) == set(given) else classes
+        if missing := [key for key in keys if key not in given]:
+            raise InputError(f"{path} has no name for the class {missing[0]!r}; add one.")
+        given = [given[key] for key in keys]
+    if len(given) != len(classes):
+        raise InputError(
+            f"{path} has {len(given)} names, and the data {len(classes)} classes; give one for "
+            "each in data.class_names, or set it to '' to use the data's own."
+        )
+    return tuple(str(name).partition(",")[0].replace("_", " ").strip() for name in given)
+
+
+def _read(path: epath.Path, classes: Sequence[str]) -> Any:
+    text = storage.read_text(path)
+    if not text.lstrip().startswith(("{", "[")):
+        lines = [line.strip() for line in text.split("\n") if line.strip()]
+        pairs = [re.split(r"[\s,;:]+", line, maxsplit=1) for line in lines]
+        keyed = {pair[0]: pair[1] for pair in pairs if len(pair) == 2}
+        return keyed if set(classes) <= set(keyed) else lines
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}); mend it.") from None
+    if isinstance(content, list):
+        return content
+    content = content.get("id2label", content)
+    # Keras's index of ImageNet holds [class, name] under each number.
+    return dict(
+        value if isinstance(value, list) and len(value) == 2 else (key, value)
+        for key, value in content.items()
+    )

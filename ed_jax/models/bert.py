@@ -1,0 +1,122 @@
+"""BERT (Devlin et al. 2019), with an attention mask that can be interpolated."""
+
+import functools
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ed_jax.models.layers import ACTIVATIONS
+
+_INIT = nn.initializers.normal(0.02)
+
+
+class Embedded(NamedTuple):
+    """Sentences in the space where paths are drawn.
+
+    A position draws attention in proportion to its weight. So between two sentences the longer
+    one's tail fades out continuously, and what is padding in both has no effect.
+    """
+
+    vectors: jax.Array  # [n, length, width]: word, segment and position, before LayerNorm.
+    weights: jax.Array  # [n, length]: 1 for a token and 0 for padding.
+
+
+class BertBlock(nn.Module):
+    """Self-attention and an MLP, each around a residual and before a LayerNorm."""
+
+    num_heads: int
+    mlp_dim: int
+    dropout: float
+    train: bool
+    dtype: DTypeLike
+    activation: str
+    epsilon: float
+    first_only: bool
+
+    @nn.compact
+    def __call__(self, x: jax.Array, bias: jax.Array) -> jax.Array:
+        batch, _, width = x.shape
+        dense = functools.partial(nn.Dense, dtype=self.dtype, kernel_init=_INIT)
+        norm = functools.partial(nn.LayerNorm, self.epsilon, self.dtype)
+        dropout = nn.Dropout(self.dropout, deterministic=not self.train)
+
+        context = x.reshape(-1, width)
+        x = x[:, 0] if self.first_only else context
+        query, key, value = (
+            dense(width, name=name)(rows).reshape(
+                batch, -1, self.num_heads, width // self.num_heads
+            )
+            for name, rows in (("query", x), ("key", context), ("value", context))
+        )
+        scores = jnp.einsum("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key)
+        attention = dropout(nn.softmax(scores.astype(jnp.float32) + bias)).astype(value.dtype)
+        y = jnp.einsum("bhqk,bkhd->bqhd", attention, value).reshape(x.shape)
+        x = norm(name="attention_norm")(x + dropout(dense(width, name="attention_out")(y)))
+
+        y = ACTIVATIONS[self.activation](dense(self.mlp_dim, name="mlp_in")(x))
+        x = norm(name="mlp_norm")(x + dropout(dense(width, name="mlp_out")(y)))
+        return x.reshape(batch, -1, width)
+
+
+class Bert(nn.Module):
+    """Classifies tokens `[n, 3, length]`: ids, segments and mask. The defaults are BERT-base.
+
+    Its two halves are the methods `embed` and `classify`.
+    """
+
+    num_classes: int
+    vocab_size: int = 30_522
+    max_length: int = 512
+    num_segments: int = 2
+    width: int = 768
+    depth: int = 12
+    num_heads: int = 12
+    mlp_dim: int = 3072
+    activation: str = "gelu"
+    epsilon: float = 1e-12
+    dropout: float = 0.0
+    remat: bool = False
+    dtype: DTypeLike = jnp.float32
+
+    def __call__(self, tokens: jax.Array, train: bool = False) -> jax.Array:
+        return self.classify(self.embed(tokens), train)
+
+    @nn.compact
+    def embed(self, tokens: jax.Array) -> Embedded:
+        ids, segments, mask = tokens[:, 0], tokens[:, 1], tokens[:, 2]
+        table = functools.partial(nn.Embed, features=self.width, embedding_init=_INIT)
+        vectors = (
+            table(self.vocab_size, name="word_embedding")(ids)
+            + table(self.num_segments, name="segment_embedding")(segments)
+            + table(self.max_length, name="position_embedding")(jnp.arange(ids.shape[1])[None])
+        )
+        return Embedded(vectors, mask.astype(jnp.float32))
+
+    @nn.compact
+    def encode(self, points: Embedded, train: bool = False, first_only: bool = False) -> jax.Array:
+        """The last hidden states. With `first_only`, the last block computes only the first."""
+        weights = jax.lax.stop_gradient(points.weights)[:, None, None]
+        bias = jnp.maximum(jnp.log(weights), -1e30)
+        x = nn.LayerNorm(self.epsilon, self.dtype, name="embedding_norm")(points.vectors)
+        x = nn.Dropout(self.dropout, deterministic=not train, name="embedding_dropout")(x)
+        block = nn.remat(BertBlock) if self.remat else BertBlock
+        for i in range(self.depth):
+            x = block(
+                self.num_heads, self.mlp_dim, self.dropout, train, self.dtype, self.activation,
+                self.epsilon, first_only and i == self.depth - 1, name=f"block_{i}",
+            )(x, bias)  # fmt: skip
+        return x
+
+    @nn.compact
+    def pool(self, points: Embedded, train: bool = False) -> jax.Array:
+        first = self.encode(points, train, first_only=True)[:, 0].astype(jnp.float32)
+        return jnp.tanh(nn.Dense(self.width, kernel_init=_INIT, name="pooler")(first))
+
+    @nn.compact
+    def classify(self, points: Embedded, train: bool = False) -> jax.Array:
+        x = self.pool(points, train)
+        x = nn.Dropout(self.dropout, deterministic=not train, name="head_dropout")(x)
+        return nn.Dense(self.num_classes, kernel_init=_INIT, name="head")(x)

@@ -1,0 +1,59 @@
+"""What the transformers share."""
+
+import functools
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+from jax.typing import DTypeLike
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(nn.gelu, approximate=False),
+    "gelu_tanh": nn.gelu,
+    "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
+    "relu": nn.relu,
+}
+
+
+def patches(images: jax.Array, size: int) -> jax.Array:
+    """Cuts `[n, height, width, channels]` into rows `[n · patches, size · size · channels]`."""
+    batch, rows, columns = len(images), images.shape[1] // size, images.shape[2] // size
+    grid = images.reshape(batch, rows, size, columns, -1).swapaxes(2, 3)
+    return grid.reshape(batch * rows * columns, -1)
+
+
+class EncoderBlock(nn.Module):
+    """Self-attention and an MLP, each after a LayerNorm and around a residual."""
+
+    num_heads: int
+    mlp_dim: int
+    dropout: float
+    train: bool
+    dtype: DTypeLike
+    activation: str = "gelu_tanh"
+    epsilon: float = 1e-6
+    causal: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        batch, length, width = x.shape
+        dense = functools.partial(
+            nn.Dense, dtype=self.dtype, kernel_init=nn.initializers.xavier_uniform()
+        )
+        norm = functools.partial(nn.LayerNorm, self.epsilon, self.dtype)
+        dropout = nn.Dropout(self.dropout, deterministic=not self.train)
+        # Dense layers see tokens as rows of one matrix, which XLA's CPU backend runs faster.
+        x = x.reshape(-1, width)
+
+        y = norm(name="attention_norm")(x)
+        query, key, value = (
+            dense(width, name=name)(y).reshape(batch, length, self.num_heads, -1)
+            for name in ("query", "key", "value")
+        )
+        y = jax.nn.dot_product_attention(query, key, value, is_causal=self.causal).reshape(x.shape)
+        x = x + dropout(dense(width, name="attention_out")(y))
+
+        y = norm(name="mlp_norm")(x)
+        y = dropout(ACTIVATIONS[self.activation](dense(self.mlp_dim, name="mlp_in")(y)))
+        x = x + dropout(dense(width, name="mlp_out")(y))
+        return x.reshape(batch, length, width)

@@ -1,0 +1,79 @@
+"""A pretrained model: its architecture at once, and its weights on request."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from flax import traverse_util
+
+from ed_jax import storage
+from ed_jax.core.errors import InputError
+from ed_jax.pretrained.architectures import Architecture, ImageFormat, read_architecture
+from ed_jax.pretrained.convert import Tree
+from ed_jax.pretrained.files import ModelFiles, Weights
+
+_IMAGE_FILES = ("config.json", "preprocessor_config.json")
+_TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt")
+# Layers that a checkpoint may lack.
+_OPTIONAL = ("head", "pooler")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    files: ModelFiles
+    architecture: Architecture
+
+    @property
+    def kind(self) -> str:
+        return self.architecture.kind
+
+    @property
+    def model(self) -> nn.Module:
+        return self.architecture.model
+
+    @property
+    def images(self) -> ImageFormat | None:
+        return self.architecture.images
+
+    def variables(self) -> Tree:
+        """`params` and `batch_stats` in float32. `head` is there only if the checkpoint has one."""
+        variables = self.converted(self.architecture.convert, self.model)
+        side = self.images.image_size if self.images else 0
+        example = jnp.zeros((1, side, side, 3)) if side else jnp.zeros((1, 3, 1), jnp.int32)
+        expected = jax.eval_shape(self.model.init, jax.random.key(0), example)
+        found = traverse_util.flatten_dict(variables)
+        for path, like in traverse_util.flatten_dict(expected).items():
+            shape = np.shape(found[path]) if path in found else None
+            if shape != like.shape and (shape or path[1] not in _OPTIONAL):
+                raise InputError(
+                    f"The weights of {self.files.name} do not fit its config.json: "
+                    f"{'.'.join(path[1:])} has shape {shape}, not {like.shape}. Restore the files."
+                )
+        return variables
+
+    def converted(self, convert: Callable[[Weights, Any], Tree], model: nn.Module) -> Tree:
+        try:
+            tree = convert(self.files.weights(), model)
+        except KeyError as error:
+            raise InputError(
+                f"The weights of {self.files.name} lack {error}, so they are not the {self.kind} "
+                "that its config.json describes. Save the whole model again."
+            ) from None
+        return jax.tree.map(lambda x: np.asarray(x, np.float32, order="C"), tree)
+
+    def save_description(self, folder: epath.Path) -> None:
+        """Copies all but the weights, so that `open_pretrained(folder)` needs no network."""
+        for name in _IMAGE_FILES if self.images else _TEXT_FILES:
+            if path := self.files.find(name):
+                storage.write_whole(folder / name, path.read_bytes())
+
+
+def open_pretrained(name: storage.PathLike) -> Pretrained:
+    """Opens a timm ResNet, or a transformers ViT, BERT or CLIP, by Hugging Face name or folder."""
+    files = ModelFiles(str(name))
+    return Pretrained(files, read_architecture(files))

@@ -1,0 +1,44 @@
+"""Markdown and CSV tables, in which users' text stays text."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """A Markdown table that also reads well as text, without its empty columns."""
+    columns = [
+        [escape(cell) for cell in column] for column in zip(*rows, strict=True) if any(column[1:])
+    ]
+    widths = [max(map(len, column)) for column in columns]
+    lines = [
+        "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
+        for row in zip(*columns, strict=True)
+    ]
+    lines.insert(1, "|" + "|".join("-" * (width + 2) for width in widths) + "|")
+    return "\n".join(lines) + "\n"
+
+
+def escape(text: str) -> str:
+    markup = r"[\\|*`<>$&~]|(?<![^\W_])_|_(?![^\W_])|\](?=\()"
+    return re.sub(markup, lambda match: "\\" + match[0], " ".join(text.split()))
+
+
+def to_csv(rows: Sequence[dict[str, Any]]) -> str:
+    def cell(value: Any) -> Any:
+        if isinstance(value, float):
+            return "" if math.isnan(value) else f"{value:.6g}"
+        # A spreadsheet would run such text as a formula.
+        formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if formula else value
+
+    buffer = io.StringIO()
+    writer = csv.DictWriter(
+        buffer, list({key: None for row in rows for key in row}), lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows({key: cell(value) for key, value in row.items()} for row in rows)
+    return buffer.getvalue()

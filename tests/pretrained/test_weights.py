@@ -1,0 +1,171 @@
+"""Loaded weights against timm and transformers, whose outputs `references/make.py` stored."""
+
+import functools
+import json
+import sys
+
+import checkpoints
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checkpoints import BERTS, PROMPTS, RESNET, TEXTS, VIT, references
+from helpers import assert_same
+from safetensors.numpy import load_file, save_file
+
+from ed_jax import InputError, interpolate, training
+from ed_jax.pretrained import open_pretrained, zero_shot
+from ed_jax.pretrained.tokens import Tokenizer
+
+DOWNLOAD = (pytest.mark.slow, pytest.mark.download)
+
+
+def check(name, what, values):
+    values = np.ravel(values)
+    ours, theirs = values[checkpoints.picks(len(values))], references()[name][what]
+    print(name, what, np.abs(ours - theirs).max())
+    assert np.std(theirs) > 0.01
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3)
+
+
+def call(model, method, variables, *inputs):
+    return jax.jit(functools.partial(model.apply, method=method))(variables, *inputs)
+
+
+@pytest.mark.parametrize(
+    "name", ["vit_tiny", pytest.param(RESNET, marks=DOWNLOAD), pytest.param(VIT, marks=DOWNLOAD)]
+)
+def test_image_classifiers(name, tmp_path):
+    run = training.load_pretrained(name if "/" in name else checkpoints.write(tmp_path, name))
+    check(name, "logits", jax.jit(run.apply)(run.variables, checkpoints.images(run.input_shape[0])))
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=DOWNLOAD) for name in BERTS])
+def test_published_berts(name):
+    bert = open_pretrained(name)
+    tokens = Tokenizer(bert.files, 24)(TEXTS)
+    for row, key in enumerate(("input_ids", "token_type_ids", "attention_mask")):
+        assert tokens[:, row].tolist() == references()[name][key]
+    variables = bert.variables()
+    points = call(bert.model, "embed", variables, tokens)
+    check(name, "hidden", call(bert.model, "encode", variables, points)[tokens[:, 2] == 1])
+    check(name, "pooled", call(bert.model, "pool", variables, points))
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = checkpoints.write(tmp_path_factory.mktemp("bert"), "bert_tiny")
+    config = training.override(training.default_config(), {"data.max_length": 24})
+    return training.load_pretrained(folder, config=config)
+
+
+def test_a_bert_classifier(bert):
+    check("bert_tiny", "logits", jax.jit(bert.apply)(bert.variables, bert.preprocess(TEXTS)))
+
+
+def test_a_path_between_sentences_of_two_lengths(bert):
+    apply = functools.partial(jax.jit(bert.apply), bert.variables)
+    short, long = "bad", "a good long text"
+    tokens = Tokenizer(bert.pretrained.files)([short, long])
+
+    def along(tokens, count):
+        points = bert.preprocess(tokens)
+        x1, x2 = (jax.tree.map(lambda x, i=i: x[i], points) for i in (0, 1))
+        return np.asarray(apply(interpolate(x1, x2, jnp.linspace(0, 1, count))))
+
+    path = along(tokens, 401)
+    assert_same(path[-1], apply(bert.preprocess([short]))[0], 1e-6)
+    assert_same(path[0], apply(bert.preprocess([long]))[0], 1e-6)
+    assert np.abs(path[0] - path[-1]).max() > 0.01
+    # A jump would not shrink with the spacing.
+    coarse, fine = (np.abs(np.diff(p, axis=0)).max() for p in (path[::10], path))
+    assert fine < coarse / 5
+    padded = np.pad(tokens, ((0, 0), (0, 0), (0, 40)))
+    padded[:, 0, -40:] = 6
+    assert_same(along(padded, 401), path, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["clip_tiny", pytest.param("clip_b32", marks=pytest.mark.slow)])
+def test_clip(name, tmp_path):
+    (tmp_path / "prompts.txt").write_text("{}")
+    config = training.override(
+        training.default_config(), {"model.prompts": tmp_path / "prompts.txt"}
+    )
+    run = training.load_pretrained(
+        checkpoints.write(tmp_path, name), classes=PROMPTS, config=config
+    )
+    images = checkpoints.images(run.input_shape[0])
+    check(name, "image_features", call(run.model, "features", run.variables, images))
+    check(name, "text_features", zero_shot.text_features(run.pretrained, PROMPTS)[0])
+    check(name, "logits", jax.jit(run.apply)(run.variables, images))
+    (tmp_path / "model.safetensors").unlink()
+
+
+def test_the_zero_shot_head_averages_prompts_at_unit_length(tmp_path):
+    clip = open_pretrained(checkpoints.write(tmp_path, "clip_tiny"))
+    prompts = zero_shot.prompts_for(["cat", "dog"], zero_shot.TEMPLATES)
+    features, scale = zero_shot.text_features(clip, prompts[1])
+    mean = np.mean([row / np.linalg.norm(row) for row in features], axis=0)
+    head = zero_shot.zero_shot_head(clip, prompts)
+    assert_same(head["kernel"][:, 1], np.exp(scale) * mean / np.linalg.norm(mean), 1e-4)
+
+
+def test_other_forms_of_the_same_weights(tmp_path):
+    clip = open_pretrained(checkpoints.write(tmp_path, "clip_tiny"))
+    expected, weights = clip.variables(), load_file(tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+
+    def as_flax(name, x):
+        layer = name.removesuffix("weight")
+        if layer == name:
+            return name, x
+        if x.ndim == 1 or layer.endswith(("token_embedding.", "position_embedding.")):
+            return layer + ("scale" if x.ndim == 1 else "embedding"), x
+        return layer + "kernel", x.T if x.ndim == 2 else x.transpose(2, 3, 1, 0)
+
+    tree = flax.traverse_util.unflatten_dict(dict(map(as_flax, weights, weights.values())), sep=".")
+    (tmp_path / "flax_model.msgpack").write_bytes(flax.serialization.msgpack_serialize(tree))
+    assert_same(clip.variables(), expected)
+
+    shards = {name: f"part{i % 2}.safetensors" for i, name in enumerate(weights)}
+    for part, dtype in (("part0.safetensors", np.float16), ("part1.safetensors", jnp.bfloat16)):
+        save_file(
+            {k: x.astype(dtype) for k, x in weights.items() if shards[k] == part}, tmp_path / part
+        )
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert_same(clip.variables(), expected, 1e-2)
+
+
+def edit(folder, **values):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: edit(f, model_type="roberta"), "architecture roberta, which is not supported"),
+        (lambda f: edit(f, architecture="resnet50"), "architecture resnet50"),
+        (lambda f: edit(f, hidden_act="mish"), "activation mish"),
+        (lambda f: edit(f, position_embedding_type="relative_key"), "relative_key"),
+        (lambda f: edit(f, num_hidden_layers=3), "lack 'encoder.layer.2"),
+        (lambda f: edit(f, intermediate_size=8), "do not fit its config.json"),
+        (lambda f: (f / "config.json").unlink(), "no config.json"),
+        (lambda f: (f / "model.safetensors").write_text("version https"), "git lfs pull"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "Pickled"),
+        (lambda f: (f / "vocab.txt").unlink(), "no tokenizer.json or vocab.txt"),
+    ],
+)
+def test_bad_checkpoints(damage, message, tmp_path):
+    damage(checkpoints.write(tmp_path, "bert_tiny"))
+    with pytest.raises(InputError, match=message):
+        training.load_pretrained(tmp_path).preprocess(["text"])
+
+
+def test_a_missing_folder_and_a_missing_extra(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="neither a folder nor"):
+        open_pretrained(tmp_path / "nothing")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(InputError, match=r"\[pretrained\]"):
+        open_pretrained("some/name")
