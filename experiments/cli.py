@@ -9,6 +9,7 @@ from . import command
 
 COMMANDS = {
     "train": "train a classifier, or resume its run",
+    "measure": "measure the ED of checkpoints or of pretrained models",
     "sweep": "run a study, and write its table",
     "demo": "train on digits with and without ED, and show the difference",
     "prepare": "download and prepare a TFDS data set",

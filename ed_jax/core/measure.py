@@ -44,6 +44,7 @@ def measure_ed(
     max_paths: int = 10_000,
     devices: Sequence[Any] | None = None,
     progress: bool = True,
+    memory_limit: float | None = None,
 ) -> estimate.EDEstimate:
     """Measures a model's ED on all local devices, reading only the examples it needs.
 
@@ -60,6 +61,8 @@ def measure_ed(
       max_paths: where to give up on a target.
       devices: the devices to use; by default all local ones.
       progress: whether to show a progress bar.
+      memory_limit: in bytes, for one device's buffers, the parameters included. `chunk_size`
+        is lowered until the compiled program fits.
 
     Returns:
       The estimate, whose `config.num_paths` is the number of paths that were measured.
@@ -75,21 +78,28 @@ def measure_ed(
     mesh = Mesh(np.array(devices or jax.local_devices()), ("paths",))
     params = jax.device_put(params, NamedSharding(mesh, PartitionSpec()))
     model = estimate.MeasuredModel.of(apply_fn, embed, precision)
-    per_device = min(max(chunk_size // config.num_nodes, 1), math.ceil(wanted / mesh.size))
-    group_size = per_device * mesh.size
+    share = math.ceil(wanted / mesh.size)
 
-    def launch(start: int) -> estimate.PathStatistics:
-        numbers = np.arange(start, start + group_size)
+    def paths_at_once(chunk_size: int) -> int:
+        return min(max(chunk_size // config.num_nodes, 1), share) * mesh.size
+
+    def arguments(start: int, chunk_size: int) -> tuple[Any, ...]:
+        numbers = np.arange(start, start + paths_at_once(chunk_size))
         alphas, first, second = jax.device_get(_draw_paths(key, numbers, size, config))
         paths = Paths(alphas, _read(source, first, transform), _read(source, second, transform))
         paths = jax.device_put(paths, NamedSharding(mesh, PartitionSpec("paths")))
-        return _evaluate(model, params, paths, config, chunk_size, mesh)
+        return model, params, paths, config, chunk_size, mesh
+
+    if memory_limit is not None:
+        largest = min(chunk_size, share * config.num_nodes)
+        chunk_size = _fitting_chunk(functools.partial(arguments, 0), largest, memory_limit)
+    group_size = paths_at_once(chunk_size)
 
     groups: list[estimate.PathStatistics] = []
     with _progress_bar(wanted, progress) as report:
         while True:
             for start in range(len(groups) * group_size, wanted, group_size):
-                groups.append(launch(start))
+                groups.append(_evaluate(*arguments(start, chunk_size)))
                 # Waiting for the group before lets reading overlap the devices' work.
                 jax.block_until_ready(groups[-2:-1])
                 report(start, wanted)
@@ -124,6 +134,23 @@ def _evaluate(
         out_specs=PartitionSpec("paths"),
         check_vma=False,
     )(params, paths)
+
+
+def _fitting_chunk(arguments: Callable[[int], tuple[Any, ...]], size: int, limit: float) -> int:
+    """A chunk of at most `size` points, whose compiled program needs at most `limit` bytes."""
+    check_number("memory_limit", limit)
+    while True:
+        memory = _evaluate.lower(*arguments(size)).compile().memory_analysis()
+        if memory is None:
+            raise InputError("This backend does not report its memory; set chunk_size instead.")
+        fixed = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        if fixed + memory.temp_size_in_bytes <= limit:
+            return size
+        if size == 1:
+            needed = (fixed + memory.temp_size_in_bytes) / 2**30
+            raise InputError(f"Even one point at a time needs {needed:.3g} GiB; raise the limit.")
+        room = (limit - fixed) / max(memory.temp_size_in_bytes, 1)
+        size = max(int(size * min(room, 0.75)), 1)
 
 
 def _read(source: Any, indices: np.ndarray, transform: Callable[[Any], PyTree] | None) -> PyTree:

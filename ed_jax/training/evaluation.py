@@ -152,11 +152,7 @@ def measure(experiment: Experiment, variables: Variables, *, last: bool = True) 
     data = Unaugmented(experiment.dataset.splits["train"], experiment.pipeline)
     options = {"chunk_size": experiment.measure_chunk_size, "progress": False}
     estimate = predictors.task_ed(task, local, data, experiment.measure, **options)
-    found = {
-        "ed": float(estimate.mean),
-        "ed_stderr": float(estimate.stderr),
-        "ed_residual": float(estimate.residual),
-    }
+    found = predictors.ed_figures(estimate)
     if experiment.rivals and (last or experiment.track_rivals):
         found |= predictors.all_predictors(
             task, local, data, estimate, experiment.rivals, **options

@@ -49,6 +49,14 @@ def task_ed(
     )
 
 
+def ed_figures(estimate: EDEstimate) -> dict[str, float]:
+    return {
+        "ed": float(estimate.mean),
+        "ed_stderr": float(estimate.stderr),
+        "ed_residual": float(estimate.residual),
+    }
+
+
 def all_predictors(
     task: Task,
     variables: Variables,

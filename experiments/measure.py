@@ -1,0 +1,76 @@
+"""Measures the ED of checkpoints or of pretrained models, and writes JSON and plots.
+
+    python -m experiments.measure --workdir=runs/A runs/B --all_checkpoints
+    python -m experiments.measure --pretrained=timm/resnet18.a1_in1k --data=PHOTOS
+
+The settings are the first run's, or the paper's. Change them as --config.measure.num_paths=32.
+See docs/predictors.md.
+"""
+
+import argparse
+from typing import Any
+
+from ed_jax import InputError
+from ed_jax.core.errors import check_number
+
+from . import command
+
+
+def main(argv: command.Argv = None) -> None:
+    parser = command.Parser("measure", __doc__)
+    many: dict[str, Any] = {"nargs": "*", "action": "extend", "default": []}
+    parser.add_argument("folders", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--workdir", help="run folders, or a study's folder", **many)
+    parser.add_argument("--pretrained", help="Hugging Face names, or folders of weights", **many)
+    parser.add_argument("--data", help="the data's location (default: each run's own)")
+    parser.add_argument("--unlabelled", action="store_true", help="ignore the data's labels")
+    parser.add_argument("--all_checkpoints", action="store_true", help="and not only the last")
+    parser.add_argument("--predictors", action="store_true", help="also sharpness and the others")
+    parser.add_argument(
+        "--target_relative_stderr", type=float, metavar="SHARE", help="add paths until it is met"
+    )
+    parser.add_argument("--max_paths", type=int, default=10_000, help="where to give up on that")
+    parser.add_argument("--memory_limit", type=float, metavar="GIB", help="for ED, on each device")
+    parser.add_argument("--out", help="the folder to write to (default: under runs/)")
+    flags, overrides = parser.parse_with_overrides(argv)
+    if flags.memory_limit is not None:
+        check_number("--memory_limit", flags.memory_limit, minimum=1e-9)
+    command.set_up_process()
+
+    from tqdm.auto import tqdm
+
+    from ed_jax import storage
+    from ed_jax.studies import measurements
+    from ed_jax.training import identity, measurement, subjects
+
+    overrides |= {"data.path": flags.data} if flags.data else {}
+    overrides |= {"measure.predictors": "final"} if flags.predictors else {}
+    request = {key: str(value) for key, value in (vars(flags) | overrides).items()}
+    folder = storage.as_path(flags.out or f"runs/measure-{identity.short_hash(request)}")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file; name a folder.")
+    wanted = subjects.find_subjects(
+        flags.workdir + flags.folders, flags.pretrained, overrides,
+        all_checkpoints=flags.all_checkpoints,
+    )  # fmt: skip
+    target = flags.target_relative_stderr
+    options = {
+        "target_relative_stderr": target,
+        "max_paths": flags.max_paths,
+        "memory_limit": flags.memory_limit and flags.memory_limit * 2**30,
+    }
+    found, path = [], None
+    for name, config, data, load in tqdm(wanted, unit="model", disable=len(wanted) < 2):
+        run, data = load(), data._replace(class_names=()) if flags.unlabelled else data
+        found.append(measurement.measure_model(name, run, data, config, **options))
+        measurements.write_records(found, folder)
+        path = path or measurement.example_path(run, data, config)
+    assert path is not None
+    print(measurements.write_report(found, path, folder))
+    if target and any(m.estimate.stderr > target * m.estimate.mean for m in found):
+        print(f"The target was not met within --max_paths={flags.max_paths}.")
+    print(f"Written to {folder}")
+
+
+if __name__ == "__main__":
+    command.run(main)
