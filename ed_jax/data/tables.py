@@ -39,14 +39,16 @@ class Columns(NamedTuple):
     texts: tuple[str, ...] = ()
     label: str = ""
 
-    def locate(self, header: Sequence[str]) -> list[int] | None:
-        """The positions of the texts and then of the label, or None if they are not all there."""
+    def locate(self, header: Sequence[str], *, guess: bool = True) -> list[int] | None:
+        """The positions of the texts and then of the label, or None if they are not all there.
+
+        With `guess`, a lone other column is the text, whatever its name.
+        """
         names = [_plain(name) for name in header]
         labels = [_plain(self.label)] if self.label else _LABEL_COLUMNS
         label = next((name for name in labels if name in names), None)
         others = tuple(name for name in names if name != label and name not in _ID_COLUMNS)
-        # A lone other column is the text, whatever its name.
-        options = [*TEXT_COLUMNS, others[:1] if len(others) == 1 else ()]
+        options = [*TEXT_COLUMNS, others[:1] if guess and len(others) == 1 else ()]
         for texts in [tuple(map(_plain, self.texts))] if self.texts else options:
             if label and texts and all(names.count(name) == 1 for name in (*texts, label)):
                 return [names.index(name) for name in (*texts, label)]
@@ -128,11 +130,17 @@ def _find_header(
         first = first or (number, line)
         for delimiter in _DELIMITERS:
             header = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
-            if positions := columns.locate(header):
+            # Below other rows, a guess could take an example for the header.
+            guess = not any(_width(above, delimiter) > 1 for above in lines[: number - 1])
+            if positions := columns.locate(header, guess=guess):
                 return number, delimiter, header, positions
     if first is None:
         raise InputError(f"{path} is empty; add a header, and rows with a text and a label.")
     raise _no_columns(path, *first, columns)
+
+
+def _width(line: str, delimiter: str) -> int:
+    return sum(bool(cell.strip()) for cell in line.split(delimiter))
 
 
 def _no_columns(path: epath.Path, line: int, found: str, columns: Columns) -> InputError:

@@ -104,6 +104,24 @@ def text(overrides: dict[str, Any]) -> ConfigDict:
     )
 
 
+# What makes a pool of `cifar10_vit_small` runs fit a CPU.
+SMALL_POOL: dict[str, Any] = {
+    "data.train_examples": 2000, "data.validation_fraction": 0.0, "train.epochs": 40.0,
+    "optimizer.warmup_steps": 50, "measure.num_nodes": 32, "measure.degree": 15,
+    "measure.examples": 256, "measure.batch_size": 64, "checkpoint.every": 0,
+}  # fmt: skip
+
+
+def optimizer_grid(
+    rates: Sequence[float], decays: Sequence[float], batch_sizes: Sequence[int]
+) -> dict[str, Sequence[Any]]:
+    return {
+        "train.batch_size": batch_sizes,
+        "optimizer.learning_rate": rates,
+        "optimizer.weight_decay": decays,
+    }
+
+
 def correlation(
     base: str,
     grid: Mapping[str, Sequence[Any]],
