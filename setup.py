@@ -58,6 +58,7 @@ setup(
             "tensorflow; platform_machine != 'x86_64' or sys_platform != 'linux'",
         ],
         "pretrained": PRETRAINED,
+        "rl": ["envpool>=1.2.5"],
         "dev": [
             *PRETRAINED,
             "build",

@@ -91,6 +91,20 @@ def training_figure(rows: Rows) -> Figure:
     return figure
 
 
+def returns_figure(rows: Rows) -> Figure:
+    """A policy's returns on training levels and on unseen ones, its entropy and its ED."""
+    figure, (returns, entropy, ed) = new_axes(3)
+    plot_metric(rows, "episode_return", ax=returns, label="rollouts", color="0.65")
+    plot_metric(rows, "train_return", ax=returns, label="training levels")
+    plot_metric(rows, "validation_return", ax=returns, label="unseen levels")
+    plot_metric(rows, "entropy", ax=entropy)
+    plot_metric(rows, "ed_penalty", ax=ed, label="penalty", color="0.65")
+    plot_metric(rows, "ed", ax=ed, label="measured")
+    for ax, title in ((returns, "Return"), (entropy, "Entropy"), (ed, "Effective degree")):
+        ax.set(title=title, xlabel="rollout")
+    return figure
+
+
 def interpolation_figure(rows: Rows) -> Figure:
     """The accuracies between the pretrained weights and the fine-tuned ones."""
     figure, (ax,) = new_axes(1, 6.5, 4)

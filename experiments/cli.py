@@ -8,7 +8,7 @@ import ed_jax
 from . import command
 
 COMMANDS = {
-    "train": "train a classifier, or resume its run",
+    "train": "train a classifier or a policy, or resume its run",
     "measure": "measure the ED of checkpoints or of pretrained models",
     "sweep": "run a study, and write its table",
     "demo": "train on digits with and without ED, and show the difference",

@@ -1,4 +1,4 @@
-"""CLIP with and without ED, on ImageNet and its shifts: 10 runs. It has not been run at this size."""
+"""CLIP with and without ED, on ImageNet and its shifts: 10 runs. Never run at this size."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""Does ED predict the gap? 27 fine-tunes of CLIP on ImageNet. It has not been run at this size."""
+"""Does ED predict the gap? 27 fine-tunes of CLIP on ImageNet. Never run at this size."""
 
 from ml_collections import ConfigDict
 

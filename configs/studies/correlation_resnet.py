@@ -1,4 +1,4 @@
-"""Does ED predict the gap? 27 ResNet-18s with and without mixup on CIFAR-10. It has not been run."""
+"""Does ED predict the gap? 27 ResNet-18s with and without mixup on CIFAR-10. Never run."""
 
 from ml_collections import ConfigDict
 

@@ -1,10 +1,21 @@
-"""Linen classifiers. Each is called as `model.apply(variables, x, train=False)`."""
+"""Linen models. A classifier is called as `model.apply(variables, x, train=False)`."""
 
 from ed_jax.models.bert import Bert
 from ed_jax.models.clip import ClipClassifier, ClipText
+from ed_jax.models.impala import ActorCriticMLP, Impala
 from ed_jax.models.mlp import MLP
 from ed_jax.models.resnet import ResNet
 from ed_jax.models.transformer import Transformer
 from ed_jax.models.vit import ViT
 
-__all__ = ["MLP", "Bert", "ClipClassifier", "ClipText", "ResNet", "Transformer", "ViT"]
+__all__ = [
+    "MLP",
+    "ActorCriticMLP",
+    "Bert",
+    "ClipClassifier",
+    "ClipText",
+    "Impala",
+    "ResNet",
+    "Transformer",
+    "ViT",
+]

@@ -8,14 +8,18 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ed_jax.core.errors import InputError, check_choice
+from ed_jax.models import convolution
 
 
-def _conv(features: int, size: int, stride: int, dtype: DTypeLike, name: str) -> nn.Conv:
+def _conv(
+    parent: "BasicBlock | ResNet", features: int, size: int, stride: int, name: str
+) -> nn.Conv:
     # "SAME" would pad one side only at stride 2.
     init = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
     return nn.Conv(
         features, (size, size), stride, size // 2, use_bias=False, kernel_init=init,
-        dtype=dtype, name=name,
+        dtype=parent.dtype, name=name,
+        conv_general_dilated=convolution.for_loops() if parent.in_loop else None,
     )  # fmt: skip
 
 
@@ -25,18 +29,19 @@ class BasicBlock(nn.Module):
     momentum: float
     train: bool
     dtype: DTypeLike
+    in_loop: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         norm = functools.partial(
             nn.BatchNorm, not self.train, momentum=self.momentum, dtype=self.dtype
         )
-        y = _conv(self.features, 3, self.stride, self.dtype, "conv_1")(x)
+        y = _conv(self, self.features, 3, self.stride, "conv_1")(x)
         y = nn.relu(norm(name="norm_1")(y))
-        y = _conv(self.features, 3, 1, self.dtype, "conv_2")(y)
+        y = _conv(self, self.features, 3, 1, "conv_2")(y)
         y = norm(name="norm_2")(y)
         if x.shape != y.shape:
-            x = _conv(self.features, 1, self.stride, self.dtype, "shortcut_conv")(x)
+            x = _conv(self, self.features, 1, self.stride, "shortcut_conv")(x)
             x = norm(name="shortcut_norm")(x)
         return nn.relu(x + y)
 
@@ -51,6 +56,7 @@ class ResNet(nn.Module):
       momentum: the share of BatchNorm's stored statistics that a training pass keeps.
       remat: recompute each block in the backward pass, to save memory.
       dtype: of the computation. Parameters, statistics and logits are always float32.
+      in_loop: use `convolution.for_loops`.
     """
 
     num_classes: int
@@ -61,6 +67,7 @@ class ResNet(nn.Module):
     dropout: float = 0.0
     remat: bool = False
     dtype: DTypeLike = jnp.float32
+    in_loop: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -71,7 +78,7 @@ class ResNet(nn.Module):
                 f"{list(x.shape[1:])}; reshape the data, or use model.name=mlp."
             )
         size, stride = (7, 2) if self.stem == "imagenet" else (3, 1)
-        x = _conv(self.width, size, stride, self.dtype, "stem_conv")(x)
+        x = _conv(self, self.width, size, stride, "stem_conv")(x)
         x = nn.BatchNorm(not train, momentum=self.momentum, dtype=self.dtype, name="stem_norm")(x)
         x = nn.relu(x)
         if self.stem == "imagenet":
@@ -83,7 +90,9 @@ class ResNet(nn.Module):
                 stride = 2 if stage > 0 and i == 0 else 1
                 name = f"stage_{stage}_block_{i}"
                 features = self.width << stage
-                x = block(features, stride, self.momentum, train, self.dtype, name=name)(x)
+                x = block(
+                    features, stride, self.momentum, train, self.dtype, self.in_loop, name=name
+                )(x)
         x = x.mean(axis=(1, 2), dtype=jnp.float32)
         x = nn.Dropout(self.dropout, deterministic=not train)(x)
         return nn.Dense(self.num_classes, name="head")(x)

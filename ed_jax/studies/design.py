@@ -30,12 +30,14 @@ class Variant:
       overrides: dotted keys that differ from the base run.
       choose: values for each key. The combination with the best validation score is used.
       pool: in a correlation study, the models that it is compared with.
+      baseline: the name of the row that it is compared with, if not the first.
     """
 
     name: str
     overrides: Overrides = dataclasses.field(default_factory=dict)
     choose: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     pool: str = ""
+    baseline: str = ""
 
 
 def study_config(
@@ -133,6 +135,8 @@ def build_study(config: ConfigDict, overrides: Overrides | None = None) -> Study
     for variant in variants:
         if not all(isinstance(v, list | tuple) and v for v in variant.choose.values()):
             raise InputError(f"Variant {variant.name!r} needs a list of values for each choice.")
+        if variant.baseline and variant.baseline not in [other.name for other in variants]:
+            raise InputError(f"Variant {variant.name!r} has a baseline that is no row's name.")
     return Study(
         config.name, base, variants, config.seeds, config.tuning_seeds, config.metrics, config.curve
     )

@@ -13,10 +13,10 @@ from etils import epath
 from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data.datasets import load_dataset
+from ed_jax.studies import trainers
 from ed_jax.studies.design import Study, Variant, describe
+from ed_jax.studies.trainers import Experiment
 from ed_jax.training import identity, loop, run_folder
-from ed_jax.training.cost import step_flops
-from ed_jax.training.experiment import Experiment, build_experiment
 from ed_jax.training.lock import FolderBusyError
 
 DIVERGED_FILE = "diverged.json"
@@ -41,6 +41,7 @@ class Outcome(NamedTuple):
     trials: list[Run]  # Those that the choice was made on.
     runs: list[Run]  # The chosen setting, with each seed. Empty if every trial diverged.
     flops: float
+    baseline: str = ""
 
 
 class _UnfinishedError(Exception):
@@ -94,8 +95,12 @@ class Sweep:
         outcomes = []
         for variant, choice, trials, runs in found:
             experiment = self._build(variant, choice, seed=0)
-            cost = step_flops(experiment)
-            outcomes.append(Outcome(variant.name, choice, experiment.settings, trials, runs, cost))
+            cost = trainers.step_flops(experiment)
+            outcomes.append(
+                Outcome(
+                    variant.name, choice, experiment.settings, trials, runs, cost, variant.baseline
+                )
+            )
         return outcomes
 
     def _runs(
@@ -119,20 +124,16 @@ class Sweep:
         return choice, trials, [get(variant, choice, seed) for seed in seeds]
 
     def _build(self, variant: Variant, choice: dict[str, Any], seed: int) -> Experiment:
-        return build_experiment(self.study.run_config(variant, choice, seed), load=self._load)
+        return trainers.build(self.study.run_config(variant, choice, seed), self._load)
 
     def _check(self, variant: Variant, experiment: Experiment) -> None:
-        splits = experiment.dataset.splits
-        if variant.choose and "validation" not in splits:
+        known = experiment.metrics
+        if variant.choose and f"validation_{experiment.main_score}" not in known:
             raise InputError(
                 f"Variant {variant.name!r} chooses on validation data, and there is none; "
                 "set data.validation_fraction above 0."
             )
-        known = [f"{split}_{score}" for split in splits for score in experiment.dataset.scores]
-        known += ["ed"] if experiment.measure else []
-        if experiment.extra_tests:
-            known += [f"test_{name}_accuracy" for name in (*experiment.extra_tests, "extra_mean")]
-        if variant.pool and not experiment.rivals:
+        if variant.pool and "predictor_settings" not in experiment.reporting:
             raise InputError("A correlation study needs measure.predictors=final.")
         for metric in self.study.metrics:
             if metric not in known:
@@ -150,8 +151,7 @@ class Sweep:
             results = storage.read_json(folder / run_folder.RESULTS_FILE)
             wanted = json.loads(storage.to_json(experiment.reporting))
             if all(results.get(name) == value for name, value in wanted.items()):
-                score = experiment.dataset.main_score
-                return Run(choice, seed, f"runs/{folder.name}", results, score)
+                return Run(choice, seed, f"runs/{folder.name}", results, experiment.main_score)
         raise _UnfinishedError
 
     def _finish(self, variant: Variant, choice: dict[str, Any], seed: int) -> Run:
@@ -163,16 +163,17 @@ class Sweep:
                 experiment = self._build(variant, choice, seed)
             folder = self._folder(experiment)
             try:
-                results = loop.run_experiment(experiment, folder, progress=self._progress)
+                results = trainers.run(experiment, folder, self._progress)
             except loop.DivergedError as error:
                 storage.write_json(folder / DIVERGED_FILE, {"message": str(error)})
                 self._say(f"{title}: diverged")
             except FolderBusyError:  # Two rows can share a run, and another job has begun it.
                 time.sleep(5)
             else:
-                split = "validation" if "validation_accuracy" in results else "train"
-                score = experiment.dataset.main_score
-                self._say(f"{title}: {split} {score} {results[f'{split}_{score}']:.2%}")
+                score = experiment.main_score
+                split = "validation" if f"validation_{score}" in results else "train"
+                shown = format(results[f"{split}_{score}"], ".2f" if score == "return" else ".2%")
+                self._say(f"{title}: {split} {score} {shown}")
 
 
 def validation_score(runs: Sequence[Run]) -> float:

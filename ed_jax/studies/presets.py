@@ -104,6 +104,18 @@ def text(overrides: dict[str, Any]) -> ConfigDict:
     )
 
 
+def procgen(base: str) -> ConfigDict:
+    """PPO and PPO with ED on the paper's four games, with three trials each."""
+    variants = []
+    for game in ("Dodgeball", "FruitBot", "Jumper", "StarPilot"):
+        plain, fixed = f"{game}, PPO", {"env.name": game.lower(), "ed.weight": 0.0}
+        variants += [
+            Variant(plain, fixed, TUNED_RATE.choose, baseline=plain),
+            Variant(f"{plain} with ED", fixed, {"ed.weight": (0.01, 0.03, 0.1)}, baseline=plain),
+        ]
+    return study_config(base, variants=variants, metrics=("test_return",))
+
+
 # What makes a pool of `cifar10_vit_small` runs fit a CPU.
 SMALL_POOL: dict[str, Any] = {
     "data.train_examples": 2000, "data.validation_fraction": 0.0, "train.epochs": 40.0,

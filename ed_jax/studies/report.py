@@ -14,6 +14,7 @@ from ed_jax.studies import correlation, tables
 from ed_jax.studies.design import Study, describe
 from ed_jax.studies.engine import Outcome, validation_score
 from ed_jax.studies.summary import Summary, summarize, title, unit
+from ed_jax.training.metrics import read_metrics
 
 
 def write_report(study: Study, outcomes: Sequence[Outcome], folder: epath.Path) -> str:
@@ -25,17 +26,24 @@ def write_report(study: Study, outcomes: Sequence[Outcome], folder: epath.Path) 
     storage.write_whole(folder / f"{study.name}.csv", tables.to_csv(_variant_rows(study, outcomes)))
     storage.write_whole(folder / f"{study.name}_runs.csv", tables.to_csv(_run_rows(outcomes)))
     storage.write_whole(folder / f"{study.name}.png", plots.to_png(figure(study, outcomes)))
+    if any(run.main_score == "return" for outcome in outcomes for run in outcome.runs):
+        curves = plots.to_png(learning_curves(outcomes, folder))
+        storage.write_whole(folder / f"{study.name}_curves.png", curves)
     return text
 
 
+def _baseline(outcome: Outcome, outcomes: Sequence[Outcome]) -> Outcome:
+    return next((other for other in outcomes if other.name == outcome.baseline), outcomes[0])
+
+
 def markdown(study: Study, outcomes: Sequence[Outcome]) -> str:
-    baseline = outcomes[0]
-    context = [metric for metric in ("train_accuracy", "ed") if metric not in study.metrics]
+    context = [m for m in ("train_accuracy", "train_return", "ed") if m not in study.metrics]
     header = ["Variant", "Chosen"]
     for metric in study.metrics:
         header += [title(metric), "Difference [95%]"]
     rows = [[*header, *map(title, context), "Step FLOPs"]]
     for outcome in outcomes:
+        baseline = _baseline(outcome, outcomes)
         lost = (
             sum(run.results is None for run in outcome.runs) if outcome.runs else len(study.seeds)
         )
@@ -49,13 +57,14 @@ def markdown(study: Study, outcomes: Sequence[Outcome]) -> str:
             ]
         row += [_spread(summarize(outcome, baseline, metric), metric) for metric in context]
         rows.append([*row, f"{outcome.flops / baseline.flops:.2f}×"])
-    results = next((run.results for run in baseline.runs if run.results), {})
+    results = next((run.results for run in outcomes[0].runs if run.results), {})
     if majority := results.get("majority_class"):
         scores = {title(m): f"{unit(m) * majority[m]:.2f}" for m in study.metrics if m in majority}
         rows.append(["majority class", *(scores.get(name, "") for name in rows[0][1:])])
+    reference = "each row's baseline" if any(o.baseline for o in outcomes) else "the first row"
     text = tables.markdown(rows) + (
         f"\nMean ± standard deviation over seeds {', '.join(map(str, study.seeds))}. Differences "
-        "from the first row are paired by seed, with t-intervals.\n"
+        f"from {reference} are paired by seed, with t-intervals.\n"
     )
     if absent := results.get("absent_tests"):
         text += f"\nAbsent test sets, without which there is no mean: {', '.join(absent)}.\n"
@@ -87,23 +96,25 @@ def _change(summary: Summary, metric: str) -> str:
 def _trials(outcome: Outcome) -> str:
     cells = []
     for choice, runs in itertools.groupby(outcome.trials, key=lambda run: run.choice):
-        score = validation_score(list(runs))
+        group = list(runs)
+        score = unit(group[0].main_score) * validation_score(group)
         values = " / ".join(f"{v:g}" if isinstance(v, float) else str(v) for v in choice.values())
-        cells.append(f"{values}: " + (f"{100 * score:.1f}" if math.isfinite(score) else "diverged"))
+        cells.append(f"{values}: " + (f"{score:.1f}" if math.isfinite(score) else "diverged"))
     return f"{' / '.join(outcome.choice)} = {'; '.join(cells)}"
 
 
 def _variant_rows(study: Study, outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
     rows = []
     for outcome in outcomes:
+        baseline = _baseline(outcome, outcomes)
         row = {
             "variant": outcome.name,
             "chosen": describe(outcome.choice),
             "finished_seeds": sum(run.results is not None for run in outcome.runs),
-            "relative_step_flops": outcome.flops / outcomes[0].flops,
+            "relative_step_flops": outcome.flops / baseline.flops,
         }
         for metric in study.metrics:
-            summary = summarize(outcome, outcomes[0], metric)
+            summary = summarize(outcome, baseline, metric)
             row[f"{metric}_mean"], row[f"{metric}_std"] = summary.mean, summary.std
             row[f"{metric}_difference"] = summary.difference
             row[f"{metric}_difference_low"] = summary.difference - summary.margin
@@ -121,8 +132,8 @@ def _run_rows(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
                 name: value
                 for name, value in (run.results or {}).items()
                 # Rejected trials show no test score, which would invite choosing on it.
-                if name.endswith(("accuracy", "loss", "f1", "matthews"))
-                or name in ("ed", "ed_stderr")
+                if name.endswith(("accuracy", "loss", "f1", "matthews", "return", "return_stderr"))
+                or name in ("ed", "ed_stderr", "steps_per_second")
                 if reported or not name.startswith("test")
             }
             which = {"variant": outcome.name, "setting": describe(run.choice), "seed": run.seed}
@@ -143,6 +154,26 @@ def figure(study: Study, outcomes: Sequence[Outcome]) -> Figure:
             ax.set_xlabel(study.curve)
         else:
             _draw_rows(ax, [outcome.name for outcome in outcomes], summaries, metric)
+    return result
+
+
+def learning_curves(outcomes: Sequence[Outcome], folder: epath.Path) -> Figure:
+    """Each seed's return in its rollouts (lines) and on unseen levels (dots), by baseline."""
+    groups: dict[str, list[Outcome]] = {}
+    for outcome in outcomes:
+        groups.setdefault(outcome.baseline, []).append(outcome)
+    result, axes = plots.new_axes(len(groups), 6.5, 3.8, columns=2)
+    for ax, group in zip(axes, groups.values(), strict=True):
+        for number, outcome in enumerate(group):
+            for i, run in enumerate(outcome.runs):
+                rows = read_metrics(folder / run.folder)
+                label = None if i else plots.literal(outcome.name)
+                for key, style in (("episode_return", "-"), ("validation_return", "o")):
+                    points = [(row["env_steps"], row[key]) for row in rows if key in row]
+                    ax.plot(*zip(*points, strict=True), style, color=f"C{number}", label=label)
+                    label = None
+        ax.set(xlabel="environment steps", ylabel="return")
+        ax.legend(frameon=False)
     return result
 
 

@@ -91,6 +91,22 @@ def saved_steps(workdir: epath.Path) -> list[int]:
     return sorted(int(child.name) for child in children if ocp.utils.is_checkpoint_finalized(child))
 
 
+def choose_step(workdir: epath.Path, step: int | None = None) -> int:
+    """`step` if it was kept, or the last one for None."""
+    steps = saved_steps(workdir)
+    if not steps:
+        raise InputError(f"{workdir} has no checkpoint yet; let its run reach checkpoint.every.")
+    if step is not None and step not in steps:
+        raise InputError(f"{workdir} has no checkpoint at step {step}; it has {steps}.")
+    return steps[-1] if step is None else step
+
+
+def placed(shapes: PyTree, sharding: jax.sharding.Sharding | None = None) -> PyTree:
+    """Shapes with a sharding to restore to; by default the first local device."""
+    sharding = sharding or jax.device_put(0, jax.local_devices()[0]).sharding
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
+
+
 def read_variables(workdir: epath.Path, step: int, like: Variables) -> Variables:
     """The variables alone. `like` gives their shapes and their sharding."""
     path = workdir / FOLDER / str(step)

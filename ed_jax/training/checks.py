@@ -1,6 +1,8 @@
 """Refuses impossible settings before any data is read."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -12,7 +14,8 @@ from ed_jax.training.tasks import TOKEN_MODELS
 _AT_LEAST_ONE = (
     "model.width", "model.depth", "model.patch_size", "model.num_heads", "train.steps",
     "train.batch_size", "train.microbatches", "measure.chunk_size", "eval.batch_size", "log.every",
-    "measure.examples", "measure.batch_size",
+    "measure.examples", "measure.batch_size", "env.num_envs", "ppo.rollout_length", "ppo.epochs",
+    "ppo.minibatches",
 )  # fmt: skip
 _BELOW_ONE = (
     "data.validation_fraction", "data.test_fraction", "model.dropout", "model.batch_norm_momentum",
@@ -20,9 +23,13 @@ _BELOW_ONE = (
 )  # fmt: skip
 _AT_MOST = {
     "seed": 2**31 - 1, "train.steps": 2**31 - 1, "data.central_fraction": 1, "augment.min_area": 1,
-    "augment.randaugment_magnitude": 30, "ed.ramp_fraction": 1,
+    "augment.randaugment_magnitude": 30, "ed.ramp_fraction": 1, "ppo.gamma": 1,
+    "ppo.gae_lambda": 1, "env.num_envs": 4096,
 }  # fmt: skip
-_POSITIVE = ("data.central_fraction", "model.mlp_ratio", "train.epochs", "optimizer.learning_rate")
+_POSITIVE = (
+    "data.central_fraction", "model.mlp_ratio", "train.epochs", "optimizer.learning_rate",
+    "optimizer.epsilon", "ppo.clip",
+)  # fmt: skip
 _CHOICES = {
     "model.name": ("mlp", "vit", "resnet", "transformer", "bert", "clip"),
     "data.interpolation": ("bilinear", "bicubic"),
@@ -35,8 +42,9 @@ _CHOICES = {
 }
 
 
-def check_config(config: ConfigDict) -> None:
-    for key, value in flatten(config).items():
+def check_values(settings: Mapping[str, Any]) -> None:
+    """Checks each dotted key by itself."""
+    for key, value in settings.items():
         if key in _CHOICES:
             check_choice(key, value, _CHOICES[key])
         elif isinstance(value, int | float) and not isinstance(value, bool):
@@ -47,6 +55,10 @@ def check_config(config: ConfigDict) -> None:
                 raise InputError(f"{key} can be at most {_AT_MOST[key]}, not {value}.")
             if key in _POSITIVE and not value:
                 raise InputError(f"{key} must be above 0.")
+
+
+def check_config(config: ConfigDict) -> None:
+    check_values(flatten(config))
     if config.train.steps is None and config.train.epochs is None:
         raise InputError("The run has no length; set train.steps or train.epochs.")
     if not config.data.mean or not config.data.std or min(config.data.std) <= 0:

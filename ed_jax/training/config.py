@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import dataclasses
 import difflib
 import pathlib
 import runpy
@@ -12,7 +13,7 @@ from ml_collections import ConfigDict
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.training.defaults import default_config
+from ed_jax.training.defaults import default_config, is_ppo
 
 __all__ = ["default_config", "flatten", "load_config", "override"]
 
@@ -66,6 +67,11 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
     return flat
 
 
+def fields_of(kind: Any, section: ConfigDict) -> dict[str, Any]:
+    """The keys of a config's section that are also fields of a dataclass."""
+    return {f.name: section[f.name] for f in dataclasses.fields(kind) if f.name in section}
+
+
 def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     """A copy with dotted keys replaced. Text, as from a command line, is read by the key's type.
 
@@ -76,20 +82,22 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     """
     config = copy.deepcopy(config)
     known = flatten(config)
-    if values.get("train.epochs") is not None:
+    if values.get("train.epochs") is not None and "train.epochs" in known:
         values = {"train.steps": None, **values}
     for key, value in values.items():
         if key not in known:
             close = difflib.get_close_matches(key, known, n=1)
-            hint = f"Did you mean {close[0]}?" if close else "docs/configs.md lists them all."
+            page = "rl" if is_ppo(known) else "configs"
+            hint = f"Did you mean {close[0]}?" if close else f"docs/{page}.md lists them all."
             raise InputError(f"Unknown config key {key}. {hint}")
         section, _, leaf = key.rpartition(".")
         parent = config[section] if section else config
-        parent[leaf] = _convert(key, value, parent.get_type(leaf))
+        optional = key in _OPTIONAL or (key == "train.batch_size" and is_ppo(known))
+        parent[leaf] = _convert(key, value, parent.get_type(leaf), optional)
     return config
 
 
-def _convert(key: str, given: Any, kind: type) -> Any:
+def _convert(key: str, given: Any, kind: type, optional: bool) -> Any:
     if kind is str:
         return str(given)
     value = given
@@ -98,7 +106,7 @@ def _convert(key: str, given: Any, kind: type) -> Any:
             value = ast.literal_eval(value.strip().capitalize())
         except (ValueError, SyntaxError):
             value = given
-    if value is None and key in _OPTIONAL:
+    if value is None and optional:
         return None
     if kind is tuple:
         items = tuple(value) if isinstance(value, list | tuple) else (value,)

@@ -22,6 +22,9 @@ def step_flops(experiment: Experiment) -> float:
         "labels": jax.ShapeDtypeStruct((size,), jnp.int32),
     }
     state = jax.eval_shape(lambda: init_state(plan, key, example))
-    lowered = train_step.lower(plan, state, batch, experiment.strengths, key)
+    return count_flops(train_step.lower(plan, state, batch, experiment.strengths, key))
+
+
+def count_flops(lowered: jax.stages.Lowered) -> float:
     analysis = lowered.cost_analysis() or lowered.compile().cost_analysis() or {}
     return float(analysis.get("flops", math.nan))

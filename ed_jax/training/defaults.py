@@ -1,24 +1,27 @@
-"""Every config key, with its default. docs/configs.md describes them.
+"""Every config key, with its default. docs/configs.md and docs/rl.md describe them.
 
 A stored run is compared with these defaults, and its default folder is named by its
 differences from them. So a released default never changes, and a new key's default is the
 behaviour from before it existed.
 """
 
+from collections.abc import Container
+
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
+
+_METHOD = dict(
+    damping=1e-6,
+    pca_dim=3,
+    basis="chebyshev",
+    nodes="random_cosine",
+    output="softmax",
+    normalize=False,
+)
 
 
 def default_config() -> ConfigDict:
     """A new config with every key at its default. All regularisers are off."""
-    method = dict(
-        damping=1e-6,
-        pca_dim=3,
-        basis="chebyshev",
-        nodes="random_cosine",
-        output="softmax",
-        normalize=False,
-    )
     sections = dict(
         name="run",
         seed=0,
@@ -101,7 +104,7 @@ def default_config() -> ConfigDict:
             num_paths=placeholder(int),
             num_nodes=4,
             degree=3,
-            **method,
+            **_METHOD,
         ),
         sam=dict(rho=0.0, adaptive=False),
         mixup=dict(alpha=0.0),
@@ -111,7 +114,7 @@ def default_config() -> ConfigDict:
             num_nodes=200,
             degree=40,
             chunk_size=256,
-            **method,
+            **_METHOD,
             predictors="off",
             sharpness_radii=(1e-5, 1e-4, 1e-3),
             adaptive_radii=(5e-4, 2e-3, 8e-3),
@@ -126,3 +129,52 @@ def default_config() -> ConfigDict:
         checkpoint=dict(every=1000, keep=2),
     )
     return ConfigDict(sections).lock()
+
+
+def ppo_config() -> ConfigDict:
+    """A new PPO config, with the usual settings for Procgen's easy mode. ED is off."""
+    sections = dict(
+        name="run",
+        seed=0,
+        env=dict(name="starpilot", mode="easy", num_levels=200, num_envs=64),
+        model=dict(
+            name="impala", channels=(16, 32, 32), blocks=2, width=256, patch_size=1, dtype="float32"
+        ),
+        train=dict(steps=1526, batch_size=placeholder(int), microbatches=1),
+        ppo=dict(
+            rollout_length=256,
+            epochs=3,
+            minibatches=8,
+            gamma=0.999,
+            gae_lambda=0.95,
+            clip=0.2,
+            entropy_weight=0.01,
+            value_weight=0.5,
+            normalize_rewards=True,
+        ),
+        optimizer=dict(
+            learning_rate=5e-4, weight_decay=0.0, schedule="constant", clip_norm=0.5, epsilon=1e-5
+        ),
+        ed=dict(
+            weight=0.0,
+            ramp_fraction=0.3,
+            num_paths=placeholder(int),
+            num_nodes=4,
+            degree=3,
+            **_METHOD,
+        ),
+        measure=dict(num_paths=400, num_nodes=200, degree=40, chunk_size=256, **_METHOD),
+        eval=dict(every=50, episodes=200),
+        log=dict(every=1, tensorboard=True),
+        checkpoint=dict(every=50, keep=2),
+    )
+    return ConfigDict(sections).lock()
+
+
+def is_ppo(config: Container[str]) -> bool:
+    """Whether a config, nested or under dotted keys, is of a PPO run."""
+    return "env" in config or "env.name" in config
+
+
+def defaults_for(config: Container[str]) -> ConfigDict:
+    return ppo_config() if is_ppo(config) else default_config()

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
@@ -19,13 +20,14 @@ from ed_jax.data.extra_tests import ExtraTest, open_extra_tests
 from ed_jax.data.images import ImagePipeline
 from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.training import checks, fine_tuning, sharding
-from ed_jax.training.config import default_config, flatten, override
+from ed_jax.training.config import default_config, fields_of, flatten, override
+from ed_jax.training.defaults import is_ppo
 from ed_jax.training.objective import Objective, Strengths
 from ed_jax.training.optimizer import OptimizerPlan
 from ed_jax.training.predictors import Rivals
 from ed_jax.training.step import StepPlan, init_state
 from ed_jax.training.task import Task
-from ed_jax.training.tasks import build_task
+from ed_jax.training.tasks import build_task, for_loops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +97,36 @@ class Experiment:
     def steps(self) -> int:
         return self.plan.optimizer.steps
 
+    @property
+    def mesh(self) -> Mesh:
+        return self.plan.mesh
+
+    @property
+    def main_score(self) -> str:
+        return self.dataset.main_score
+
+    @property
+    def metrics(self) -> list[str]:
+        """The keys of `results.json` that a study can compare."""
+        dataset = self.dataset
+        known = [f"{split}_{score}" for split in dataset.splits for score in dataset.scores]
+        if self.extra_tests:
+            known += [f"test_{name}_accuracy" for name in (*self.extra_tests, "extra_mean")]
+        return known + (["ed"] if self.measure else [])
+
+    def describe_data(self) -> dict[str, Any]:
+        return {
+            "examples": {name: len(source) for name, source in self.dataset.splits.items()},
+            "input_shape": self.example.shape[1:],
+            "input_dtype": str(self.example.dtype),
+            "num_classes": self.dataset.num_classes,
+            "class_names": self.dataset.class_names,
+        }
+
+    def save_extras(self, folder: epath.Path) -> None:
+        if self.start:
+            self.start.pretrained.save_description(folder / fine_tuning.FOLDER)
+
 
 def build_experiment(
     config: ConfigDict,
@@ -103,6 +135,8 @@ def build_experiment(
     load: Callable[[DataSpec], Dataset] = load_dataset,
 ) -> Experiment:
     """Checks a config, reads its data, and resolves what depends on the data. Writes nothing."""
+    if is_ppo(config):
+        raise InputError("That config trains a policy; use ed_jax.rl.train_and_evaluate.")
     config = override(default_config(), flatten(config))
     checks.check_config(config)
     pretrained = open_pretrained(config.model.pretrained) if config.model.pretrained else None
@@ -159,7 +193,7 @@ def build_experiment(
 
 def build_data_spec(config: ConfigDict, pretrained: Pretrained | None = None) -> DataSpec:
     tokenizer = fine_tuning.build_tokenizer(config, pretrained)
-    return DataSpec(**_fields(DataSpec, config.data), tokenizer=tokenizer)
+    return DataSpec(**fields_of(DataSpec, config.data), tokenizer=tokenizer)
 
 
 def check_fits(example: np.ndarray, shape: tuple[int, ...], origin: str) -> None:
@@ -177,14 +211,15 @@ def build_pipeline(config: ConfigDict) -> ImagePipeline:
         size=config.data.image_size,
         central_fraction=config.data.central_fraction,
         interpolation=config.data.interpolation,
-        **_fields(ImagePipeline, config.augment),
+        **fields_of(ImagePipeline, config.augment),
     )
 
 
 def build_plan(config: ConfigDict, num_classes: int, mesh: Mesh) -> StepPlan:
     """The step's static description. `train.steps` must be set."""
+    task = build_task(config, num_classes)
     objective = Objective(
-        task=build_task(config, num_classes),
+        task=for_loops(task) if config.train.microbatches > 1 else task,
         stored_statistics=config.ed.statistics == "stored",
         mixup=config.mixup.alpha > 0,
         jacobian=config.jacobian.weight > 0,
@@ -198,7 +233,7 @@ def build_plan(config: ConfigDict, num_classes: int, mesh: Mesh) -> StepPlan:
         )
     return StepPlan(
         objective=objective,
-        optimizer=OptimizerPlan(config.train.steps, **_fields(OptimizerPlan, config.optimizer)),
+        optimizer=OptimizerPlan(config.train.steps, **fields_of(OptimizerPlan, config.optimizer)),
         mesh=mesh,
         microbatches=config.train.microbatches,
         ramp_steps=round(config.ed.ramp_fraction * config.train.steps),
@@ -219,11 +254,6 @@ def build_strengths(config: ConfigDict) -> Strengths:
         jacobian_weight=config.jacobian.weight,
     )
     return jax.tree.map(np.float32, values)
-
-
-def _fields(kind: Any, section: ConfigDict) -> dict[str, Any]:
-    """The keys of a config's section that are also fields of a dataclass."""
-    return {f.name: section[f.name] for f in dataclasses.fields(kind) if f.name in section}
 
 
 def _default_workers() -> int:

@@ -5,7 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ed_jax.training.config import default_config, flatten
+from ed_jax.training.config import flatten
+from ed_jax.training.defaults import defaults_for, is_ppo
 
 # Keys that only say how to run an experiment. `train.epochs` counts through `train.steps`.
 _OPERATIONAL = (
@@ -20,9 +21,11 @@ def identity(settings: Mapping[str, Any], fingerprint: Mapping[str, str]) -> dic
 
     Data and weights are identified by their content, so they can move, but not change.
     """
-    complete = flatten(default_config()) | dict(settings)
-    if complete["model.name"] != "resnet" and not complete["model.dropout"]:
+    complete = flatten(defaults_for(settings)) | dict(settings)
+    if complete["model.name"] != "resnet" and not complete.get("model.dropout"):
         complete["train.microbatches"] = 1  # Without BatchNorm or dropout it changes nothing.
+    if is_ppo(settings):  # The fingerprint names the game, however it was spelt.
+        complete |= {"env.name": "", "env.mode": ""}
     defining = {
         key: value
         for key, value in complete.items()
@@ -33,7 +36,7 @@ def identity(settings: Mapping[str, Any], fingerprint: Mapping[str, str]) -> dic
 
 def short_hash(defining: Mapping[str, Any]) -> str:
     """Names an identity. Defaults are left out, so that a new key renames no run."""
-    defaults = flatten(default_config())
+    defaults = flatten(defaults_for(defining))
     changed = {
         key: [float(x) for x in value] if isinstance(value, tuple) else value
         for key, value in defining.items()

@@ -1,36 +1,27 @@
 """The training loop."""
 
 import contextlib
-import dataclasses
-import sys
-import time
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
 from etils import epath
 from ml_collections import ConfigDict
-from tqdm.auto import tqdm
 
 from ed_jax import plots, storage
 from ed_jax.data import loading, sources
-from ed_jax.training import evaluation, hosts, run_folder, sharding, signals
-from ed_jax.training.checkpoints import Checkpoints, saved_steps
+from ed_jax.training import evaluation, hosts, recorder, run_folder, sharding
+from ed_jax.training.checkpoints import saved_steps
 from ed_jax.training.experiment import Experiment, build_experiment
-from ed_jax.training.metrics import MetricsLog
+from ed_jax.training.metrics import Row
+from ed_jax.training.recorder import Interrupted
 from ed_jax.training.step import TrainState, init_state, train_step
 from ed_jax.training.trained import inherit_variables
-from ed_jax.training.window import DivergedError, Window
+from ed_jax.training.window import DivergedError
 
 __all__ = ["DivergedError", "Interrupted", "run_experiment", "train_and_evaluate"]
 
-
-class Interrupted(KeyboardInterrupt):
-    """A run has saved and stopped, on the signal numbered `signal`."""
-
-    def __init__(self, message: str, signal: int) -> None:
-        super().__init__(message)
-        self.signal = signal
+_SHOWN = ("task_loss", "ed_penalty", "validation_accuracy")
 
 
 def train_and_evaluate(
@@ -72,41 +63,17 @@ def run_experiment(
     if experiment.init_from and not resuming:
         state = state._replace(variables=inherit_variables(experiment.init_from, state.variables))
 
-    with contextlib.ExitStack() as stack:
-        check_folder = stack.enter_context(run_folder.claim(folder, experiment))
-        checkpoints = Checkpoints(folder, experiment.checkpoint_keep)
-        stack.callback(checkpoints.close)
-        start, window = checkpoints.latest_step() or 0, Window()
-        if start:
-            state, saved = checkpoints.restore(start, state)
-            window = Window(saved["sums"], saved["count"])
-        log = None
-        if hosts.is_leader():
-            log = MetricsLog(folder, start, tensorboard=experiment.tensorboard)
-            stack.callback(log.close)
-            if progress and start:
-                print(f"Resuming from step {start:,} of {experiment.steps:,}.", flush=True)
+    def describe(row: Row, speed: float) -> Row:
+        return row | {"examples_per_second": speed * experiment.batch_size}
 
-        run = _Run(experiment, checkpoints, log, window, check_folder)
-        try:
-            state = run.train(state, start, progress and hosts.is_leader())
-        except DivergedError as error:
-            kept = checkpoints.latest_step()
-            fate = f"The last good checkpoint is at step {kept}." if kept else "No checkpoint yet."
-            raise DivergedError(
-                f"{error} {fate} Lower optimizer.learning_rate or a penalty's weight, or set "
-                "optimizer.clip_norm."
-            ) from None
-        results = run.results(state)
-        checkpoints.wait()
-        if log:
-            storage.write_whole(
-                folder / "curves.png", plots.to_png(plots.training_figure(log.rows))
-            )
-            if "interpolation" in results:
-                figure = plots.interpolation_figure(results["interpolation"])
-                storage.write_whole(folder / "interpolation.png", plots.to_png(figure))
-            storage.write_json(folder / run_folder.RESULTS_FILE, results)
+    with recorder.recording(folder, experiment, state, progress) as run:
+        steps = _train(experiment, run.state, run.start)
+        scores = run.follow(steps, functools.partial(_scores, experiment), describe, _SHOWN)
+        results = _results(experiment, run.state, scores)
+        if "interpolation" in results and hosts.is_leader():
+            figure = plots.interpolation_figure(results["interpolation"])
+            storage.write_whole(folder / "interpolation.png", plots.to_png(figure))
+        run.finish(results, plots.training_figure)
         return results
 
 
@@ -117,108 +84,52 @@ def _first_state(experiment: Experiment, pretrained: bool = True) -> TrainState:
     return state
 
 
-@dataclasses.dataclass
-class _Run:
-    experiment: Experiment
-    checkpoints: Checkpoints
-    log: MetricsLog | None
-    window: Window
-    check_folder: Callable[[], None]
-    final_scores: dict[str, Any] | None = None
+def _train(experiment: Experiment, state: TrainState, start: int) -> recorder.Steps:
+    plan = experiment.plan
+    strengths = sharding.replicate(experiment.strengths, plan.mesh)
+    seed_key = jax.random.fold_in(jax.random.key(experiment.seed), 1)
+    key = jax.random.wrap_key_data(sharding.replicate(jax.random.key_data(seed_key), plan.mesh))
+    batches = loading.train_batches(
+        experiment.dataset.splits["train"],
+        experiment.pipeline,
+        sharding.by_row(plan.mesh),
+        batch_size=experiment.batch_size,
+        seed=experiment.seed,
+        steps=range(start, experiment.steps),
+        num_workers=experiment.workers,
+    )
+    with contextlib.closing(batches):
+        for batch in batches:
+            state, metrics = train_step(plan, state, batch, strengths, key)
+            yield state, metrics
 
-    def train(self, state: TrainState, start: int, progress: bool) -> TrainState:
-        experiment, plan = self.experiment, self.experiment.plan
-        strengths = sharding.replicate(experiment.strengths, plan.mesh)
-        seed_key = jax.random.fold_in(jax.random.key(experiment.seed), 1)
-        key = jax.random.wrap_key_data(sharding.replicate(jax.random.key_data(seed_key), plan.mesh))
-        batches = loading.train_batches(
-            experiment.dataset.splits["train"],
-            experiment.pipeline,
-            sharding.by_row(plan.mesh),
-            batch_size=experiment.batch_size,
-            seed=experiment.seed,
-            steps=range(start, experiment.steps),
-            num_workers=experiment.workers,
+
+def _scores(experiment: Experiment, state: TrainState) -> dict[str, Any]:
+    splits = experiment.dataset.splits
+    watched = {"train": sources.sample(splits["train"], experiment.eval_train_examples)}
+    if "validation" in splits:
+        watched["validation"] = splits["validation"]
+    scores = evaluation.evaluate_splits(experiment, state.variables, watched)
+    if not jax.numpy.isfinite(scores["train_loss"]):
+        raise DivergedError(f"Training diverged by step {state.step}: the outputs overflow.")
+    last = int(state.step) == experiment.steps
+    return scores | evaluation.measure(experiment, state.variables, last=last)
+
+
+def _results(experiment: Experiment, state: TrainState, scores: dict[str, Any]) -> dict[str, Any]:
+    """The final scores. Only here are the test sets read."""
+    results = {
+        "step": experiment.steps,
+        **scores,
+        **evaluation.evaluate_tests(experiment, state.variables),
+        **experiment.reporting,
+        "parameters": sum(x.size for x in jax.tree.leaves(state.variables["params"])),
+    }
+    if "f1" in experiment.dataset.scores:
+        results["majority_class"] = evaluation.majority_scores(experiment)
+    if experiment.interpolation_steps:
+        first = _first_state(experiment).variables
+        results["interpolation"] = evaluation.along_interpolation(
+            experiment, first, state.variables
         )
-        bar = tqdm(
-            initial=start, total=experiment.steps, unit="step", disable=not progress,
-            mininterval=0.2 if sys.stderr.isatty() else 10, maxinterval=60, dynamic_ncols=True,
-        )  # fmt: skip
-        shown: dict[str, str] = {}
-        with contextlib.closing(batches), bar, signals.stop_requests() as stop_signal:
-            clock, clock_step = time.perf_counter(), start
-            for step, batch in enumerate(batches, start + 1):
-                state, metrics = train_step(plan, state, batch, strengths, key)
-                self.window.add(step, metrics)
-                bar.update()
-                if self._due(step, experiment.log_every) or self._due(step, experiment.eval_every):
-                    row = {"step": step, **self.window.take()}
-                    examples = (step - clock_step) * experiment.batch_size
-                    row["examples_per_second"] = examples / (time.perf_counter() - clock)
-                    self._log(row, state)
-                    shown |= {k: f"{row[k]:.3g}" for k in _SHOWN if k in row}
-                    bar.set_postfix(shown, refresh=False)
-                    clock, clock_step = time.perf_counter(), step
-                stop = stop_signal(step)
-                if stop or self._due(step, experiment.checkpoint_every):
-                    self._save(step, state)
-                if stop:
-                    self.checkpoints.wait()
-                    raise Interrupted(f"Saved step {step}. The same command resumes.", stop)
-            self.checkpoints.wait()
-        return state
-
-    def results(self, state: TrainState) -> dict[str, Any]:
-        """The final scores. Only here are the test sets read."""
-        experiment = self.experiment
-        results = {
-            "step": experiment.steps,
-            **(self.final_scores or self._scores(state)),
-            **evaluation.evaluate_tests(experiment, state.variables),
-            **experiment.reporting,
-            "parameters": sum(x.size for x in jax.tree.leaves(state.variables["params"])),
-        }
-        if "f1" in experiment.dataset.scores:
-            results["majority_class"] = evaluation.majority_scores(experiment)
-        if experiment.interpolation_steps:
-            first = _first_state(experiment).variables
-            results["interpolation"] = evaluation.along_interpolation(
-                experiment, first, state.variables
-            )
-        return results
-
-    def _due(self, step: int, every: int) -> bool:
-        return step == self.experiment.steps or (every > 0 and step % every == 0)
-
-    def _scores(self, state: TrainState) -> dict[str, Any]:
-        experiment, splits = self.experiment, self.experiment.dataset.splits
-        watched = {"train": sources.sample(splits["train"], experiment.eval_train_examples)}
-        if "validation" in splits:
-            watched["validation"] = splits["validation"]
-        scores = evaluation.evaluate_splits(experiment, state.variables, watched)
-        if not jax.numpy.isfinite(scores["train_loss"]):
-            raise DivergedError(f"Training diverged by step {state.step}: the outputs overflow.")
-        last = int(state.step) == experiment.steps
-        return scores | evaluation.measure(experiment, state.variables, last=last)
-
-    def _log(self, row: dict[str, Any], state: TrainState) -> None:
-        if self._due(row["step"], self.experiment.eval_every):
-            scores = self._scores(state)
-            row |= {name: x for name, x in scores.items() if not name.endswith("_examples")}
-            if row["step"] == self.experiment.steps:
-                self.final_scores = scores
-        if self.log:
-            self.check_folder()
-            self.log.write(row)
-
-    def _save(self, step: int, state: TrainState) -> None:
-        self.window.settle()
-        if self.log:
-            self.check_folder()
-            self.log.flush()
-        self.checkpoints.save(
-            step, state, {"sums": dict(self.window.sums), "count": self.window.count}
-        )
-
-
-_SHOWN = ("task_loss", "ed_penalty", "validation_accuracy")
+    return results

@@ -20,6 +20,7 @@ class OptimizerPlan:
     clip_norm: float = 0.0
     b1: float = 0.9
     b2: float = 0.999
+    epsilon: float = 1e-8
 
     def learning_rate(self, peak: ArrayLike) -> optax.Schedule:
         """A linear warm-up, then a constant or a cosine that reaches 0 at the last step."""
@@ -37,7 +38,9 @@ class OptimizerPlan:
         rate = self.learning_rate(peak)
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
         if self.name == "adamw":
-            adamw = optax.adamw(rate, self.b1, self.b2, weight_decay=weight_decay, mask=_is_kernel)
+            adamw = optax.adamw(
+                rate, self.b1, self.b2, self.epsilon, weight_decay=weight_decay, mask=_is_kernel
+            )
             return optax.chain(clip, adamw)
         decay = optax.add_decayed_weights(weight_decay, _is_kernel)
         return optax.chain(clip, decay, optax.sgd(rate, self.b1, nesterov=True))

@@ -19,6 +19,7 @@ from ed_jax.core.measure import measure_ed
 from ed_jax.data import sources
 from ed_jax.data.batches import Unaugmented
 from ed_jax.training.task import Embed, Predict, Task, Variables
+from ed_jax.training.tasks import for_loops
 
 # Every checkpoint of every run on the same data is measured on the same paths.
 MEASURE_SEED = 0
@@ -138,6 +139,8 @@ def _sharpness(
     radius: ArrayLike,
     adaptive: ArrayLike,
 ) -> jax.Array:
+    task = for_loops(task)
+
     def loss(params: Any) -> jax.Array:
         moved = {**variables, "params": params}
         logits = task.predict(moved, Embed(task)(moved, inputs))

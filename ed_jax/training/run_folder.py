@@ -5,17 +5,19 @@ import importlib.metadata
 import platform
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 from etils import epath
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
 
 import ed_jax
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.training import fine_tuning, hosts, identity, lock
+from ed_jax.training import hosts, identity, lock
 from ed_jax.training.config import default_config, flatten, override
-from ed_jax.training.experiment import Experiment
+from ed_jax.training.defaults import defaults_for, is_ppo
 
 FORMAT_VERSION = 1
 CONFIG_FILE, RESULTS_FILE = "config.json", "results.json"
@@ -23,11 +25,40 @@ _PROBE_FILE = ".probe"
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 
 
-def experiment_hash(experiment: Experiment) -> str:
+class Recorded(Protocol):
+    """What a run folder needs to know of an experiment, supervised or not."""
+
+    @property
+    def settings(self) -> dict[str, Any]: ...
+    @property
+    def fingerprint(self) -> dict[str, str]: ...
+    @property
+    def mesh(self) -> Mesh: ...
+    @property
+    def steps(self) -> int: ...
+    @property
+    def eval_every(self) -> int: ...
+    @property
+    def log_every(self) -> int: ...
+    @property
+    def tensorboard(self) -> bool: ...
+    @property
+    def checkpoint_every(self) -> int: ...
+    @property
+    def checkpoint_keep(self) -> int: ...
+
+    def describe_data(self) -> dict[str, Any]:
+        """What it takes to rebuild the model without the data."""
+
+    def save_extras(self, folder: epath.Path) -> None:
+        """Writes any further files that it takes."""
+
+
+def experiment_hash(experiment: Recorded) -> str:
     return identity.short_hash(_identity(experiment))
 
 
-def default_workdir(experiment: Experiment) -> epath.Path:
+def default_workdir(experiment: Recorded) -> epath.Path:
     return storage.as_path(f"runs/{experiment.settings['name']}-{experiment_hash(experiment)}")
 
 
@@ -47,8 +78,19 @@ def read_record(folder: epath.Path) -> dict[str, Any]:
     return record
 
 
+def classifier_config(folder: epath.Path) -> ConfigDict:
+    """A supervised run's config, with keys that it lacks at their defaults."""
+    stored = read_record(folder)["config"]
+    if is_ppo(stored):
+        raise InputError(
+            f"{folder} holds a policy. Its ED is in {RESULTS_FILE}, and ed_jax.rl.load_policy "
+            "opens it."
+        )
+    return override(default_config(), flatten(stored))
+
+
 @contextlib.contextmanager
-def claim(folder: epath.Path, experiment: Experiment) -> Iterator[Callable[[], None]]:
+def claim(folder: epath.Path, experiment: Recorded) -> Iterator[Callable[[], None]]:
     """Takes a folder for an experiment, on all hosts, or refuses it untouched.
 
     Yields a function that raises if another run has since taken the folder over.
@@ -62,8 +104,7 @@ def claim(folder: epath.Path, experiment: Experiment) -> Iterator[Callable[[], N
             check = stack.enter_context(lock.exclusive(folder))
             _check_reusable(folder, experiment)  # Another run may have finished meanwhile.
             storage.write_json(folder / CONFIG_FILE, _record(experiment))
-            if experiment.start:
-                experiment.start.pretrained.save_description(folder / fine_tuning.FOLDER)
+            experiment.save_extras(folder)
             return check
 
         if len(set(hosts.gather_text(experiment_hash(experiment)))) > 1:
@@ -73,11 +114,11 @@ def claim(folder: epath.Path, experiment: Experiment) -> Iterator[Callable[[], N
         yield check
 
 
-def _identity(experiment: Experiment) -> dict[str, Any]:
+def _identity(experiment: Recorded) -> dict[str, Any]:
     return identity.identity(experiment.settings, experiment.fingerprint)
 
 
-def _check_reusable(folder: epath.Path, experiment: Experiment) -> None:
+def _check_reusable(folder: epath.Path, experiment: Recorded) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():
@@ -93,14 +134,17 @@ def _check_reusable(folder: epath.Path, experiment: Experiment) -> None:
             )
         return
     record = read_record(folder)
+    if is_ppo(record["config"]) != is_ppo(experiment.settings):
+        raise InputError(f"{folder} holds another kind of run; choose another --workdir.")
     stored = identity.identity(flatten(record["config"]), record["dataset"]["fingerprint"])
     different = identity.differences(stored, _identity(experiment))
     if experiment.steps > stored["train.steps"]:
         del different["train.steps"]
     if keys := "; ".join(different.values()):
+        inherit = "; --config.init_from starts a new run from its weights"
         raise InputError(
             f"{folder} holds a different experiment. It differs in {keys}. "
-            "Choose another --workdir; --config.init_from starts a new run from its weights."
+            f"Choose another --workdir{inherit if 'init_from' in stored else ''}."
         )
 
 
@@ -125,12 +169,11 @@ def _check_shared(folder: epath.Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def _record(experiment: Experiment) -> dict[str, Any]:
-    dataset = experiment.dataset
-    devices = experiment.plan.mesh.devices.ravel()
+def _record(experiment: Recorded) -> dict[str, Any]:
+    devices = experiment.mesh.devices.ravel()
     return {
         "format_version": FORMAT_VERSION,
-        "config": override(default_config(), experiment.settings).to_dict(),
+        "config": override(defaults_for(experiment.settings), experiment.settings).to_dict(),
         "versions": {
             "ed_jax": ed_jax.__version__,
             "python": platform.python_version(),
@@ -142,12 +185,5 @@ def _record(experiment: Experiment) -> dict[str, Any]:
             "count": len(devices),
             "processes": jax.process_count(),
         },
-        "dataset": {
-            "examples": {name: len(source) for name, source in dataset.splits.items()},
-            "fingerprint": experiment.fingerprint,
-            "input_shape": experiment.example.shape[1:],
-            "input_dtype": str(experiment.example.dtype),
-            "num_classes": dataset.num_classes,
-            "class_names": dataset.class_names,
-        },
+        "dataset": {"fingerprint": experiment.fingerprint, **experiment.describe_data()},
     }

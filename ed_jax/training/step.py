@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ from ed_jax.core.schedule import ramp_schedule
 from ed_jax.data.loading import Batch
 from ed_jax.regularizers import sam_gradient
 from ed_jax.training import objective, sharding
+from ed_jax.training.microbatches import deal, mean_over
 from ed_jax.training.objective import Metrics, Objective, Strengths
 from ed_jax.training.optimizer import OptimizerPlan
 from ed_jax.training.task import Task, Variables
@@ -65,8 +65,8 @@ def train_step(
     ed_weight = ramp_schedule(strengths.ed_weight, plan.ramp_steps)(state.step)
     strengths = strengths._replace(ed_weight=ed_weight)
     parts = (
-        _split(examples, plan, unit=2 if plan.objective.mixup else 1),
-        _split(paths, plan, unit=1),
+        deal(examples, plan.microbatches, plan.mesh, unit=2 if plan.objective.mixup else 1),
+        deal(paths, plan.microbatches, plan.mesh),
         jax.random.split(dropout_key, plan.microbatches),
     )
 
@@ -78,7 +78,7 @@ def train_step(
         )
 
     def value_and_grad(params: PyTree) -> tuple[Any, PyTree]:
-        return _mean_over(functools.partial(jax.value_and_grad(loss, has_aux=True), params), parts)
+        return mean_over(functools.partial(jax.value_and_grad(loss, has_aux=True), params), parts)
 
     params = state.variables["params"]
     rho = strengths.sam_rho if plan.sam else 0
@@ -101,33 +101,3 @@ def train_step(
     }
     result = TrainState(state.step + 1, variables, opt_state), metrics
     return jax.lax.with_sharding_constraint(result, sharding.replicated(plan.mesh))
-
-
-def _split(tree: PyTree, plan: StepPlan, unit: int) -> PyTree:
-    """Deals rows, `unit` at a time, into a new leading axis of microbatches.
-
-    Dealing, unlike cutting, leaves each row on its device, and mixup's pairs together.
-    """
-    count = plan.microbatches
-
-    def deal(x: jax.Array) -> jax.Array:
-        if count == 1:
-            return x[None]
-        dealt = x.reshape(-1, count, unit, *x.shape[1:]).swapaxes(0, 1)
-        return dealt.reshape(count, -1, *x.shape[1:])
-
-    by_row = sharding.by_row(plan.mesh, axis=1)
-    return jax.lax.with_sharding_constraint(jax.tree.map(deal, tree), by_row)
-
-
-def _mean_over(f: Callable[[PyTree], PyTree], parts: PyTree) -> PyTree:
-    """The mean of `f` over the leading axis of `parts`, one part at a time."""
-    count = len(jax.tree.leaves(parts)[0])
-    first = jax.tree.map(lambda x: x[0], parts)
-    if count == 1:
-        return f(first)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(f, first))
-    total, _ = jax.lax.scan(
-        lambda total, part: (optax.tree.add(total, f(part)), None), zeros, parts
-    )
-    return optax.tree.scale(1 / count, total)

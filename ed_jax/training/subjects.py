@@ -49,15 +49,12 @@ def find_subjects(
     shared: dict[str, Any] = {}
     subjects = []
     for name, folder in dict(pair for given in workdirs for pair in _runs(given)).items():
-        config = override(default_config(), flatten(run_folder.read_record(folder)["config"]))
-        steps = checkpoints.saved_steps(folder)
-        if not steps:
-            raise InputError(f"{folder} has no checkpoint yet; let its run reach checkpoint.every.")
+        config, last = run_folder.classifier_config(folder), checkpoints.choose_step(folder)
         shared = shared or _method(config if config.measure.num_paths else default_config())
         config = _checked(config, shared | overrides)
         saved = open_pretrained(folder / fine_tuning.FOLDER) if config.model.pretrained else None
         data = measurement.open_data(config, saved, run_data)
-        for step in steps if all_checkpoints else steps[-1:]:
+        for step in checkpoints.saved_steps(folder) if all_checkpoints else [last]:
             load = functools.partial(trained.load_run, folder, step)
             subjects.append(Subject(name, config, data, load))
     for name in dict.fromkeys(pretrained):

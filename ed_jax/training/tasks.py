@@ -1,5 +1,6 @@
 """Builds the model and the task that a config describes."""
 
+import dataclasses
 from typing import Any
 
 import flax.linen as nn
@@ -10,6 +11,7 @@ from ed_jax import models
 from ed_jax.core.errors import InputError
 from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.training.image_task import ImageTask
+from ed_jax.training.task import Task
 from ed_jax.training.token_task import TokenTask
 
 TOKEN_MODELS = ("bert", "transformer")
@@ -26,6 +28,13 @@ def build_task(
         return TokenTask(model, num_classes)
     data, augmentation = config.data, config.augment
     return ImageTask(model, num_classes, data.mean, data.std, augmentation.pad, augmentation.flip)
+
+
+def for_loops(task: Task) -> Task:
+    """The same task, for taking gradients inside `lax.scan`. See `models.convolution`."""
+    if isinstance(task, ImageTask) and isinstance(task.model, models.ResNet):
+        return dataclasses.replace(task, model=task.model.clone(in_loop=True))
+    return task
 
 
 def _build_model(

@@ -74,23 +74,15 @@ def load_run(
       sharding: where to put the variables; by default on the first local device.
     """
     folder = storage.as_path(workdir)
-    record = run_folder.read_record(folder)
-    steps = checkpoints.saved_steps(folder)
-    if not steps:
-        raise InputError(f"{folder} has no checkpoint yet; let its run reach checkpoint.every.")
-    step = steps[-1] if step is None else step
-    if step not in steps:
-        raise InputError(f"{folder} has no checkpoint at step {step}; it has {steps}.")
-    config = override(default_config(), flatten(record["config"]))
-    dataset = record["dataset"]
+    config, dataset = (
+        run_folder.classifier_config(folder),
+        run_folder.read_record(folder)["dataset"],
+    )
+    step = checkpoints.choose_step(folder, step)
     pretrained = open_pretrained(folder / fine_tuning.FOLDER) if config.model.pretrained else None
     task = build_task(config, dataset["num_classes"], pretrained).in_float32()
     example = jax.ShapeDtypeStruct((1, *dataset["input_shape"]), dataset["input_dtype"])
-    sharding = sharding or jax.device_put(0, jax.local_devices()[0]).sharding
-    like = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        jax.eval_shape(task.init, jax.random.key(0), example),
-    )
+    like = checkpoints.placed(jax.eval_shape(task.init, jax.random.key(0), example), sharding)
     variables = checkpoints.read_variables(folder, step, like)
     class_names = tuple(dataset["class_names"])
     return TrainedRun(config, step, task, variables, class_names, example.shape[1:], pretrained)
@@ -120,9 +112,10 @@ def load_pretrained(
     count, side = len(variables["params"]["head"]["bias"]), config.data.image_size
     labels = pretrained.files.json("config.json").get("id2label") or {}
     names = classes if pretrained.kind == "clip" else [labels.get(str(i), i) for i in range(count)]
+    shape = (side, side, 3) if side else (3, config.data.max_length)
     return TrainedRun(
         config, 0, build_task(config, count, pretrained).in_float32(), jax.device_put(variables),
-        tuple(map(str, names)), (side, side, 3) if side else (3, config.data.max_length), pretrained,
+        tuple(map(str, names)), shape, pretrained,
     )  # fmt: skip
 
 

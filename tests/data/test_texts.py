@@ -176,7 +176,9 @@ def test_tfds_gives_the_examples_of_the_tsv(tmp_path):
             records.append(example.SerializeToString())
         content = b"".join(struct.pack("<Q4x", len(r)) + r + bytes(4) for r in records)
         (folder / f"glue-{split}.tfrecord-00000-of-00001").write_bytes(content)
-    tfds.builder_cls("glue")(config="mrpc", data_dir=tmp_path / "x").info.features.save_config(folder)
+    tfds.builder_cls("glue")(config="mrpc", data_dir=tmp_path / "x").info.features.save_config(
+        folder
+    )
     splits = [{"name": s, "shardLengths": ["5"]} for s in ("train", "validation", "test")]
     info = {"name": "glue", "version": "2.0.0", "fileFormat": "tfrecord", "splits": splits}
     (folder / "dataset_info.json").write_text(json.dumps(info))

@@ -168,5 +168,9 @@ def test_resnet18_with_a_new_head(tmp_path):
     run_experiment(build_experiment(config, mesh=mesh), tmp_path / "run", progress=False)
     run, start = training.load_run(tmp_path / "run"), training.load_pretrained(checkpoints.RESNET)
     assert run.params["head"]["bias"].shape == (3,) and run.config.data.mean[0] == 0.485
-    assert 0 < np.abs(run.params["stem_conv"]["kernel"] - start.params["stem_conv"]["kernel"]).max() < 1e-3
+    assert (
+        0
+        < np.abs(run.params["stem_conv"]["kernel"] - start.params["stem_conv"]["kernel"]).max()
+        < 1e-3
+    )
     assert read_metrics(tmp_path / "run")[0]["ed_penalty"] > 0

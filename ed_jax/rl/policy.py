@@ -1,0 +1,46 @@
+"""A network as a policy."""
+
+import dataclasses
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ed_jax.core.paths import PyTree
+
+
+def preprocess(observations: jax.Array) -> jax.Array:
+    """Maps observations into the space where paths are drawn: pixels to [0, 1]."""
+    observations = jnp.asarray(observations)
+    return observations / 255 if observations.dtype == jnp.uint8 else observations
+
+
+@dataclasses.dataclass(frozen=True)
+class Actor:
+    """`actor(params, points)` gives the logits. It is equal for equal models."""
+
+    model: nn.Module
+
+    def __call__(self, params: PyTree, points: jax.Array) -> jax.Array:
+        return forward(self.model, params, points)[0]
+
+
+def forward(model: nn.Module, params: PyTree, points: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The logits and the values."""
+    logits, values = model.apply({"params": params}, points)
+    return jnp.asarray(logits), jnp.asarray(values)
+
+
+def log_probabilities(logits: jax.Array, actions: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(jax.nn.log_softmax(logits), actions[:, None], axis=1)[:, 0]
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def act(
+    model: nn.Module, params: PyTree, observations: jax.Array, key: jax.Array, time: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Samples actions, and returns them with their log-probabilities and the values."""
+    logits, values = forward(model, params, preprocess(observations))
+    actions = jax.random.categorical(jax.random.fold_in(key, time), logits).astype(jnp.int32)
+    return actions, log_probabilities(logits, actions), values

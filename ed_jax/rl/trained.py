@@ -1,0 +1,54 @@
+"""Opens a PPO run's policy."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from ed_jax import storage
+from ed_jax.core.errors import InputError
+from ed_jax.rl import envs, policy, returns
+from ed_jax.rl.experiment import build_model
+from ed_jax.training import checkpoints, run_folder
+from ed_jax.training.config import flatten, override
+from ed_jax.training.defaults import is_ppo, ppo_config
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedPolicy:
+    """A policy in float32. `apply(params, preprocess(observations))` gives the actions' logits."""
+
+    config: ConfigDict = dataclasses.field(repr=False)
+    step: int
+    game: envs.Game
+    model: nn.Module
+    params: Any = dataclasses.field(repr=False)
+    reward_statistics: returns.RewardStatistics
+
+    preprocess = staticmethod(policy.preprocess)
+
+    @property
+    def apply(self) -> policy.Actor:
+        return policy.Actor(self.model)
+
+
+def load_policy(workdir: storage.PathLike, step: int | None = None) -> TrainedPolicy:
+    """Loads a kept checkpoint, by default the last. It needs no envpool, and changes nothing."""
+    folder = storage.as_path(workdir)
+    record = run_folder.read_record(folder)
+    if not is_ppo(record["config"]):
+        raise InputError(f"{folder} holds a classifier; open it with training.load_run.")
+    step = checkpoints.choose_step(folder, step)
+    config = override(ppo_config(), flatten(record["config"]) | {"model.dtype": "float32"})
+    stored = flatten(record["dataset"])
+    game = envs.Game(**{field.name: stored[field.name] for field in dataclasses.fields(envs.Game)})
+    model = build_model(config.model, game.num_actions)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, *game.observation_shape)))
+    statistics = {name: jnp.zeros(()) for name in returns.RewardStatistics._fields}
+    like = {"params": shapes["params"], "reward_statistics": statistics}
+    variables = checkpoints.read_variables(folder, step, checkpoints.placed(like))
+    found = returns.RewardStatistics(**variables["reward_statistics"])
+    return TrainedPolicy(config, step, game, model, variables["params"], found)
