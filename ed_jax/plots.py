@@ -1,5 +1,6 @@
 """Plots. Each function draws on given axes, or on new ones, and returns them."""
 
+import dataclasses
 import io
 import math
 import re
@@ -175,7 +176,7 @@ def plot_path(
     """
     ax = ax or new_axes()[1][0]
     nodes, values = np.asarray(alphas), np.asarray(outputs)
-    fitted = fit_path(nodes, values, **(config.fit_options | {"pca_dim": 0})).fitted
+    fitted = fit_path(nodes, values, **dataclasses.replace(config, pca_dim=0).fit_options).fitted
     for column in np.argsort(-np.abs(values).max(axis=0))[:3]:
         label = literal(names[column][:30]) if names else f"output {column}"
         (line,) = ax.plot(nodes, fitted[:, column], lw=1.5, label=label)

@@ -1,5 +1,6 @@
 """The effective degree of one path."""
 
+import functools
 from typing import NamedTuple
 
 import chex
@@ -7,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from ed_jax.core import fused
 from ed_jax.core.bases import basis_matrix
 from ed_jax.core.config import check_enough_nodes
-from ed_jax.core.errors import InputError
+from ed_jax.core.errors import InputError, check_integer, check_number
 from ed_jax.core.fit import fit_coefficients
 from ed_jax.core.numerics import magnitude, matmul, safe_divide, unit_scale, upcast
 from ed_jax.core.pca import pca_scores
+from ed_jax.core.stand_in import stand_in
 
 
 class PathFit(NamedTuple):
@@ -33,6 +36,16 @@ def fit_path(
     basis: str = "chebyshev",
 ) -> PathFit:
     """Reduces one path's outputs by PCA and fits polynomials. Arguments as for `path_ed`."""
+    design, outputs = _design(alphas, outputs, degree, basis)
+    values = pca_scores(outputs, pca_dim)
+    coefficients = fit_coefficients(design, values, damping=damping)
+    return PathFit(coefficients, values, matmul(design, coefficients))
+
+
+def _design(
+    alphas: ArrayLike, outputs: ArrayLike, degree: int, basis: str
+) -> tuple[jax.Array, jax.Array]:
+    """The checked path, as `T` and its outputs in one float type."""
     alphas, outputs = upcast(alphas), upcast(outputs)
     if alphas.ndim != 1 or outputs.ndim != 2 or len(alphas) != len(outputs):
         raise InputError(
@@ -40,10 +53,8 @@ def fit_path(
             f"{list(outputs.shape)}. Use jax.vmap for many paths, and [:, None] for one output."
         )
     check_enough_nodes(len(alphas), degree)
-    values = pca_scores(outputs, pca_dim)
-    design = basis_matrix(alphas.astype(jnp.result_type(alphas, outputs)), degree, basis=basis)
-    coefficients = fit_coefficients(design, values, damping=damping)
-    return PathFit(coefficients, values, matmul(design, coefficients))
+    dtype = jnp.result_type(alphas, outputs)
+    return basis_matrix(alphas.astype(dtype), degree, basis=basis), outputs.astype(dtype)
 
 
 def effective_degree(coefficients: ArrayLike, *, normalize: bool = False) -> jax.Array:
@@ -98,5 +109,22 @@ def path_ed(
     >>> round(float(path_ed(alphas, 4 * t**3 - 3 * t, degree=5)), 3)  # T_3 itself.
     3.0
     """
-    fit = fit_path(alphas, outputs, degree=degree, damping=damping, pca_dim=pca_dim, basis=basis)
-    return effective_degree(fit.coefficients, normalize=normalize)
+    design, outputs = _design(alphas, outputs, degree, basis)
+    check_integer("pca_dim", pca_dim, 0)
+    check_number("damping", damping)
+
+    def plain(design: jax.Array, outputs: jax.Array) -> jax.Array:
+        coefficients = fit_coefficients(design, pca_scores(outputs, pca_dim), damping=damping)
+        return effective_degree(coefficients, normalize=normalize)
+
+    if not pca_dim or len(outputs) > fused.MAX_NODES:
+        return plain(design, outputs)
+    degree_of = functools.partial(effective_degree, normalize=normalize)
+    batched = functools.partial(
+        fused.value_and_gradient,
+        degree_of=degree_of,
+        pca_dim=pca_dim,
+        damping=damping,
+        normalize=normalize,
+    )
+    return jax.lax.platform_dependent(design, outputs, cpu=stand_in(plain, batched), default=plain)

@@ -3,6 +3,8 @@
 The guards test for `== 0` rather than `> 0`, so that a NaN passes through and is seen.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -17,6 +19,20 @@ def upcast(x: ArrayLike) -> jax.Array:
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b`, never lowered to bf16 (TPU) or TF32 (GPU), nor are its derivatives."""
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def sum_over(term: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """The sum of `term` over the rows of some small arrays, as elementwise additions.
+
+    On a CPU, XLA runs a reduction over a leading axis slowly, and recomputes a long unrolled sum
+    for each element that reads it. A loop's result is stored.
+    """
+    first, rest = term(*(x[0] for x in arrays)), tuple(x[1:] for x in arrays)
+
+    def add(total: jax.Array, rows: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        return total + term(*rows), None
+
+    return jax.lax.scan(add, first, rest, unroll=len(rest[0]) < 4)[0]
 
 
 def magnitude(x: jax.Array) -> jax.Array:
@@ -44,7 +60,11 @@ def unit_scale(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     An `x` so small that `1 / scale` would overflow in a gradient (below 1e-31 in float32)
     counts as zero.
     """
-    info = jnp.finfo(x.dtype)
-    scale = jax.lax.stop_gradient(jnp.max(jnp.abs(x)))
-    scale = jnp.where(scale < info.tiny / info.eps, 0, jnp.minimum(scale, info.eps / info.tiny))
+    scale = usable_scale(jax.lax.stop_gradient(jnp.max(jnp.abs(x))))
     return safe_divide(x, scale), scale
+
+
+def usable_scale(size: jax.Array) -> jax.Array:
+    """The nearest scale whose inverse is an ordinary number, or 0 below all of them."""
+    info = jnp.finfo(size.dtype)
+    return jnp.where(size < info.tiny / info.eps, 0, jnp.minimum(size, info.eps / info.tiny))

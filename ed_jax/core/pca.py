@@ -66,11 +66,15 @@ def _eigh(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _eigh_jvp(
     primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
-    """The usual rule, with each `1 / gap` replaced by `gap / (gap² + width²)`."""
     values, vectors = _eigh(*primals)
     change = matmul(matmul(vectors.T, tangents[0]), vectors)
-    gaps = values[None, :] - values[:, None]
-    rounding = jnp.finfo(values.dtype).eps * values[0]
-    widths = _TIE_WIDTH * jnp.abs(values[None, :] + values[:, None]) + rounding
-    rotation = change * safe_divide(gaps, gaps**2 + widths**2)
+    rotation = change * inverse_gaps(values)
     return (values, vectors), (jnp.diagonal(change), matmul(vectors, rotation))
+
+
+def inverse_gaps(values: jax.Array) -> jax.Array:
+    """`1 / (λ_j − λ_i)` for falling `[n, ...]`, `1 / gap` damped to `gap / (gap² + width²)`."""
+    gaps = values[None, :] - values[:, None]
+    rounding = jnp.finfo(values.dtype).eps * values[None, :1]
+    widths = _TIE_WIDTH * jnp.abs(values[None, :] + values[:, None]) + rounding
+    return safe_divide(gaps, gaps**2 + widths**2)

@@ -56,6 +56,6 @@ def _read(path: epath.Path, classes: Sequence[str]) -> Any:
     content = content.get("id2label", content)
     # Keras's index of ImageNet holds [class, name] under each number.
     return dict(
-        value if isinstance(value, list) and len(value) == 2 else (key, value)
+        (value[0], value[1]) if isinstance(value, list) and len(value) == 2 else (key, value)
         for key, value in content.items()
     )

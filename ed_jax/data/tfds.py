@@ -151,7 +151,8 @@ def read_texts(folder: epath.Path) -> tuple[dict[str, list[Row]], tuple[str, ...
     keys = keys or (_feature(info, tfds.features.Text, 0, "text", folder),)
     splits = {}
     for name, split in info.splits.items():
-        records, rows = _open_records(split.file_instructions, info.file_format, folder), []
+        records = _open_records(split.file_instructions, info.file_format, folder)
+        rows: list[Row] = []
         for index in range(len(records)):
             features = tf_example_pb2.Example.FromString(records[index]).features.feature
             label = features[label_key].int64_list.value[0]

@@ -84,7 +84,7 @@ def build_experiment(config: ConfigDict, *, mesh: Mesh | None = None) -> Experim
         raise InputError("PPO runs on one host's devices; start one process, with --single_host.")
     config = override(ppo_config(), flatten(config))
     mesh = mesh or sharding.data_mesh()
-    _check(config, mesh.size)
+    check_config(config, mesh.size)
     game = envs.find_game(config.env.name, config.env.mode, config.env.num_levels)
     size = config.env.num_envs * config.ppo.rollout_length
     if size * np.zeros(game.observation_shape, game.observation_dtype).nbytes > MAX_ROLLOUT_BYTES:
@@ -136,7 +136,7 @@ def build_model(settings: ConfigDict, num_actions: int, in_loop: bool = False) -
     return models.Impala(num_actions, dtype=dtype, in_loop=in_loop, **sizes)
 
 
-def _check(config: ConfigDict, num_devices: int) -> None:
+def check_config(config: ConfigDict, num_devices: int) -> None:
     """Refuses impossible settings, and resolves `ppo.minibatches` from `train.batch_size`."""
     checks.check_values({k: v for k, v in flatten(config).items() if k != "model.name"})
     check_choice("model.name", config.model.name, ("impala", "mlp"))

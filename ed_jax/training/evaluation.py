@@ -90,7 +90,7 @@ def evaluate_splits(
 ) -> dict[str, Any]:
     """Scores under names such as `validation_accuracy`."""
     by_row = sharding.by_row(experiment.plan.mesh)
-    scores = {}
+    scores: dict[str, float] = {}
     for split, data in splits.items():
         source, groups, border = data if isinstance(data, ExtraTest) else ExtraTest(data)
         pipeline = dataclasses.replace(experiment.pipeline, border=border)

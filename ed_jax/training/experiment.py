@@ -162,6 +162,9 @@ def build_experiment(
         check_fits(
             example_input([test.source], pipeline), example.shape[1:], test.source.describe(0)
         )
+    start = None
+    if pretrained:
+        start = fine_tuning.StartingPoint.of(config, pretrained, dataset.class_names)
     workers = config.data.workers
     return Experiment(
         settings=flatten(config),
@@ -183,7 +186,7 @@ def build_experiment(
         tensorboard=config.log.tensorboard,
         checkpoint_every=config.checkpoint.every,
         checkpoint_keep=config.checkpoint.keep,
-        start=pretrained and fine_tuning.StartingPoint.of(config, pretrained, dataset.class_names),
+        start=start,
         extra_tests=extra_tests,
         interpolation_steps=config.eval.interpolation_steps,
         rivals=None if config.measure.predictors == "off" else Rivals.of(config),

@@ -25,8 +25,8 @@ def adapt_config(config: ConfigDict, pretrained: Pretrained) -> ConfigDict:
     values = {"model.name": pretrained.kind}
     if pretrained.images:
         own_size = pretrained.kind == "resnet" and config.data.image_size
-        kept = ("image_size", "central_fraction") if own_size else ()
-        kept += ("central_fraction",) if config.data.central_fraction != 1 else ()
+        kept = ["image_size", "central_fraction"] if own_size else []
+        kept += ["central_fraction"] if config.data.central_fraction != 1 else []
         given = pretrained.images._asdict()
         values |= {f"data.{key}": value for key, value in given.items() if key not in kept}
     return override(config, values)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -133,7 +134,7 @@ def example_path(
     method = checks.method_config(config, "measure")
     key = jax.random.key(predictors.MEASURE_SEED)
     (alphas,), (first,), (second,) = jax.device_get(
-        draw_paths(key, np.arange(1), len(inputs), method)
+        draw_paths(key, jnp.arange(1), len(inputs), method)
     )
     ends = np.stack([inputs[int(second)], inputs[int(first)]])
     pieces = np.pad(alphas, (0, -len(alphas) % chunk_size)).reshape(-1, chunk_size)

@@ -67,7 +67,7 @@ def all_predictors(
     **options: Any,
 ) -> dict[str, float]:
     """ED's four forms and every rival, with standard errors. `estimate` is one of the forms."""
-    found = {}
+    found: dict[str, float] = {}
     for output, normalize in itertools.product(("softmax", "raw"), (False, True)):
         config = dataclasses.replace(estimate.config, output=output, normalize=normalize)
         known = config == estimate.config

@@ -43,9 +43,8 @@ def _build_model(
     def keys(*names: str) -> dict[str, Any]:
         return {name: settings[name] for name in names}
 
-    common = keys("dropout", "remat") | dict(
-        num_classes=num_classes, dtype=jnp.dtype(settings.dtype)
-    )
+    common = keys("dropout", "remat")
+    common.update(num_classes=num_classes, dtype=jnp.dtype(settings.dtype))
     if pretrained:
         return pretrained.model.clone(**common)
     common |= keys("width")

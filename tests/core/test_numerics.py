@@ -82,13 +82,17 @@ def lowered(nodes, width, platform, dtype=jnp.float32):
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.parametrize(("nodes", "width"), [(15, 1000), (200, 10)])
+@pytest.mark.parametrize(("nodes", "width"), [(17, 1000), (200, 10)])
 def test_only_the_small_side_is_decomposed_and_never_in_a_batch(nodes, width):
     calls = re.findall(
         r"custom_call @lapack_(\w+?)_ffi.*: \(tensor<(\w+)>", lowered(nodes, width, "cpu")
     )
     side = min(nodes, width)
     assert calls == [("ssyevd", f"{side}x{side}xf32")]
+
+
+def test_few_nodes_need_no_lapack():
+    assert "lapack" not in lowered(15, 1000, "cpu")
 
 
 @pytest.mark.parametrize(("nodes", "width", "platform"), [(4, 10, "tpu"), (15, 4, "cuda")])

@@ -9,10 +9,11 @@ import pytest
 import scipy.stats
 from helpers import TINY, finish, flags, snapshot, start, wait_for
 
-from ed_jax import InputError, storage, training
+from ed_jax import InputError, rl, storage, training
 from ed_jax.studies import Times, Variant, design, engine, report, study_config
 from ed_jax.training import checks
 from ed_jax.training.config import builtin_configs
+from ed_jax.training.defaults import is_ppo
 from ed_jax.training.step import train_step
 
 SMALL = TINY | {"ed.weight": 0, "eval.every": 0, "checkpoint.every": 0, "measure.num_paths": 0}
@@ -106,7 +107,11 @@ def test_every_run_of_a_shipped_study_is_valid(name):
     study = design.build_study(training.load_config(name, folder="studies"))
     for variant in study.variants:
         for choice in study.candidates(variant):
-            checks.check_config(study.run_config(variant, choice, 0))
+            config = study.run_config(variant, choice, 0)
+            if is_ppo(config):
+                rl.experiment.check_config(config, 1)
+            else:
+                checks.check_config(config)
     if name.startswith(("comparison", "augmented")):
         assert len({len(study.candidates(variant)) for variant in study.variants}) == 1
 

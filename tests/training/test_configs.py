@@ -2,6 +2,7 @@
 
 import re
 
+import checkpoints
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +10,10 @@ import pytest
 from helpers import ROOT
 
 from ed_jax import InputError, models, training
-from ed_jax.training import checks, sharding
+from ed_jax.pretrained import open_pretrained
+from ed_jax.training import checks, fine_tuning, sharding
 from ed_jax.training.config import builtin_configs, flatten
+from ed_jax.training.defaults import is_ppo
 from ed_jax.training.experiment import build_plan, build_strengths
 from ed_jax.training.step import init_state, train_step
 
@@ -25,8 +28,10 @@ def traced_step(config, mesh):
     plan = build_plan(config, config.data.num_classes or 10, mesh)
     size, side = config.train.batch_size, config.data.image_size or 8
     rows, everywhere = sharding.by_row(mesh), sharding.replicated(mesh)
+    tokens = {"bert": (3, config.data.max_length), "transformer": (2,)}.get(config.model.name)
+    shape, dtype = (tokens, jnp.int32) if tokens else ((side, side, 3), jnp.uint8)
     batch = {
-        "inputs": jax.ShapeDtypeStruct((size, side, side, 3), jnp.uint8, sharding=rows),
+        "inputs": jax.ShapeDtypeStruct((size, *shape), dtype, sharding=rows),
         "labels": jax.ShapeDtypeStruct((size,), jnp.int32, sharding=rows),
     }
     key = jax.random.key(0)
@@ -41,9 +46,16 @@ def traced_step(config, mesh):
     return plan, state, batch, strengths, key
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_every_config_builds_its_step_with_ed(name):
-    arguments = traced_step(training.load_config(name), sharding.data_mesh())
+@pytest.mark.parametrize("name", [n for n in NAMES if not is_ppo(training.load_config(n))])
+def test_every_config_builds_its_step_with_ed(name, tmp_path):
+    config = training.load_config(name)
+    if config.model.pretrained:
+        checkpoints.write(tmp_path, f"{config.model.name}_tiny")
+        config.model.pretrained, config.data.max_length = str(tmp_path), 16
+        config = fine_tuning.adapt_config(config, open_pretrained(str(tmp_path)))
+    if name == "grokking":  # It only watches ED.
+        config.ed.weight = 1.0
+    arguments = traced_step(config, sharding.data_mesh())
     state, metrics = train_step.eval_shape(*arguments)
     assert "ed_penalty" in metrics
     assert jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, arguments[1])

@@ -137,6 +137,7 @@ def test_bad_requests(run, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_correlation_study_and_measuring_its_folder(tmp_path, capsys):
     grid = {"optimizer.learning_rate": (0.003, 0.03), "optimizer.weight_decay": (0.0, 9.0)}
     config = presets.correlation("digits_vit", grid, {"$plain": {}}, TINY | RIVALS)
@@ -164,6 +165,7 @@ def test_a_correlation_study_and_measuring_its_folder(tmp_path, capsys):
     assert "Lowest ED" in capsys.readouterr().out and (tmp_path / "out/predictors.png").exists()
 
 
+@pytest.mark.slow
 def test_grokking_tracks_its_predictors(tmp_path):
     small = {
         "data.num_classes": 7, "model.width": 8, "model.depth": 1, "train.steps": 2,

@@ -1,0 +1,97 @@
+"""Timing contenders against each other."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+Row = dict[str, Any]
+_SHORTEST_SAMPLE = 0.05  # Seconds. Shorter work is repeated within a sample.
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """Work that is ready to be timed, with what it took to compile."""
+
+    run: Callable[[], Any]
+    compile_seconds: float | None = None
+    buffers_mib: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """Each comparison goes on for at least this many rounds, and at least this long."""
+
+    rounds: int = 5
+    seconds: float = 4.0
+
+
+def compile_timed(f: Any, *arguments: Any) -> tuple[Any, float, float | None]:
+    """A jitted function's program, the seconds to trace and compile it, and its buffers in MiB."""
+    start = time.perf_counter()
+    program = f.lower(*arguments).compile()
+    seconds, memory = time.perf_counter() - start, program.memory_analysis()
+    if memory is None:
+        return program, seconds, None
+    size = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
+    return program, seconds, (size - memory.alias_size_in_bytes) / 2**20
+
+
+def jitted(f: Callable[..., Any], *arguments: Any) -> Contender:
+    program, *cost = compile_timed(jax.jit(f), *arguments)
+    return Contender(lambda: program(*arguments), *cost)
+
+
+def race(contenders: Mapping[str, Contender], budget: Budget) -> dict[str, list[float]]:
+    """The seconds that each contender takes in each round, after a warm-up.
+
+    They take turns, in alternating order, so that a drift in the machine's speed hits all alike.
+    """
+
+    def sample(name: str, repeats: int) -> float:
+        if name in short:  # Refills the caches that the contender before has emptied.
+            jax.block_until_ready(contenders[name].run())
+        start = time.perf_counter()
+        for _ in range(repeats):
+            jax.block_until_ready(contenders[name].run())
+        return (time.perf_counter() - start) / repeats
+
+    short: list[str] = []
+    short += [name for name in contenders if sample(name, 1) < 0.5]
+    repeats = {name: max(int(_SHORTEST_SAMPLE / sample(name, 1)), 1) for name in short}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    order, rounds, end = list(contenders), 0, time.perf_counter() + budget.seconds
+    while rounds < budget.rounds or time.perf_counter() < end:
+        for name in order:
+            times[name].append(sample(name, repeats.get(name, 1)))
+        order, rounds = order[::-1], rounds + 1
+    return times
+
+
+def ratio(times: list[float], reference: list[float]) -> dict[str, float]:
+    """The median and the quartiles of the ratio within each round."""
+    quartiles = np.quantile(np.divide(times, reference), (0.25, 0.5, 0.75)).tolist()
+    return dict(zip(("low", "median", "high"), quartiles, strict=True))
+
+
+def rows(
+    case: str, contenders: Mapping[str, Contender], times: Mapping[str, list[float]]
+) -> list[Row]:
+    """A row for each contender, with its time as a ratio to the first one's."""
+    reference = next(iter(times.values()))
+    return [
+        {
+            "case": case,
+            "contender": name,
+            "milliseconds": 1e3 * statistics.median(times[name]),
+            "ratio": ratio(times[name], reference),
+            "rounds": len(reference),
+            "compile_seconds": contender.compile_seconds,
+            "buffers_mib": contender.buffers_mib,
+        }
+        for name, contender in contenders.items()
+    ]
