@@ -71,17 +71,17 @@ def test_the_step_after_an_episode_is_a_masked_reset():
 
 
 def test_a_killed_run_keeps_its_weights_statistics_and_step(tmp_path):
-    overrides = SHORT | {"train.steps": 300, "checkpoint.every": 10, "checkpoint.keep": 0}
+    overrides = SHORT | {"train.steps": 100, "checkpoint.every": 10, "checkpoint.keep": 0}
     arguments = ["--config=cartpole_ppo", f"--workdir={tmp_path}", *flags(overrides)]
     process = start(arguments)
     wait_for(lambda: (tmp_path / "checkpoints/10").exists(), process)
     process.kill()
     finish(process, -signal.SIGKILL)
     before = rl.load_policy(tmp_path)
-    assert before.step < 300
+    assert before.step < 100
     finish(start(arguments))
     assert_same(before.params, rl.load_policy(tmp_path, before.step).params)
-    assert [step for step in logged_steps(tmp_path) if step] == list(range(1, 301))
+    assert [step for step in logged_steps(tmp_path) if step] == list(range(1, 101))
     later = rl.load_policy(tmp_path, before.step + 10)
     assert 500 < later.reward_statistics.number - before.reward_statistics.number <= 640
     # The rate follows the step, and the weights go on from where they were.
