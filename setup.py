@@ -63,6 +63,7 @@ setup(
             *PRETRAINED,
             "build",
             "ipykernel",
+            "ipywidgets",
             "mypy",
             "nbclient",
             "pytest",

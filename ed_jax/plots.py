@@ -183,7 +183,7 @@ def plot_path(
         ax.plot(nodes, values[:, column], ".", ms=4, color=line.get_color())
     coefficients = fit_path(nodes, values, **config.fit_options).coefficients
     ed = effective_degree(coefficients, normalize=config.normalize)
-    ax.legend(frameon=False, title=f"ED {ed:.2f}")
+    ax.legend(title=f"ED {ed:.2f}", framealpha=0.9, edgecolor="none")
     ax.set(xlabel="α", xlim=(-1 / 12, 13 / 12))
     if images is not None:
         ends = np.asarray(images)

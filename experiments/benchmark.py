@@ -1,51 +1,101 @@
-"""Measures the input pipeline's speed and memory, and the memory of `estimate_ed`.
+"""Measures speed and memory on the devices at hand, and writes a table and JSON.
 
     python -m experiments.benchmark
+    python -m experiments.benchmark --only head steps
 
-Each is run at one size and at ten times that, in a process of its own. It needs no data.
+It needs no data. See docs/performance.md.
 """
 
 import functools
+import json
 import pathlib
 import tempfile
+from typing import Any
 
+from ed_jax import InputError
 from ed_jax.core.errors import check_integer
 
 from . import command
 
+PARTS = ("memory", "head", "steps", "estimate", "trainer")
+
 
 def main(argv: command.Argv = None) -> None:
     parser = command.Parser("benchmark", __doc__)
-    parser.add_argument("--images", type=int, default=1000, help="default: %(default)s")
-    parser.add_argument("--paths", type=int, default=40, help="default: %(default)s")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all")
+    parser.add_argument("--rounds", type=int, default=5, help="at least; default: %(default)s")
+    parser.add_argument("--images", type=int, default=1000, help="for memory; default: %(default)s")
+    parser.add_argument("--paths", type=int, default=40, help="for memory; default: %(default)s")
+    parser.add_argument("--out", default="runs/benchmark.json", help="default: %(default)s")
     flags = parser.parse_args(argv)
+    check_integer("--rounds", flags.rounds, 1)
     check_integer("--images", flags.images, 2)
     check_integer("--paths", flags.paths, 1)
+    command.set_up_process()
 
+    import jax
+
+    from ed_jax import storage
+    from ed_jax.benchmarks import estimate, head, report, steps, timing, trainer
+
+    out = storage.as_path(flags.out)
+    if out.is_dir():
+        raise InputError(f"--out={out} is a folder; name a file, such as {out / 'benchmark.json'}.")
+    jax.config.update("jax_enable_compilation_cache", False)  # It would hide the compile times.
+    results: dict[str, Any] = {}
+    # First, while this process holds no accelerator that the fresh ones need.
+    if "memory" in flags.only:
+        results["memory"] = _memory(flags.images, flags.paths)
+    results["hardware"] = report.hardware()
+    print(", ".join(f"{key}: {value}" for key, value in results["hardware"].items()), flush=True)
+
+    def save() -> None:
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            storage.write_whole(out, json.dumps(results, indent=2) + "\n")
+        except OSError as error:
+            raise InputError(f"Cannot write {out} ({error}); choose another --out.") from None
+
+    save()
+    for name, part in dict(head=head, steps=steps, estimate=estimate, trainer=trainer).items():
+        if name in flags.only:
+            print(f"\n{name}", flush=True)
+            results[name] = list(part.compare(timing.Budget(flags.rounds)))
+            print(report.markdown(results[name]), end="", flush=True)
+            save()
+    print(f"\nWrote {out}")
+
+
+def _memory(images: int, paths: int) -> list[dict[str, Any]]:
+    """The input pipeline and `estimate_ed`, at a size and at ten times that, in fresh processes."""
     from ed_jax import training
     from ed_jax.benchmarks import estimate, pipeline
     from ed_jax.benchmarks.process import in_fresh_process
     from ed_jax.training.experiment import build_pipeline
 
+    rows = []
     recipe = build_pipeline(training.load_config("imagenet_vits"))
     print("One epoch through the pipeline of imagenet_vits, read by one thread")
-    for count in (flags.images, 10 * flags.images):
+    for count in (images, 10 * images):
         with tempfile.TemporaryDirectory() as folder:
             photos = pipeline.write_photos(pathlib.Path(folder), count)
             row = in_fresh_process(functools.partial(pipeline.stream_epoch, photos, recipe))
+        rows.append(row)
         print(
             f"{row['images']:>9,} images: {row['images_per_second']:.0f} images/s, "
             f"process peak {row['peak_mib']:.0f} MiB",
             flush=True,
         )
     print("estimate_ed of a small ViT, with 200 nodes and degree 40")
-    for count in (flags.paths, 10 * flags.paths):
+    for count in (paths, 10 * paths):
         row = in_fresh_process(functools.partial(estimate.estimate_memory, count))
+        rows.append(row)
         print(
             f"{row['paths']:>9,} paths: device buffers {row['buffers_mib']:.2f} MiB, "
             f"process peak {row['peak_mib']:.0f} MiB",
             flush=True,
         )
+    return rows
 
 
 if __name__ == "__main__":

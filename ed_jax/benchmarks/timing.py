@@ -82,7 +82,7 @@ def rows(
     case: str, contenders: Mapping[str, Contender], times: Mapping[str, list[float]]
 ) -> list[Row]:
     """A row for each contender, with its time as a ratio to the first one's."""
-    reference = next(iter(times.values()))
+    reference, unknown = next(iter(times.values())), Contender(lambda: None)
     return [
         {
             "case": case,
@@ -90,8 +90,8 @@ def rows(
             "milliseconds": 1e3 * statistics.median(times[name]),
             "ratio": ratio(times[name], reference),
             "rounds": len(reference),
-            "compile_seconds": contender.compile_seconds,
-            "buffers_mib": contender.buffers_mib,
+            "compile_seconds": contenders.get(name, unknown).compile_seconds,
+            "buffers_mib": contenders.get(name, unknown).buffers_mib,
         }
-        for name, contender in contenders.items()
+        for name in times
     ]

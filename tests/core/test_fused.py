@@ -51,7 +51,8 @@ def test_second_derivatives_match_the_steps():
         return jax.jit(lambda x, change: jax.jvp(jax.grad(f), (x,), (change,))[1])(outputs, change)
 
     found = curvature(lambda x: ed_jax.path_ed(alphas, x, degree=3))
-    fit = lambda x: ed_jax.fit_path(alphas, x, degree=3).coefficients
-    expected = curvature(lambda x: ed_jax.effective_degree(fit(x)))
+    expected = curvature(
+        lambda x: ed_jax.effective_degree(ed_jax.fit_path(alphas, x, degree=3).coefficients)
+    )
     assert np.abs(expected).max() > 0.1
     np.testing.assert_allclose(found, expected, atol=1e-3)

@@ -1,0 +1,79 @@
+"""A whole training step with each method, against the baseline and against ED's floor."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from ed_jax import training
+from ed_jax.benchmarks import timing
+from ed_jax.studies.presets import NO_REGULARIZER
+from ed_jax.training import sharding
+from ed_jax.training.experiment import build_plan, build_strengths
+from ed_jax.training.step import init_state, train_step
+
+# Each config's batch on a CPU, and on each accelerator.
+BATCHES = {"cifar10_vit_small": (128, 128), "cifar10_vit_tiny": (32, 128), "imagenet_vits": (8, 64)}
+METHODS: dict[str, dict[str, Any]] = {
+    "baseline": {},
+    "ED": {"ed.weight": 1.0},
+    "mixup": {"mixup.alpha": 1.0},
+    "SAM": {"sam.rho": 0.05},
+    "ASAM": {"sam.rho": 0.5, "sam.adaptive": True},
+    "Jacobian": {"jacobian.weight": 0.01},
+}
+
+
+def sized(name: str) -> ConfigDict:
+    """A shipped config without regularisers, at a size that suits the devices."""
+    on_cpu = jax.default_backend() == "cpu"
+    batch_size = BATCHES[name][not on_cpu] * jax.device_count()
+    settings = NO_REGULARIZER | {"train.batch_size": batch_size, "train.steps": 100_000}
+    settings |= {"model.dtype": "float32"} if on_cpu else {}
+    return training.override(training.load_config(name), settings)
+
+
+def bare_step(config: ConfigDict) -> timing.Contender:
+    """The jitted step, on random images that are already on the devices."""
+    mesh, rng = sharding.data_mesh(), np.random.default_rng(0)
+    plan = build_plan(config, config.data.num_classes, mesh)
+    size, side = config.train.batch_size, config.data.image_size
+    batch = {
+        "inputs": rng.integers(256, size=(size, side, side, 3), dtype=np.uint8),
+        "labels": rng.integers(config.data.num_classes, size=size, dtype=np.int32),
+    }
+    state = init_state(plan, jax.random.key(0), batch["inputs"][:1])
+    rest = (
+        jax.device_put(batch, sharding.by_row(mesh)),
+        *jax.device_put((build_strengths(config), jax.random.key(0)), sharding.replicated(mesh)),
+    )
+    program, *cost = timing.compile_timed(train_step, plan, state, *rest)
+
+    def run() -> Any:
+        nonlocal state
+        state, metrics = program(state, *rest)
+        return state, metrics
+
+    return timing.Contender(run, *cost)
+
+
+def floor(config: ConfigDict) -> ConfigDict:
+    """The baseline on as many examples as an anchored ED step puts through the model."""
+    size = config.train.batch_size
+    points = (config.ed.num_paths or size // 2) * (config.ed.num_nodes - 2)
+    return training.override(config, {"train.batch_size": size + points})
+
+
+def compare(budget: timing.Budget) -> Iterator[timing.Row]:
+    for name in BATCHES:
+        config = sized(name)
+        configs = {method: training.override(config, keys) for method, keys in METHODS.items()}
+        configs["floor"] = floor(config)
+        contenders = {method: bare_step(each) for method, each in configs.items()}
+        times = timing.race(contenders, budget)
+        case = f"{name}, batch {config.train.batch_size}"
+        yield from timing.rows(case, contenders, times)
+        pair = {method: times[method] for method in ("floor", "ED")}
+        yield timing.rows(case, contenders, pair)[-1] | {"contender": "ED against its floor"}

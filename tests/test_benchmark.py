@@ -1,0 +1,36 @@
+"""The benchmark compares like with like. No test depends on a time."""
+
+import jax
+import numpy as np
+import pytest
+
+from ed_jax import training
+from ed_jax.benchmarks import head, report, steps, timing
+
+
+def test_the_heads_contenders_compute_the_same_thing():
+    found = head.contenders((4, 6, 3, 12))
+    ours, plain = found["ed_jax"].run(), found["plain JAX"].run()
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-3), ours, plain)
+
+
+def test_contenders_take_turns():
+    calls = []
+    contenders = {name: timing.Contender(lambda name=name: calls.append(name)) for name in "ab"}
+    times = timing.race(contenders, timing.Budget(rounds=3, seconds=0))
+    assert [len(each) for each in times.values()] == [3, 3]
+    turns = [name for name, before in zip(calls[1:], calls, strict=False) if name != before]
+    assert len(turns) >= 6
+
+
+def test_ratios_are_taken_within_rounds():
+    rows = timing.rows("case", {}, {"first": [1.0, 10.0, 2.0], "second": [3.0, 20.0, 8.0]})
+    assert rows[1]["ratio"] == pytest.approx({"low": 2.5, "median": 3, "high": 3.5})
+    assert "3.00 [2.50, 3.50]" in report.markdown(rows)
+
+
+def test_the_floor_has_the_batch_and_the_interior_nodes():
+    config = training.override(steps.sized("cifar10_vit_tiny"), {"train.batch_size": 32})
+    assert steps.floor(config).train.batch_size == 64
+    config.ed.update(num_paths=8, num_nodes=7)
+    assert steps.floor(config).train.batch_size == 72
