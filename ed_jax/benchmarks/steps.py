@@ -30,9 +30,9 @@ def sized(name: str) -> ConfigDict:
     """A shipped config without regularisers, at a size that suits the devices."""
     on_cpu = jax.default_backend() == "cpu"
     batch_size = BATCHES[name][not on_cpu] * jax.device_count()
-    settings = NO_REGULARIZER | {"train.batch_size": batch_size, "train.steps": 100_000}
+    settings: dict[str, Any] = {"train.batch_size": batch_size, "train.steps": 100_000}
     settings |= {"model.dtype": "float32"} if on_cpu else {}
-    return training.override(training.load_config(name), settings)
+    return training.override(training.load_config(name), NO_REGULARIZER | settings)
 
 
 def bare_step(config: ConfigDict) -> timing.Contender:
