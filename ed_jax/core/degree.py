@@ -112,7 +112,14 @@ def path_ed(
     design, outputs = _design(alphas, outputs, degree, basis)
     check_integer("pca_dim", pca_dim, 0)
     check_number("damping", damping)
+    return _path_ed(design, outputs, float(damping), int(pca_dim), bool(normalize))
 
+
+# Jitted, so that calls outside `jit` do not compile the branches again each time.
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _path_ed(
+    design: jax.Array, outputs: jax.Array, damping: float, pca_dim: int, normalize: bool
+) -> jax.Array:
     def plain(design: jax.Array, outputs: jax.Array) -> jax.Array:
         coefficients = fit_coefficients(design, pca_scores(outputs, pca_dim), damping=damping)
         return effective_degree(coefficients, normalize=normalize)

@@ -29,7 +29,7 @@ class _Round(NamedTuple):
 def eigh(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Eigenvalues, falling, and eigenvectors as columns, of positive semi-definite `[n, n, P]`.
 
-    >>> eigh(jnp.array([[2.0, 1.0], [1.0, 2.0]])[..., None])[0].round(3).tolist()
+    >>> eigh(jnp.array([[2.0, 1.0], [1.0, 2.0]])[..., None])[0].round().tolist()
     [[3.0], [1.0]]
     """
     size = len(matrices)

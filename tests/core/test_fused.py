@@ -14,7 +14,7 @@ def test_jacobi_matches_lapack(size, rank):
     factors = np.random.default_rng(size).normal(size=(20, size, rank))
     matrices = factors @ factors.mT
     found = jax.jit(jacobi.eigh)(np.moveaxis(matrices, 0, -1))
-    values, vectors = (np.moveaxis(x, -1, 0) for x in found)
+    values, vectors = (np.moveaxis(np.asarray(x), -1, 0) for x in found)
     np.testing.assert_allclose(values, np.linalg.eigvalsh(matrices)[:, ::-1], atol=2e-4)
     np.testing.assert_allclose(vectors * values[:, None] @ vectors.mT, matrices, atol=2e-4)
     assert np.abs(vectors.mT @ vectors - np.eye(size)).max() < 1e-5
@@ -56,3 +56,15 @@ def test_second_derivatives_match_the_steps():
     )
     assert np.abs(expected).max() > 0.1
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_a_second_call_outside_jit_compiles_nothing(caplog):
+    rng = np.random.default_rng(0)
+    alphas = reference.cosine_nodes(rng, 4)
+    compiled = []
+    for outputs in rng.normal(size=(2, 4, 13)):
+        caplog.clear()
+        with jax.log_compiles():
+            ed_jax.path_ed(alphas, outputs, degree=3)
+        compiled.append("Compiling" in caplog.text)
+    assert compiled == [True, False]
