@@ -1,5 +1,7 @@
 """Orthogonal polynomials on a path."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -29,7 +31,11 @@ def basis_matrix(alphas: ArrayLike, degree: int, *, basis: str = "chebyshev") ->
     check_integer("degree", degree, 1)
     t = 2 * upcast(alphas) - 1
     chex.assert_rank(t, 1)
+    return _recurrence(t, int(degree), basis)
 
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _recurrence(t: jax.Array, degree: int, basis: str) -> jax.Array:
     def recur(
         pair: tuple[jax.Array, jax.Array], k: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
