@@ -13,6 +13,8 @@ from ed_jax.data import glue, tables, tfds
 from ed_jax.data.sources import ArraySource, Catalog, standard_split_name
 
 Splits = Mapping[str, tuple[str, list[tables.Row]]]  # Each split's origin and rows.
+_MISSING = {"nan", "na", "n/a", "null", "none"}
+_SPREADSHEET_ERROR = re.compile(r"#(n/a|div/0!|value!|ref!|name\?|num!|null!)")
 
 
 class Tokenizer(Protocol):
@@ -65,8 +67,8 @@ def _find_tables(folder: epath.Path) -> dict[str, epath.Path]:
 
 
 def label_key(label: str) -> str:
-    """One key for the spellings of a label: `Yes` and `yes`, or `1`, `1.0` and `1,0`."""
-    whole = re.fullmatch(r"([+-]?\d+)([.,]0*)?", label)
+    """One key for the spellings of a label: `Yes` and `yes`, or `1`, `1.0`, `1,0` and `1e+00`."""
+    whole = re.fullmatch(r"([+-]?\d+)([.,]0*)?([eE]\+?0+)?", label)
     return str(int(whole[1])) if whole else " ".join(label.casefold().split())
 
 
@@ -79,7 +81,15 @@ def _class_names(splits: Splits) -> tuple[str, ...]:
             f"{origin} has {len(keys):,} different labels in {len(rows):,} rows, so they are not "
             "classes; name the right column in data.label_column."
         )
-    numbers = all(re.fullmatch(r"-?\d+", key) for key in keys)
+    # Among words, `none` or `na` can be a class.
+    numbers = all(re.fullmatch(r"-?\d+", key) for key in keys - _MISSING)
+    for row in rows:
+        key = label_key(row.label)
+        if _SPREADSHEET_ERROR.fullmatch(key) or (numbers and key in _MISSING):
+            raise InputError(
+                f"{origin}, line {row.line}: the label is {row.label}, which marks a missing "
+                "value; fill it in, or remove the row."
+            )
     return tuple(sorted(keys, key=int) if numbers else sorted(keys))
 
 

@@ -191,3 +191,18 @@ def test_tfds_gives_the_examples_of_the_tsv(tmp_path):
     (tmp_path / "MRPC/dev.tsv").write_text("\n".join([*lines[:2], "1\tshort"]))
     with pytest.raises(InputError, match=r"dev.tsv, line 3"):
         examples(tmp_path / "MRPC")
+
+
+@pytest.mark.parametrize(("other", "label"), [("1", "NaN"), ("0", "#DIV/0!"), ("yes", "#N/A")])
+def test_a_missing_value_is_not_a_class(other, label, tmp_path):
+    (tmp_path / "a.csv").write_text(table([("a", other), ("b", label)]))
+    with pytest.raises(InputError, match=r"a\.csv, line 3: .* missing"):
+        examples(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "labels", [("0", "1.000000e+00", "\uff11"), ("none", "some", "Some")], ids=["numbers", "words"]
+)
+def test_labels_that_look_odd_and_are_sound(labels, tmp_path):
+    (tmp_path / "a.csv").write_text(table(list(zip("abc", labels, strict=True))), encoding="utf-8")
+    assert examples(tmp_path / "a.csv") == [("a", 0), ("b", 1), ("c", 1)]

@@ -37,6 +37,7 @@ def reviews(tmp_path):
     return {"model.pretrained": bert, "data.path": tmp_path / "reviews.csv"}
 
 
+@pytest.mark.slow
 def test_bert_learns_a_users_table_and_opens_without_its_source(reviews, tmp_path):
     config = config_of("glue_bert", reviews | {"train.steps": 60, "optimizer.learning_rate": 0.01})
     results = training.train_and_evaluate(config, tmp_path / "run", progress=False)
