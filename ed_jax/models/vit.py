@@ -45,7 +45,22 @@ class ViT(nn.Module):
     epsilon: float = 1e-6
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+    def __call__(self, x: jax.Array, train: bool = False, first_block: int = 0) -> jax.Array:
+        """With a `first_block` above 0, `x` holds the tokens that enter that block."""
+        if not first_block:
+            x = self._tokens(x, train)
+        block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
+        mlp_dim = round(self.mlp_ratio * self.width)
+        for i in range(first_block, self.depth):
+            x = block(
+                self.num_heads, mlp_dim, self.dropout, train, self.dtype, self.activation,
+                self.epsilon, name=f"block_{i}",
+            )(x)  # fmt: skip
+        x = nn.LayerNorm(self.epsilon, jnp.float32, name="final_norm")(x)
+        x = x[:, 0] if self.pool == "token" else x.mean(axis=1)
+        return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(x)
+
+    def _tokens(self, x: jax.Array, train: bool) -> jax.Array:
         self._check(x.shape)
         batch, size = len(x), self.patch_size
         rows, columns = x.shape[1] // size, x.shape[2] // size
@@ -60,18 +75,7 @@ class ViT(nn.Module):
         if self.positions == "learned":
             init = nn.initializers.normal(self.width**-0.5)
             x += self.param("position_embedding", init, (1, *x.shape[1:])).astype(x.dtype)
-        x = nn.Dropout(self.dropout, deterministic=not train)(x)
-
-        block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
-        mlp_dim = round(self.mlp_ratio * self.width)
-        for i in range(self.depth):
-            x = block(
-                self.num_heads, mlp_dim, self.dropout, train, self.dtype, self.activation,
-                self.epsilon, name=f"block_{i}",
-            )(x)  # fmt: skip
-        x = nn.LayerNorm(self.epsilon, jnp.float32, name="final_norm")(x)
-        x = x[:, 0] if self.pool == "token" else x.mean(axis=1)
-        return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(x)
+        return nn.Dropout(self.dropout, deterministic=not train)(x)
 
     def _check(self, shape: tuple[int, ...]) -> None:
         check_choice("model.pool", self.pool, ("mean", "token"))

@@ -78,6 +78,31 @@ def ablations() -> list[Variant]:
     ]
 
 
+# Ways to spend a quarter of the penalty's work. Fewer points make it noisier, and it wants less λ.
+ECONOMIES: dict[str, dict[str, Any]] = {
+    "fewer paths": {"ed.path_fraction": 1 / 8},
+    "one node": {"ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2},
+    "every 4th step": {"ed.every": 4},
+    "first quarter": {"ed.stop_fraction": 0.25},
+    "last quarter": {"ed.start_fraction": 0.75},
+    "second half, one node": {"ed.start_fraction": 0.5, "ed.num_nodes": 3, "ed.degree": 2},
+    "from block 1": {"ed.path_fraction": 1 / 4, "ed.first_block": 1},
+    "one node, no PCA": {
+        "ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2, "ed.pca_dim": 0,
+    },
+    "one node, the midpoint": {
+        "ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2, "ed.nodes": "chebyshev",
+    },
+}  # fmt: skip
+
+
+def economies(*names: str, ed_weights: Sequence[float]) -> list[Variant]:
+    """The baseline, the base run's own ED, two rivals, and the named or all `ECONOMIES`."""
+    cheap = [tuned(name, "ed.weight", ed_weights, ECONOMIES[name]) for name in names or ECONOMIES]
+    full = Variant("ED", NO_REGULARIZER | {"ed.weight": Times(1)})
+    return [BASELINE, full, *comparison("SAM", "mixup"), *cheap]
+
+
 def weights() -> list[Variant]:
     """The baseline, and ED with λ from 0.1 to 30."""
     values = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)

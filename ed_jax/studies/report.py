@@ -6,19 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from etils import epath
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from ed_jax import plots, storage
 from ed_jax.studies import correlation, tables
 from ed_jax.studies.design import Study, describe
 from ed_jax.studies.engine import Outcome, validation_score
-from ed_jax.studies.summary import Summary, summarize, title, unit
-from ed_jax.training.metrics import read_metrics
+from ed_jax.studies.figures import figure, gain_against_cost, learning_curves
+from ed_jax.studies.summary import Summary, baseline_of, summarize, title, unit
 
 
 def write_report(study: Study, outcomes: Sequence[Outcome], folder: epath.Path) -> str:
-    """Writes `NAME.md`, `NAME.csv`, `NAME_runs.csv` and `NAME.png`, and returns the Markdown."""
+    """Writes `NAME.md`, `NAME.csv`, `NAME_runs.csv` and the plots, and returns the Markdown."""
     if any(variant.pool for variant in study.variants):
         return correlation.write_report(study, outcomes, folder)
     text = markdown(study, outcomes)
@@ -26,14 +24,13 @@ def write_report(study: Study, outcomes: Sequence[Outcome], folder: epath.Path) 
     storage.write_whole(folder / f"{study.name}.csv", tables.to_csv(_variant_rows(study, outcomes)))
     storage.write_whole(folder / f"{study.name}_runs.csv", tables.to_csv(_run_rows(outcomes)))
     storage.write_whole(folder / f"{study.name}.png", plots.to_png(figure(study, outcomes)))
+    if len({outcome.flops for outcome in outcomes if math.isfinite(outcome.flops)}) > 1:
+        gains = plots.to_png(gain_against_cost(study, outcomes))
+        storage.write_whole(folder / f"{study.name}_cost.png", gains)
     if any(run.main_score == "return" for outcome in outcomes for run in outcome.runs):
         curves = plots.to_png(learning_curves(outcomes, folder))
         storage.write_whole(folder / f"{study.name}_curves.png", curves)
     return text
-
-
-def _baseline(outcome: Outcome, outcomes: Sequence[Outcome]) -> Outcome:
-    return next((other for other in outcomes if other.name == outcome.baseline), outcomes[0])
 
 
 def markdown(study: Study, outcomes: Sequence[Outcome]) -> str:
@@ -43,7 +40,7 @@ def markdown(study: Study, outcomes: Sequence[Outcome]) -> str:
         header += [title(metric), "Difference [95%]"]
     rows = [[*header, *map(title, context), "Step FLOPs"]]
     for outcome in outcomes:
-        baseline = _baseline(outcome, outcomes)
+        baseline = baseline_of(outcome, outcomes)
         lost = (
             sum(run.results is None for run in outcome.runs) if outcome.runs else len(study.seeds)
         )
@@ -106,7 +103,7 @@ def _trials(outcome: Outcome) -> str:
 def _variant_rows(study: Study, outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
     rows = []
     for outcome in outcomes:
-        baseline = _baseline(outcome, outcomes)
+        baseline = baseline_of(outcome, outcomes)
         row = {
             "variant": outcome.name,
             "chosen": describe(outcome.choice),
@@ -140,69 +137,3 @@ def _run_rows(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
             state = {"reported": reported, "diverged": run.results is None, "folder": run.folder}
             rows.append(which | state | scores)
     return rows
-
-
-def figure(study: Study, outcomes: Sequence[Outcome]) -> Figure:
-    """Each seed as a dot, with the mean ± one standard deviation, and the baseline dashed."""
-    height = 3.6 if study.curve else 1.2 + 0.3 * len(outcomes)
-    width = 6.5 if len(study.metrics) == 1 else 4.2
-    result, axes = plots.new_axes(len(study.metrics), width, height)
-    for ax, metric in zip(axes, study.metrics, strict=True):
-        summaries = [summarize(outcome, outcomes[0], metric) for outcome in outcomes]
-        if study.curve:
-            _draw_curve(ax, [o.settings[study.curve] for o in outcomes], summaries, metric)
-            ax.set_xlabel(study.curve)
-        else:
-            _draw_rows(ax, [outcome.name for outcome in outcomes], summaries, metric)
-    return result
-
-
-def learning_curves(outcomes: Sequence[Outcome], folder: epath.Path) -> Figure:
-    """Each seed's return in its rollouts (lines) and on unseen levels (dots), by baseline."""
-    groups: dict[str, list[Outcome]] = {}
-    for outcome in outcomes:
-        groups.setdefault(outcome.baseline, []).append(outcome)
-    result, axes = plots.new_axes(len(groups), 6.5, 3.8, columns=2)
-    for ax, group in zip(axes, groups.values(), strict=True):
-        for number, outcome in enumerate(group):
-            for i, run in enumerate(outcome.runs):
-                rows = read_metrics(folder / run.folder)
-                label = None if i else plots.literal(outcome.name)
-                for key, style in (("episode_return", "-"), ("validation_return", "o")):
-                    points = [(row["env_steps"], row[key]) for row in rows if key in row]
-                    ax.plot(*zip(*points, strict=True), style, color=f"C{number}", label=label)
-                    label = None
-        ax.set(xlabel="environment steps", ylabel="return")
-        ax.legend(frameon=False)
-    return result
-
-
-def _draw_rows(ax: Axes, names: Sequence[str], summaries: Sequence[Summary], metric: str) -> None:
-    scale = unit(metric)
-    for row, summary in enumerate(summaries):
-        values = [scale * value for value in summary.values.values()]
-        ax.plot(values, [row] * len(values), ".", color="0.6")
-        ax.errorbar(scale * summary.mean, row, xerr=scale * summary.std, fmt="o", color="C0")
-    ax.axvline(scale * summaries[0].mean, color="0.6", ls="--", lw=1)
-    ax.set_yticks(range(len(names)), [plots.literal(name) for name in names])
-    ax.set_ylim(len(names) - 0.5, -0.5)
-    ax.set_xlabel(title(metric))
-
-
-def _draw_curve(ax: Axes, xs: Sequence[float], summaries: Sequence[Summary], metric: str) -> None:
-    scale = unit(metric)
-    points = sorted(
-        ((x, s) for x, s in zip(xs, summaries, strict=True) if x > 0), key=lambda p: p[0]
-    )
-    for x, summary in points:
-        ax.plot(
-            [x] * len(summary.values),
-            [scale * v for v in summary.values.values()],
-            ".",
-            color="0.6",
-        )
-    means, stds = [scale * s.mean for _, s in points], [scale * s.std for _, s in points]
-    ax.errorbar([x for x, _ in points], means, stds, fmt="o-", color="C0")
-    ax.axhline(scale * summaries[0].mean, color="0.6", ls="--", lw=1)
-    ax.set_xscale("log")
-    ax.set_ylabel(title(metric))

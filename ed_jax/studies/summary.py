@@ -20,6 +20,10 @@ class Summary(NamedTuple):
     margin: float  # Half the width of that difference's 95% t-interval.
 
 
+def baseline_of(outcome: Outcome, outcomes: Sequence[Outcome]) -> Outcome:
+    return next((other for other in outcomes if other.name == outcome.baseline), outcomes[0])
+
+
 def by_seed(outcome: Outcome, metric: str) -> dict[int, float]:
     finished = {run.seed: run.results.get(metric) for run in outcome.runs if run.results}
     return {seed: value for seed, value in finished.items() if value is not None}

@@ -10,12 +10,13 @@ from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import InputError, check_choice, check_integer, check_number
 from ed_jax.training.config import default_config, flatten
 from ed_jax.training.tasks import TOKEN_MODELS
+from ed_jax.training.timetable import Timetable
 
 _AT_LEAST_ONE = (
     "model.width", "model.depth", "model.patch_size", "model.num_heads", "train.steps",
     "train.batch_size", "train.microbatches", "measure.chunk_size", "eval.batch_size", "log.every",
     "measure.examples", "measure.batch_size", "env.num_envs", "ppo.rollout_length", "ppo.epochs",
-    "ppo.minibatches",
+    "ppo.minibatches", "ed.every",
 )  # fmt: skip
 _BELOW_ONE = (
     "data.validation_fraction", "data.test_fraction", "model.dropout", "model.batch_norm_momentum",
@@ -24,11 +25,12 @@ _BELOW_ONE = (
 _AT_MOST = {
     "seed": 2**31 - 1, "train.steps": 2**31 - 1, "data.central_fraction": 1, "augment.min_area": 1,
     "augment.randaugment_magnitude": 30, "ed.ramp_fraction": 1, "ppo.gamma": 1,
-    "ppo.gae_lambda": 1, "env.num_envs": 4096,
+    "ppo.gae_lambda": 1, "env.num_envs": 4096, "ed.start_fraction": 1, "ed.stop_fraction": 1,
+    "ed.path_fraction": 16, "ed.every": 2**31 - 1,
 }  # fmt: skip
 _POSITIVE = (
     "data.central_fraction", "model.mlp_ratio", "train.epochs", "optimizer.learning_rate",
-    "optimizer.epsilon", "ppo.clip",
+    "optimizer.epsilon", "ppo.clip", "ed.path_fraction",
 )  # fmt: skip
 _CHOICES = {
     "model.name": ("mlp", "vit", "resnet", "transformer", "bert", "clip"),
@@ -107,10 +109,42 @@ def method_config(config: ConfigDict, section: str) -> EDConfig:
         raise InputError(f"{section}.{error}") from None
 
 
+def count_paths(config: ConfigDict) -> int:
+    """The paths in a step: `ed.num_paths`, or else `ed.path_fraction` of the batch."""
+    share = int(round(config.ed.path_fraction * config.train.batch_size, 6))
+    return config.ed.num_paths or max(share, 1)
+
+
+def timetable(config: ConfigDict) -> Timetable:
+    """The steps that have the penalty. `train.steps` must be set."""
+    ed, steps = config.ed, config.train.steps
+    result = Timetable(round(ed.start_fraction * steps), round(ed.stop_fraction * steps), ed.every)
+    if not result:
+        raise InputError(
+            f"None of the {steps} steps lies between ed.start_fraction={ed.start_fraction} and "
+            f"ed.stop_fraction={ed.stop_fraction}; widen that range, or set ed.weight=0."
+        )
+    return result
+
+
+def _check_hidden_paths(config: ConfigDict) -> None:
+    if config.model.name != "vit" or config.ed.first_block >= config.model.depth:
+        raise InputError(
+            "ed.first_block needs model.name=vit, and must be below model.depth; or set it to 0."
+        )
+    if config.mixup.alpha or config.ed.ends == "noise" or config.train.microbatches > 1:
+        raise InputError(
+            "ed.first_block joins the hidden states of the whole, unmixed batch; set it to 0, or "
+            "use mixup.alpha=0, ed.ends=data and train.microbatches=1."
+        )
+
+
 def _check_penalty(config: ConfigDict) -> None:
     method = method_config(config, "ed")
     if config.train.batch_size < 2:
         raise InputError("ED joins two examples of a batch; set train.batch_size to at least 2.")
+    if config.ed.first_block:
+        _check_hidden_paths(config)
     if config.ed.anchored:
         if method.output == "raw":
             raise InputError("Labels cannot anchor ed.output=raw; set ed.anchored=false.")
@@ -131,8 +165,8 @@ def check_divisible(config: ConfigDict, num_devices: int) -> None:
             f"{num_devices} device(s) × {microbatches} microbatch(es)"
             f"{' × 2, as ED and mixup work on pairs' if paired else ''}."
         )
-    if config.ed.weight and (config.ed.num_paths or 0) % parts:
+    if config.ed.weight and count_paths(config) % parts:
         raise InputError(
-            f"ed.num_paths={config.ed.num_paths} must be a multiple of {parts}: "
+            f"ed.num_paths={count_paths(config)} must be a multiple of {parts}: "
             f"{num_devices} device(s) × {microbatches} microbatch(es)."
         )

@@ -28,6 +28,7 @@ from ed_jax.training.predictors import Rivals
 from ed_jax.training.step import StepPlan, init_state
 from ed_jax.training.task import Task
 from ed_jax.training.tasks import build_task, for_loops
+from ed_jax.training.timetable import Timetable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -227,10 +228,16 @@ def build_plan(config: ConfigDict, num_classes: int, mesh: Mesh) -> StepPlan:
         mixup=config.mixup.alpha > 0,
         jacobian=config.jacobian.weight > 0,
     )
+    always = timetable = Timetable(0, config.train.steps)
     if config.ed.weight:
+        timetable = checks.timetable(config)
+        method = checks.method_config(config, "ed")
+        if config.ed.path_fraction != 0.5:  # Which is what `num_paths=None` means.
+            method = dataclasses.replace(method, num_paths=checks.count_paths(config))
         objective = dataclasses.replace(
             objective,
-            ed=checks.method_config(config, "ed"),
+            ed=method,
+            first_block=config.ed.first_block,
             anchored=config.ed.anchored,
             noise_ends=config.ed.ends == "noise",
         )
@@ -239,10 +246,11 @@ def build_plan(config: ConfigDict, num_classes: int, mesh: Mesh) -> StepPlan:
         optimizer=OptimizerPlan(config.train.steps, **fields_of(OptimizerPlan, config.optimizer)),
         mesh=mesh,
         microbatches=config.train.microbatches,
-        ramp_steps=round(config.ed.ramp_fraction * config.train.steps),
+        ramp_steps=round(config.ed.ramp_fraction * (timetable.stop - timetable.start)),
         sam=config.sam.rho > 0,
         adaptive_sam=config.sam.rho > 0 and config.sam.adaptive,
         batch_norm_momentum=config.model.batch_norm_momentum,
+        timetable=None if timetable == always else timetable,
     )
 
 

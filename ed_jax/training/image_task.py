@@ -57,6 +57,21 @@ class ImageTask:
         )
         return logits, updated.get("batch_stats", {})
 
+    def predict_with_hidden(
+        self, variables: Variables, points: jax.Array, key: jax.Array, block: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """A ViT's logits in training mode, and the tokens that enter `block`."""
+        name = f"block_{block - 1}"
+        logits, captured = self.model.apply(
+            variables, points, train=True, rngs={"dropout": key}, mutable="intermediates",
+            capture_intermediates=lambda module, _: module.name == name,
+        )  # fmt: skip
+        return logits, captured["intermediates"][name]["__call__"][0]
+
+    def predict_from_hidden(self, variables: Variables, tokens: jax.Array, block: int) -> jax.Array:
+        """A ViT's logits for tokens that enter `block`."""
+        return jnp.asarray(self.model.apply(variables, tokens, first_block=block))
+
     def in_float32(self) -> "ImageTask":
         return dataclasses.replace(self, model=self.model.clone(dtype=jnp.dtype("float32")))
 

@@ -13,6 +13,7 @@ from ed_jax.core.config import EDConfig
 from ed_jax.core.paths import PyTree
 from ed_jax.core.penalty import Paths, paths_ed, sample_paths
 from ed_jax.regularizers import jacobian_penalty, mixup
+from ed_jax.training.image_task import ImageTask
 from ed_jax.training.task import Task, Variables
 
 Metrics = dict[str, jax.Array]
@@ -40,6 +41,8 @@ class Objective:
       noise_ends: whether paths join Gaussian noise in place of examples.
       stored_statistics: whether the penalties' passes use BatchNorm's running averages,
         and not the statistics of the step's batch.
+      first_block: the ViT block at which paths start, between the batch's own hidden states;
+        0 is the input.
     """
 
     task: Task
@@ -49,6 +52,7 @@ class Objective:
     stored_statistics: bool = False
     mixup: bool = False
     jacobian: bool = False
+    first_block: int = 0
 
 
 class Examples(NamedTuple):
@@ -70,6 +74,8 @@ def draw(
         return examples, None
     if objective.noise_ends:
         inputs = optax.tree.random_like(noise_key, inputs)
+    if objective.first_block:  # The ends are not computed yet, and go by their row numbers.
+        inputs = jnp.arange(len(labels))
     targets = labels if objective.anchored else None
     return examples, sample_paths(
         inputs, path_key, targets=targets, config=objective.ed, pairing="adjacent"
@@ -94,18 +100,29 @@ def loss(
         mixed, targets = mixup(
             points, targets, mixup_key, strengths.mixup_alpha, pairing="adjacent"
         )
-    logits, statistics = task.predict_training(variables, mixed, dropout_key)
+    if objective.first_block:
+        assert isinstance(task, ImageTask)
+        logits, hidden = task.predict_with_hidden(
+            variables, mixed, dropout_key, objective.first_block
+        )
+        statistics = variables["batch_stats"]
+    else:
+        logits, statistics = task.predict_training(variables, mixed, dropout_key)
     total = optax.softmax_cross_entropy(logits, targets).mean()
     metrics = {"task_loss": total, "accuracy": jnp.mean(logits.argmax(1) == targets.argmax(1))}
 
     if not objective.stored_statistics:
         variables = {**variables, "batch_stats": statistics}
     predict = functools.partial(task.predict, variables)
-    if objective.ed is not None and paths is not None:
-        paths = paths._replace(
-            x1=task.embed(variables, paths.x1), x2=task.embed(variables, paths.x2)
-        )
-        metrics["ed_penalty"] = paths_ed(predict, paths, config=objective.ed).mean()
+    if objective.ed is not None and paths is None:
+        metrics["ed_penalty"] = jnp.zeros(())
+    elif objective.ed is not None and paths is not None:
+        f, place = predict, functools.partial(task.embed, variables)
+        if objective.first_block and isinstance(task, ImageTask):
+            f = functools.partial(task.predict_from_hidden, variables, block=objective.first_block)
+            place = functools.partial(jnp.take, hidden, axis=0)
+        paths = paths._replace(x1=place(paths.x1), x2=place(paths.x2))
+        metrics["ed_penalty"] = paths_ed(f, paths, config=objective.ed).mean()
         total += strengths.ed_weight * metrics["ed_penalty"]
     if objective.jacobian:
         metrics["jacobian_penalty"] = jacobian_penalty(predict, points, examples.jacobian_keys)

@@ -18,6 +18,7 @@ from ed_jax.training.microbatches import deal, mean_over
 from ed_jax.training.objective import Metrics, Objective, Strengths
 from ed_jax.training.optimizer import OptimizerPlan
 from ed_jax.training.task import Task, Variables
+from ed_jax.training.timetable import Timetable
 
 
 class TrainState(NamedTuple):
@@ -38,6 +39,7 @@ class StepPlan:
     sam: bool = False
     adaptive_sam: bool = False
     batch_norm_momentum: float = 0.9
+    timetable: Timetable | None = None  # Of the ED penalty; None is every step.
 
 
 def init_state(plan: StepPlan, key: jax.Array, inputs: PyTree) -> TrainState:
@@ -62,28 +64,43 @@ def train_step(
     """Updates the state on one batch. `key` is the run's; the step is folded into it."""
     draw_key, mixup_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step), 3)
     examples, paths = objective.draw(plan.objective, batch["inputs"], batch["labels"], draw_key)
-    ed_weight = ramp_schedule(strengths.ed_weight, plan.ramp_steps)(state.step)
-    strengths = strengths._replace(ed_weight=ed_weight)
+    timetable = plan.timetable or Timetable(0, plan.optimizer.steps)
+    ed_weight = ramp_schedule(strengths.ed_weight, plan.ramp_steps)(state.step - timetable.start)
+    strengths = strengths._replace(ed_weight=ed_weight * timetable.every)
     parts = (
         deal(examples, plan.microbatches, plan.mesh, unit=2 if plan.objective.mixup else 1),
         deal(paths, plan.microbatches, plan.mesh),
         jax.random.split(dropout_key, plan.microbatches),
     )
 
-    def loss(params: PyTree, part: tuple[Any, ...]) -> tuple[jax.Array, Any]:
-        examples, paths, dropout_key = part
-        variables = {**state.variables, "params": params}
-        return objective.loss(
-            plan.objective, variables, examples, paths, strengths, mixup_key, dropout_key
-        )
-
-    def value_and_grad(params: PyTree) -> tuple[Any, PyTree]:
-        return mean_over(functools.partial(jax.value_and_grad(loss, has_aux=True), params), parts)
-
     params = state.variables["params"]
-    rho = strengths.sam_rho if plan.sam else 0
-    gradient = sam_gradient(value_and_grad, rho, adaptive=plan.adaptive_sam)
-    (_, (metrics, statistics)), grads = gradient(params)
+
+    def gradient(with_paths: bool) -> tuple[Metrics, PyTree, PyTree]:
+        def loss(params: PyTree, part: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+            examples, paths, dropout_key = part
+            variables = {**state.variables, "params": params}
+            return objective.loss(
+                plan.objective, variables, examples, paths if with_paths else None, strengths,
+                mixup_key, dropout_key,
+            )  # fmt: skip
+
+        def value_and_grad(params: PyTree) -> tuple[Any, PyTree]:
+            of_part = functools.partial(jax.value_and_grad(loss, has_aux=True), params)
+            return mean_over(of_part, parts)
+
+        rho = strengths.sam_rho if plan.sam else 0
+        sam = sam_gradient(value_and_grad, rho, adaptive=plan.adaptive_sam)
+        (_, (metrics, statistics)), grads = sam(params)
+        return metrics, statistics, grads
+
+    if plan.timetable is None:
+        metrics, statistics, grads = gradient(True)
+    else:
+        metrics, statistics, grads = jax.lax.cond(
+            timetable.includes(state.step), lambda: gradient(True), lambda: gradient(False)
+        )
+        metrics["ed_penalty"] *= timetable.every  # The logged mean includes the zeros between.
+        ed_weight *= state.step < timetable.stop
 
     optimizer = plan.optimizer.build(strengths.learning_rate, strengths.weight_decay)
     updates, opt_state = optimizer.update(grads, state.opt_state, params)
