@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ed_jax.core import jacobi
 from ed_jax.core.numerics import matmul, safe_divide, sum_over, unit_scale, usable_scale
@@ -41,8 +42,7 @@ def value_and_gradient(
     """
     _, num_nodes, width = outputs.shape
     keep = min(pca_dim, width, num_nodes - 1)
-    shifted = outputs[:, 1:] - outputs[:, :1]  # A constant path becomes exactly zero.
-    scale, scores, backward = (_narrow if width < num_nodes else _wide)(shifted, keep)
+    scale, scores, backward = (_narrow if width < num_nodes else _wide)(outputs, keep)
     inverse = _damped_pseudoinverse(jnp.moveaxis(design, 0, -1), damping)
     ed, pull = jax.vmap(jax.value_and_grad(degree_of), -1, (0, -1))(_product(inverse, scores))
     gradient = backward(_product(_t(inverse), pull))
@@ -51,31 +51,31 @@ def value_and_gradient(
     return scale * ed, gradient
 
 
-def _wide(shifted: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backward]:
+def _wide(outputs: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backward]:
     """The scale, the scores `[r, keep, P]` at unit scale, and their backward pass."""
-    scale, products = _scaled_gram(shifted)
+    scale, products = _scaled_gram(outputs)
     shrink = safe_divide(1.0, scale)[None, None]
-    gram = _whiten(_t(_whiten(jnp.moveaxis(products, 0, -1))))
+    gram = _whiten(_t(_whiten(products)))
     values, vectors = jacobi.eigh(gram)
     directions = _to_nodes(vectors[:, :keep])
-    axes = _stored_outer(shrink * _t(directions[1:]), shifted)
+    axes = _stored_outer(shrink * _t(directions[1:]), outputs)
     lengths = jnp.sqrt(_sum_columns(jnp.square, axes)).T[None]
 
     def backward(pull: jax.Array) -> jax.Array:
         turns = _to_nodes(_turns(values, vectors, _from_nodes(pull) * lengths))
         stretches = safe_divide(_total(directions * pull), lengths)
-        along = _outer(turns + directions * stretches, axes)
+        along = _outer(turns + directions * stretches, _rows(axes))
         across = shrink * _t(turns[1:])
         if len(values) <= 2 * keep:
-            return along + _outer(_product(directions, across), shifted)
-        return along + _outer(directions, _stored_outer(across, shifted))
+            return along + _outer(_product(directions, across), _shifted_rows(outputs))
+        return along + _outer(directions, _rows(_stored_outer(across, outputs)))
 
     return scale, directions * lengths, backward
 
 
-def _narrow(shifted: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backward]:
+def _narrow(outputs: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backward]:
     """The same, from the Gram matrix of the columns."""
-    rows, scale = jax.vmap(unit_scale, out_axes=(-1, 0))(shifted)
+    rows, scale = jax.vmap(unit_scale, out_axes=(-1, 0))(outputs[:, 1:] - outputs[:, :1])
     rows = _whiten(rows)
     values, vectors = jacobi.eigh(_product(_t(rows), rows))
     axes = vectors[:, :keep]
@@ -90,20 +90,34 @@ def _narrow(shifted: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backwa
     return scale, _to_nodes(scores), backward
 
 
-def _scaled_gram(x: jax.Array) -> Pair:
-    """A scale `[P]` for `x [P, n, C]`, and the Gram matrices of `x / scale`."""
+def _scaled_gram(outputs: jax.Array) -> Pair:
+    """A scale `[P]`, and the Gram matrices `[r − 1, r − 1, P]` of the shifted rows over it.
 
-    products = _sum_columns(lambda x: x[:, :, None] * x[:, None], x)
-    squares = _add(products[:, i, i] for i in range(x.shape[1]))
+    They come from the squared distances between rows, which take the fewest reads.
+    """
+    size = outputs.shape[1] - 1
+    rows, columns = np.triu_indices(size + 1, 1)
+    entry = np.zeros((size + 1, size + 1), np.int32)
+    entry[rows, columns] = entry[columns, rows] = np.arange(len(rows))
+
+    def squared_differences(y: jax.Array) -> jax.Array:
+        first, second = (y.at[:, i].get(mode="promise_in_bounds") for i in (rows, columns))
+        return jnp.square(first - second)
+
+    distances = _sum_columns(squared_differences, outputs).T
+    between = jnp.where(np.eye(size, dtype=bool)[..., None], 0, distances[entry[1:, 1:]])
+    products = (distances[:size, None] + distances[None, :size] - between) / 2
+    squares = _add(distances[i] for i in range(size))
 
     def rescale_first() -> Pair:
+        x = outputs[:, 1:] - outputs[:, :1]
         scale = usable_scale(jnp.abs(x).max(axis=(1, 2)))
         unit = x * safe_divide(1.0, scale)[:, None, None]
-        return scale, matmul(unit, unit.mT)
+        return scale, jnp.moveaxis(matmul(unit, unit.mT), 0, -1)
 
     in_range = jnp.all((squares > 1e-24) & (squares < 1e24))  # No square was lost.
     return jax.lax.cond(
-        in_range, lambda: (jnp.sqrt(squares), products / squares[:, None, None]), rescale_first
+        in_range, lambda: (jnp.sqrt(squares), products / squares[None, None]), rescale_first
     )
 
 
@@ -170,17 +184,29 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
     return sum_over(lambda column, row: column[:, None] * row[None], _t(a), b)
 
 
-def _outer(weights: jax.Array, rows: jax.Array) -> jax.Array:
-    """The product of `[i, k, P]` and `[P, k, C]`, as `[P, i, C]`, in one fusable loop."""
+def _rows(x: jax.Array) -> list[jax.Array]:
+    return [x[:, k : k + 1] for k in range(x.shape[1])]
+
+
+def _shifted_rows(outputs: jax.Array) -> list[jax.Array]:
+    """`Y[1:] − Y[0]`, which is exactly zero on a constant path. Row by row, it is never stored."""
+    first, *rest = _rows(outputs)
+    return [row - first for row in rest]
+
+
+def _outer(weights: jax.Array, rows: list[jax.Array]) -> jax.Array:
+    """The product of `[i, k, P]` and k rows `[P, 1, C]`, as `[P, i, C]`, in one fusable loop."""
     weights = jnp.moveaxis(weights, -1, 0)
-    return _add(weights[..., k, None] * rows[:, None, k] for k in range(rows.shape[1]))
+    return _add(weights[..., k, None] * row for k, row in enumerate(rows))
 
 
-def _stored_outer(weights: jax.Array, rows: jax.Array) -> jax.Array:
-    """`_outer` behind a branch, so that XLA does not recompute it for each of its readers."""
-    shape = len(rows), len(weights), rows.shape[2]
+def _stored_outer(weights: jax.Array, outputs: jax.Array) -> jax.Array:
+    """`_outer` with the shifted rows. A branch keeps XLA from recomputing it for each reader."""
+    shape = len(outputs), len(weights), outputs.shape[2]
     return jax.lax.cond(
-        weights.any(), lambda: _outer(weights, rows), lambda: jnp.zeros(shape, rows.dtype)
+        weights.any(),
+        lambda: _outer(weights, _shifted_rows(outputs)),
+        lambda: jnp.zeros(shape, outputs.dtype),
     )
 
 
