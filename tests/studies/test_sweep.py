@@ -10,7 +10,7 @@ import scipy.stats
 from helpers import TINY, finish, flags, snapshot, start, wait_for
 
 from ed_jax import InputError, rl, storage, training
-from ed_jax.studies import Times, Variant, design, engine, report, study_config
+from ed_jax.studies import Times, Variant, design, engine, figures, report, study_config
 from ed_jax.training import checks
 from ed_jax.training.config import builtin_configs
 from ed_jax.training.defaults import is_ppo
@@ -38,11 +38,8 @@ def test_shares_choose_on_validation_survive_divergence_and_compile_once(tmp_pat
     sweep(tmp_path).run(1, 2)
     assert train_step._cache_size() - compiled <= 1
     baseline, smoothing, hopeless = outcomes = first.outcomes()
-    assert baseline.choice == {RATE: 0.01} and [t.results is None for t in baseline.trials] == [
-        0,
-        0,
-        1,
-    ]
+    assert baseline.choice == {RATE: 0.01}
+    assert [trial.results is None for trial in baseline.trials] == [False, False, True]
     assert [run.seed for run in smoothing.runs] == [0, 1] and not hopeless.runs[0].results
     assert len(os.listdir(tmp_path / "runs")) == 3 + 1 + 2 + 1  # The trial at 1e30 is shared.
 
@@ -80,6 +77,17 @@ def test_report_matches_scipy_and_keeps_text_as_text(tmp_path, curve):
     row = list(csv.DictReader((tmp_path / "study.csv").open()))[1]
     assert row["variant"] == f"'{name}"
     assert float(row["test_accuracy_difference_low"]) == pytest.approx(low, rel=1e-5)
+
+
+def test_gain_is_plotted_against_cost_only_where_the_cost_varies(tmp_path):
+    study = design.build_study(study_config("digits_vit", variants=VARIANTS))
+    outcomes = [outcome("a", [0.5, 0.6], 4.0), outcome("b", [0.53, 0.65], 5.0)]
+    (ax,) = figures.gain_against_cost(study, outcomes).axes
+    points = [bar.lines[0].get_xydata()[0] for bar in ax.containers]
+    np.testing.assert_allclose(points, [[1, 0], [1.25, 4]], atol=1e-9)
+    for rows, drawn in ((outcomes[:1], False), (outcomes, True)):
+        report.write_report(study, rows, storage.as_path(tmp_path))
+        assert (tmp_path / "study_cost.png").exists() == drawn
 
 
 def test_a_grid_and_a_base_from_the_command_line():
