@@ -9,6 +9,7 @@ It needs no data. See docs/performance.md.
 import functools
 import json
 import pathlib
+import sys
 import tempfile
 from typing import Any
 
@@ -60,9 +61,13 @@ def main(argv: command.Argv = None) -> None:
     for name, part in dict(head=head, steps=steps, estimate=estimate, trainer=trainer).items():
         if name in flags.only:
             print(f"\n{name}", flush=True)
-            results[name] = list(part.compare(timing.Budget(flags.rounds)))
+            results[name] = []
+            for row in part.compare(timing.Budget(flags.rounds)):
+                if row["case"] not in (done["case"] for done in results[name]):
+                    print(f"  Timed {row['case']}", file=sys.stderr, flush=True)
+                results[name].append(row)
+                save()
             print(report.markdown(results[name]), end="", flush=True)
-            save()
     print(f"\nWrote {out}")
 
 

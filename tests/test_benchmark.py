@@ -32,5 +32,7 @@ def test_ratios_are_taken_within_rounds():
 def test_the_floor_has_the_batch_and_the_interior_nodes():
     config = training.override(steps.sized("cifar10_vit_tiny"), {"train.batch_size": 32})
     assert steps.floor(config).train.batch_size == 64
+    config.ed.path_fraction = 1 / 8
+    assert steps.floor(config).train.batch_size == 40
     config.ed.update(num_paths=8, num_nodes=7)
     assert steps.floor(config).train.batch_size == 72

@@ -11,6 +11,7 @@ from ed_jax import training
 from ed_jax.benchmarks import timing
 from ed_jax.studies.presets import NO_REGULARIZER
 from ed_jax.training import sharding
+from ed_jax.training.checks import count_paths
 from ed_jax.training.experiment import build_plan, build_strengths
 from ed_jax.training.step import init_state, train_step
 
@@ -61,9 +62,8 @@ def bare_step(config: ConfigDict) -> timing.Contender:
 
 def floor(config: ConfigDict) -> ConfigDict:
     """The baseline on as many examples as an anchored ED step puts through the model."""
-    size = config.train.batch_size
-    points = (config.ed.num_paths or size // 2) * (config.ed.num_nodes - 2)
-    return training.override(config, {"train.batch_size": size + points})
+    points = count_paths(config) * (config.ed.num_nodes - 2)
+    return training.override(config, {"train.batch_size": config.train.batch_size + points})
 
 
 def compare(budget: timing.Budget) -> Iterator[timing.Row]:
