@@ -63,7 +63,8 @@ def bare_step(config: ConfigDict) -> timing.Contender:
 def floor(config: ConfigDict) -> ConfigDict:
     """The baseline on as many examples as an anchored ED step puts through the model."""
     points = count_paths(config) * (config.ed.num_nodes - 2)
-    return training.override(config, {"train.batch_size": config.train.batch_size + points})
+    examples = config.train.batch_size // config.ed.task_stride
+    return training.override(config, {"train.batch_size": examples + points})
 
 
 def compare(budget: timing.Budget) -> Iterator[timing.Row]:

@@ -78,7 +78,7 @@ def ablations() -> list[Variant]:
     ]
 
 
-# Ways to spend a quarter of the penalty's work. Fewer points make it noisier, and it wants less λ.
+# Ways to add only a quarter to a step's work. Fewer points make it noisier, and it wants less λ.
 ECONOMIES: dict[str, dict[str, Any]] = {
     "fewer paths": {"ed.path_fraction": 1 / 8},
     "one node": {"ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2},
@@ -93,6 +93,7 @@ ECONOMIES: dict[str, dict[str, Any]] = {
     "one node, the midpoint": {
         "ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2, "ed.nodes": "chebyshev",
     },
+    "task on half the batch": {"ed.task_stride": 2, "ed.path_fraction": 3 / 8},
 }  # fmt: skip
 
 

@@ -16,7 +16,7 @@ _AT_LEAST_ONE = (
     "model.width", "model.depth", "model.patch_size", "model.num_heads", "train.steps",
     "train.batch_size", "train.microbatches", "measure.chunk_size", "eval.batch_size", "log.every",
     "measure.examples", "measure.batch_size", "env.num_envs", "ppo.rollout_length", "ppo.epochs",
-    "ppo.minibatches", "ed.every",
+    "ppo.minibatches", "ed.every", "ed.task_stride",
 )  # fmt: skip
 _BELOW_ONE = (
     "data.validation_fraction", "data.test_fraction", "model.dropout", "model.batch_norm_momentum",
@@ -132,10 +132,11 @@ def _check_hidden_paths(config: ConfigDict) -> None:
         raise InputError(
             "ed.first_block needs model.name=vit, and must be below model.depth; or set it to 0."
         )
-    if config.mixup.alpha or config.ed.ends == "noise" or config.train.microbatches > 1:
+    in_parts = config.train.microbatches > 1 or config.ed.task_stride > 1
+    if config.mixup.alpha or config.ed.ends == "noise" or in_parts:
         raise InputError(
             "ed.first_block joins the hidden states of the whole, unmixed batch; set it to 0, or "
-            "use mixup.alpha=0, ed.ends=data and train.microbatches=1."
+            "use mixup.alpha=0, ed.ends=data, ed.task_stride=1 and train.microbatches=1."
         )
 
 
@@ -164,6 +165,12 @@ def check_divisible(config: ConfigDict, num_devices: int) -> None:
             f"train.batch_size={size} must be a multiple of {parts * (2 if paired else 1)}: "
             f"{num_devices} device(s) × {microbatches} microbatch(es)"
             f"{' × 2, as ED and mixup work on pairs' if paired else ''}."
+        )
+    unit = parts * config.ed.task_stride * (2 if config.mixup.alpha else 1)
+    if config.ed.weight and config.ed.task_stride > 1 and size % unit:
+        raise InputError(
+            f"With ed.task_stride={config.ed.task_stride}, train.batch_size={size} must be a "
+            f"multiple of {unit}; change either."
         )
     if config.ed.weight and count_paths(config) % parts:
         raise InputError(

@@ -105,6 +105,7 @@ def default_config() -> ConfigDict:
             start_fraction=0.0,
             stop_fraction=1.0,
             first_block=0,
+            task_stride=1,
             path_fraction=0.5,
             num_paths=placeholder(int),
             num_nodes=4,

@@ -238,6 +238,7 @@ def build_plan(config: ConfigDict, num_classes: int, mesh: Mesh) -> StepPlan:
             objective,
             ed=method,
             first_block=config.ed.first_block,
+            task_stride=config.ed.task_stride,
             anchored=config.ed.anchored,
             noise_ends=config.ed.ends == "noise",
         )

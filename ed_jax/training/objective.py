@@ -43,6 +43,7 @@ class Objective:
         and not the statistics of the step's batch.
       first_block: the ViT block at which paths start, between the batch's own hidden states;
         0 is the input.
+      task_stride: beside ED, the other terms see every k-th example; paths join any of them.
     """
 
     task: Task
@@ -53,6 +54,7 @@ class Objective:
     mixup: bool = False
     jacobian: bool = False
     first_block: int = 0
+    task_stride: int = 1
 
 
 class Examples(NamedTuple):
@@ -72,6 +74,8 @@ def draw(
     examples = Examples(inputs, labels, jax.random.split(jacobian_key, len(labels)))
     if objective.ed is None:
         return examples, None
+    if (stride := objective.task_stride) > 1:  # By a reshape, each row stays on its device.
+        examples = jax.tree.map(lambda x: x.reshape(-1, stride, *x.shape[1:])[:, 0], examples)
     if objective.noise_ends:
         inputs = optax.tree.random_like(noise_key, inputs)
     if objective.first_block:  # The ends are not computed yet, and go by their row numbers.

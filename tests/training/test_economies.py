@@ -1,4 +1,4 @@
-"""The cheaper forms of the penalty: fewer paths, fewer steps and fewer blocks."""
+"""The cheaper forms of the penalty: fewer paths, steps, blocks and examples."""
 
 import jax
 import jax.numpy as jnp
@@ -119,6 +119,19 @@ def test_paths_are_a_share_of_the_batch(overrides, paths):
     assert len(drawn.alphas) == paths
 
 
+@pytest.mark.parametrize(("devices", "microbatches"), [(1, 1), (4, 2)])
+def test_a_task_stride_thins_the_task_and_leaves_the_paths(devices, microbatches):
+    keys = {"ed.task_stride": 2, "train.microbatches": microbatches}
+    found = step_at(0, keys, devices)[1]
+    plan, state, _ = start({})
+    task = plan.objective.task
+    logits = task.predict(state.variables, task.prepare(BATCH["inputs"], jax.random.key(0)))
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, BATCH["labels"])
+    assert found["task_loss"] == pytest.approx(losses[::2].mean().item(), rel=1e-4)
+    assert found["task_loss"] != pytest.approx(losses.mean().item(), rel=1e-3)
+    assert found["ed_penalty"] == pytest.approx(step_at(0, {})[1]["ed_penalty"], rel=1e-4)
+
+
 def test_the_cost_is_averaged_over_the_timetable():
     none, full, some = (
         step_flops(build_experiment(tiny_config(PLAIN | keys)))
@@ -136,6 +149,9 @@ def test_the_cost_is_averaged_over_the_timetable():
         ({"ed.path_fraction": 0.125}, "multiple of 4"),
         ({"ed.start_fraction": 0.6, "ed.stop_fraction": 0.4}, "widen that range"),
         (VIT | {"ed.first_block": 2}, "below model.depth"),
+        ({"ed.task_stride": 0}, "ed.task_stride"),
+        ({"ed.task_stride": 3}, "multiple of 12"),
+        (VIT | {"ed.task_stride": 2}, "ed.task_stride=1"),
         ({"ed.first_block": 1}, "model.name=vit"),
         (VIT | {"mixup.alpha": 1}, "unmixed"),
         (VIT | {"train.microbatches": 2}, "microbatches=1"),
