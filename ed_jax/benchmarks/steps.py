@@ -20,6 +20,7 @@ BATCHES = {"cifar10_vit_small": (128, 128), "cifar10_vit_tiny": (32, 128), "imag
 METHODS: dict[str, dict[str, Any]] = {
     "baseline": {},
     "ED": {"ed.weight": 1.0},
+    "fast ED": {"ed.weight": 1.0, **training.FAST_ED},
     "mixup": {"mixup.alpha": 1.0},
     "SAM": {"sam.rho": 0.05},
     "ASAM": {"sam.rho": 0.5, "sam.adaptive": True},

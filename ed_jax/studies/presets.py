@@ -6,6 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from ed_jax.studies.design import Times, Variant, combinations, describe, study_config
+from ed_jax.training import FAST_ED
 
 # Every variant starts from here, whatever the base run has switched on.
 NO_REGULARIZER = {"ed.weight": 0.0, "sam.rho": 0.0, "mixup.alpha": 0.0, "jacobian.weight": 0.0}
@@ -93,7 +94,7 @@ ECONOMIES: dict[str, dict[str, Any]] = {
     "one node, the midpoint": {
         "ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2, "ed.nodes": "chebyshev",
     },
-    "task on half the batch": {"ed.task_stride": 2, "ed.path_fraction": 3 / 8},
+    "task on half the batch": dict(FAST_ED),
 }  # fmt: skip
 
 

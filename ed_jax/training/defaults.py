@@ -5,7 +5,8 @@ differences from them. So a released default never changes, and a new key's defa
 behaviour from before it existed.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from types import MappingProxyType
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
@@ -18,6 +19,10 @@ _METHOD = dict(
     output="softmax",
     normalize=False,
 )
+
+# Our fast preset, for `override`: a step puts 1.25 batches through the model, and not 2.
+# docs/performance.md says what it keeps of the gain.
+FAST_ED: Mapping[str, float] = MappingProxyType({"ed.task_stride": 2, "ed.path_fraction": 3 / 8})
 
 
 def default_config() -> ConfigDict:
