@@ -11,6 +11,7 @@ import json
 import pathlib
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ed_jax import InputError
@@ -19,11 +20,16 @@ from ed_jax.core.errors import check_integer
 from . import command
 
 PARTS = ("memory", "head", "steps", "estimate", "trainer")
+CONFIGS = ("digits_vit", "cifar10_vit_small", "cifar10_vit_tiny", "imagenet_vits")
 
 
 def main(argv: command.Argv = None) -> None:
     parser = command.Parser("benchmark", __doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all")
+    parser.add_argument(
+        "--configs", nargs="+", choices=CONFIGS, default=CONFIGS[1:],
+        help="for steps; default: all but digits_vit",
+    )  # fmt: skip
     parser.add_argument("--rounds", type=int, default=5, help="at least; default: %(default)s")
     parser.add_argument("--images", type=int, default=1000, help="for memory; default: %(default)s")
     parser.add_argument("--paths", type=int, default=40, help="for memory; default: %(default)s")
@@ -58,11 +64,17 @@ def main(argv: command.Argv = None) -> None:
             raise InputError(f"Cannot write {out} ({error}); choose another --out.") from None
 
     save()
-    for name, part in dict(head=head, steps=steps, estimate=estimate, trainer=trainer).items():
+    parts: dict[str, Callable[[timing.Budget], Iterator[timing.Row]]] = {
+        "head": head.compare,
+        "steps": functools.partial(steps.compare, names=flags.configs),
+        "estimate": estimate.compare,
+        "trainer": trainer.compare,
+    }
+    for name, compare in parts.items():
         if name in flags.only:
             print(f"\n{name}", flush=True)
             results[name] = []
-            for row in part.compare(timing.Budget(flags.rounds)):
+            for row in compare(timing.Budget(flags.rounds)):
                 if row["case"] not in (done["case"] for done in results[name]):
                     print(f"  Timed {row['case']}", file=sys.stderr, flush=True)
                 results[name].append(row)

@@ -36,3 +36,8 @@ def test_the_floor_has_the_batch_and_the_interior_nodes():
     assert steps.floor(config).train.batch_size == 40
     config.ed.update(num_paths=8, num_nodes=7)
     assert steps.floor(config).train.batch_size == 72
+
+
+def test_the_fast_preset_puts_a_batch_and_a_quarter_through_the_model():
+    config = training.override(steps.sized("cifar10_vit_tiny"), {"train.batch_size": 32})
+    assert steps.floor(training.override(config, training.FAST_ED)).train.batch_size == 40

@@ -1,6 +1,7 @@
 """A whole training step with each method, against the baseline and against ED's floor."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -16,7 +17,12 @@ from ed_jax.training.experiment import build_plan, build_strengths
 from ed_jax.training.step import init_state, train_step
 
 # Each config's batch on a CPU, and on each accelerator.
-BATCHES = {"cifar10_vit_small": (128, 128), "cifar10_vit_tiny": (32, 128), "imagenet_vits": (8, 64)}
+BATCHES = {
+    "digits_vit": (64, 64),
+    "cifar10_vit_small": (128, 128),
+    "cifar10_vit_tiny": (32, 128),
+    "imagenet_vits": (8, 64),
+}
 METHODS: dict[str, dict[str, Any]] = {
     "baseline": {},
     "ED": {"ed.weight": 1.0},
@@ -40,11 +46,12 @@ def sized(name: str) -> ConfigDict:
 def bare_step(config: ConfigDict) -> timing.Contender:
     """The jitted step, on random images that are already on the devices."""
     mesh, rng = sharding.data_mesh(), np.random.default_rng(0)
-    plan = build_plan(config, config.data.num_classes, mesh)
-    size, side = config.train.batch_size, config.data.image_size
+    size, side, classes = config.train.batch_size, config.data.image_size, config.data.num_classes
+    shape, classes = ((8, 8, 1), 10) if config.data.name == "digits" else ((side, side, 3), classes)
+    plan = build_plan(config, classes, mesh)
     batch = {
-        "inputs": rng.integers(256, size=(size, side, side, 3), dtype=np.uint8),
-        "labels": rng.integers(config.data.num_classes, size=size, dtype=np.int32),
+        "inputs": rng.integers(256, size=(size, *shape), dtype=np.uint8),
+        "labels": rng.integers(classes, size=size, dtype=np.int32),
     }
     state = init_state(plan, jax.random.key(0), batch["inputs"][:1])
     rest = (
@@ -68,8 +75,10 @@ def floor(config: ConfigDict) -> ConfigDict:
     return training.override(config, {"train.batch_size": examples + points})
 
 
-def compare(budget: timing.Budget) -> Iterator[timing.Row]:
-    for name in BATCHES:
+def compare(budget: timing.Budget, names: Iterable[str]) -> Iterator[timing.Row]:
+    # A short step's time varies by a fifth between rounds, and 5% takes many rounds to resolve.
+    budget = dataclasses.replace(budget, seconds=15 * budget.seconds)
+    for name in names:
         config = sized(name)
         configs = {method: training.override(config, keys) for method, keys in METHODS.items()}
         configs["floor"] = floor(config)
