@@ -24,10 +24,11 @@ def test_the_examples_of_the_api_and_the_readme(tmp_path, monkeypatch):
     assert names["results"]["test_accuracy"] > 0.8
     assert names["result"].stderr <= 0.05 * names["result"].mean
 
-    for example in examples("README.md"):
+    for example in examples("README.md") + examples("docs/performance.md"):
         exec(example, names)
-    grads = jax.jit(jax.grad(names["loss_fn"]))(*(names[k] for k in ("params", "x", "y", "key")))
-    assert all(leaf.any() for leaf in jax.tree.leaves(grads))
+        gradient = jax.jit(jax.grad(names.pop("loss_fn")))
+        grads = gradient(*(names[k] for k in ("params", "x", "y", "key")))
+        assert all(leaf.any() for leaf in jax.tree.leaves(grads))
 
 
 def test_the_example_configs(tmp_path):
