@@ -64,6 +64,7 @@ setup(
             "build",
             "ipykernel",
             "ipywidgets",
+            "jax<0.12.2",  # With 0.12.2, flax 0.12.12 cannot import NNX, which the tests use.
             "mypy",
             "nbclient",
             "pytest",
