@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ed_jax import InputError
+from ed_jax.benchmarks.sizes import BATCHES
 from ed_jax.core.errors import check_integer
 
 from . import command
 
 PARTS = ("memory", "head", "steps", "estimate", "trainer")
-CONFIGS = ("digits_vit", "cifar10_vit_small", "cifar10_vit_tiny", "imagenet_vits")
+CONFIGS = tuple(BATCHES)
 
 
 def main(argv: command.Argv = None) -> None:

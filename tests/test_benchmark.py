@@ -3,9 +3,10 @@
 import jax
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits
 
 from ed_jax import training
-from ed_jax.benchmarks import head, report, steps, timing
+from ed_jax.benchmarks import head, report, sizes, steps, timing
 
 
 def test_the_heads_contenders_compute_the_same_thing():
@@ -41,3 +42,9 @@ def test_the_floor_has_the_batch_and_the_interior_nodes():
 def test_the_fast_preset_puts_a_batch_and_a_quarter_through_the_model():
     config = training.override(steps.sized("cifar10_vit_tiny"), {"train.batch_size": 32})
     assert steps.floor(training.override(config, training.FAST_ED)).train.batch_size == 40
+
+
+def test_the_timed_digits_are_shaped_like_the_real_ones():
+    digits = load_digits()
+    shape, classes = sizes.BUILT_IN_DATA["digits"]
+    assert (shape, classes) == ((*digits.images[0].shape, 1), len(set(digits.target)))

@@ -10,19 +10,13 @@ from ml_collections import ConfigDict
 
 from ed_jax import training
 from ed_jax.benchmarks import timing
+from ed_jax.benchmarks.sizes import BATCHES, BUILT_IN_DATA
 from ed_jax.studies.presets import NO_REGULARIZER
 from ed_jax.training import sharding
 from ed_jax.training.checks import count_paths
 from ed_jax.training.experiment import build_plan, build_strengths
 from ed_jax.training.step import init_state, train_step
 
-# Each config's batch on a CPU, and on each accelerator.
-BATCHES = {
-    "digits_vit": (64, 64),
-    "cifar10_vit_small": (128, 128),
-    "cifar10_vit_tiny": (32, 128),
-    "imagenet_vits": (8, 64),
-}
 METHODS: dict[str, dict[str, Any]] = {
     "baseline": {},
     "ED": {"ed.weight": 1.0},
@@ -46,8 +40,8 @@ def sized(name: str) -> ConfigDict:
 def bare_step(config: ConfigDict) -> timing.Contender:
     """The jitted step, on random images that are already on the devices."""
     mesh, rng = sharding.data_mesh(), np.random.default_rng(0)
-    size, side, classes = config.train.batch_size, config.data.image_size, config.data.num_classes
-    shape, classes = ((8, 8, 1), 10) if config.data.name == "digits" else ((side, side, 3), classes)
+    size, side = config.train.batch_size, config.data.image_size
+    shape, classes = BUILT_IN_DATA.get(config.data.name, ((side, side, 3), config.data.num_classes))
     plan = build_plan(config, classes, mesh)
     batch = {
         "inputs": rng.integers(256, size=(size, *shape), dtype=np.uint8),
