@@ -28,8 +28,8 @@ def main(argv: command.Argv = None) -> None:
     parser = command.Parser("benchmark", __doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all")
     parser.add_argument(
-        "--configs", nargs="+", choices=CONFIGS, default=CONFIGS[1:],
-        help="for steps; default: all but digits_vit",
+        "--configs", nargs="+", choices=CONFIGS, help="for steps; default: all but digits_vit",
+        default=tuple(name for name in CONFIGS if name != "digits_vit"),
     )  # fmt: skip
     parser.add_argument("--rounds", type=int, default=5, help="at least; default: %(default)s")
     parser.add_argument("--images", type=int, default=1000, help="for memory; default: %(default)s")
