@@ -62,6 +62,7 @@ setup(
         "dev": [
             *PRETRAINED,
             "build",
+            "equinox",
             "ipykernel",
             "ipywidgets",
             "jax<0.12.2",  # With 0.12.2, flax 0.12.12 cannot import NNX, which the tests use.

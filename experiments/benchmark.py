@@ -65,6 +65,11 @@ def main(argv: command.Argv = None) -> None:
             raise InputError(f"Cannot write {out} ({error}); choose another --out.") from None
 
     save()
+    if "head" in flags.only:
+        print("\nbuffers of a language model's loss and gradient: 32 × 128 tokens, 32,000 classes")
+        results["language_model_mib"] = head._language_model_buffers()
+        for loss, size in results["language_model_mib"].items():
+            print(f"{loss:>20}: {size:,.0f} MiB", flush=True)
     parts: dict[str, Callable[[timing.Budget], Iterator[timing.Row]]] = {
         "head": head.compare,
         "steps": functools.partial(steps.compare, names=flags.configs),

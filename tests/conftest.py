@@ -1,6 +1,6 @@
 """Every test runs on four CPU devices, with no network but for named models.
 
-Implicit rank promotion is an error.
+With `JAX_PLATFORMS=cuda,cpu` they run on the GPU instead. Implicit rank promotion is an error.
 """
 
 import os
@@ -10,7 +10,7 @@ import socket
 import jax
 import pytest
 
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

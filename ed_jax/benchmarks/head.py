@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import ed_jax
 from ed_jax.benchmarks import timing
@@ -81,3 +82,27 @@ def compare(budget: timing.Budget, shapes: Sequence[Shape] = SHAPES) -> Iterator
         found = contenders(shape)
         rows = timing.rows(str(shape), found, timing.race(found, budget))
         yield from (row | {"ed": float(found[row["contender"]].run()[0])} for row in rows)
+
+
+def _language_model_buffers() -> dict[str, float]:
+    """The MiB that XLA plans for each loss of a linear head on 32 × 128 tokens of 32,000 kinds."""
+    weights = jax.ShapeDtypeStruct((64, 32_000), jnp.float32)
+    states = jax.ShapeDtypeStruct((32, 128, 64), jnp.float32)
+    tokens = jax.ShapeDtypeStruct((32, 128), jnp.int32)
+
+    def cross_entropy(w: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(x @ w, y).mean(where=y >= 0)
+
+    def penalty(w: jax.Array, x: jax.Array, y: jax.Array, anchored: bool = True) -> jax.Array:
+        key, targets = jax.random.key(0), y if anchored else None
+        return ed_jax.ed_penalty(lambda x: x @ w, x, key, targets=targets, where=y >= 0)
+
+    losses: dict[str, Callable[..., jax.Array]] = {
+        "cross-entropy": cross_entropy,
+        "ED": penalty,
+        "ED without anchors": functools.partial(penalty, anchored=False),
+    }
+    return {
+        name: timing.compile_timed(jax.jit(jax.value_and_grad(f)), weights, states, tokens)[2] or 0
+        for name, f in losses.items()
+    }

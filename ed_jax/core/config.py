@@ -5,18 +5,24 @@ from typing import Any
 
 import jax
 
+from ed_jax.core._limits import MAX_DESIGN, MAX_NODES, MAX_PATHS, check_count
+from ed_jax.core._outputs import OUTPUTS
 from ed_jax.core.bases import BASES
 from ed_jax.core.errors import InputError, check_choice, check_integer, check_number
 from ed_jax.core.nodes import NODE_SAMPLERS
 
+_KERNELS = ("auto", "plain")
+
 
 def check_enough_nodes(num_nodes: int, degree: int) -> None:
+    """Requires more nodes than the degree, and a fit that is small enough to compute."""
     check_integer("degree", degree, 1)
     if num_nodes <= degree:
         raise InputError(
             f"num_nodes={num_nodes} cannot determine a polynomial of degree={degree}; "
             f"use at least {degree + 1} nodes, or a lower degree."
         )
+    check_count("num_nodes × degree", num_nodes * degree, 1, MAX_DESIGN)
 
 
 @jax.tree_util.register_static
@@ -27,15 +33,16 @@ class EDConfig:
     Frozen, hashable and checked when built. It passes through `jax.jit` as a static value.
 
     Attributes:
-      num_paths: how many paths; None is half the batch.
-      num_nodes: `r`, the points on each path.
+      num_paths: how many paths, up to 10⁸; None is half the batch.
+      num_nodes: `r`, the points on each path, up to 10⁵.
       degree: `K`, the degree of the fit; less than `r`.
       damping: `ε` in `(TᵀT + εI) c = Tᵀy`.
       pca_dim: the principal axes kept for each path; 0 means no PCA and no centring.
       basis: `chebyshev` or `legendre`.
       nodes: `random_cosine`, `chebyshev` or `uniform`.
-      output: fit the `softmax` of the model's outputs, or the `raw` outputs.
+      output: fit the `softmax` of the model's outputs, their `sigmoid`, or the `raw` outputs.
       normalize: divide each path's ED by `Σ |c_k|`.
+      kernel: `auto` lets the penalty use a tuned route on a CPU; `plain` is ordinary JAX.
     """
 
     num_paths: int | None = None
@@ -47,17 +54,19 @@ class EDConfig:
     nodes: str = "random_cosine"
     output: str = "softmax"
     normalize: bool = False
+    kernel: str = "auto"
 
     def __post_init__(self) -> None:
         if self.num_paths is not None:
-            check_integer("num_paths", self.num_paths, 1)
-        check_integer("num_nodes", self.num_nodes, 2)
+            check_count("num_paths", self.num_paths, 1, MAX_PATHS)
+        check_count("num_nodes", self.num_nodes, 2, MAX_NODES)
         check_enough_nodes(self.num_nodes, self.degree)
         check_number("damping", self.damping)
         check_integer("pca_dim", self.pca_dim, 0)
         check_choice("basis", self.basis, BASES)
         check_choice("nodes", self.nodes, NODE_SAMPLERS)
-        check_choice("output", self.output, ("softmax", "raw"))
+        check_choice("output", self.output, OUTPUTS)
+        check_choice("kernel", self.kernel, _KERNELS)
         if self.normalize not in (True, False):
             raise InputError(f"normalize must be True or False, not {self.normalize!r}.")
 

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from ed_jax.core import fused
 from ed_jax.core.bases import basis_matrix
-from ed_jax.core.config import check_enough_nodes
-from ed_jax.core.errors import InputError, check_integer, check_number
+from ed_jax.core.config import _KERNELS, check_enough_nodes
+from ed_jax.core.errors import InputError, check_choice, check_integer, check_number
 from ed_jax.core.fit import fit_coefficients
 from ed_jax.core.numerics import magnitude, matmul, safe_divide, unit_scale, upcast
 from ed_jax.core.pca import pca_scores
@@ -86,6 +86,7 @@ def path_ed(
     pca_dim: int = 3,
     basis: str = "chebyshev",
     normalize: bool = False,
+    kernel: str = "auto",
 ) -> jax.Array:
     """The effective degree of one path. Use `jax.vmap` for many.
 
@@ -100,6 +101,8 @@ def path_ed(
       pca_dim: how many principal axes to fit; 0 fits the outputs themselves.
       basis: `chebyshev` or `legendre`.
       normalize: divide by `Σ |c_k|`, which removes the outputs' scale.
+      kernel: `auto` takes a tuned route on a CPU, for up to 16 nodes with PCA. `plain` is
+        `effective_degree` of `fit_path`, on every platform.
 
     Returns:
       A scalar: float64 for float64 input, and otherwise float32.
@@ -112,19 +115,25 @@ def path_ed(
     design, outputs = _design(alphas, outputs, degree, basis)
     check_integer("pca_dim", pca_dim, 0)
     check_number("damping", damping)
-    return _path_ed(design, outputs, float(damping), int(pca_dim), bool(normalize))
+    check_choice("kernel", kernel, _KERNELS)
+    return _path_ed(design, outputs, float(damping), int(pca_dim), bool(normalize), kernel)
 
 
 # Jitted, so that calls outside `jit` do not compile the branches again each time.
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _path_ed(
-    design: jax.Array, outputs: jax.Array, damping: float, pca_dim: int, normalize: bool
+    design: jax.Array,
+    outputs: jax.Array,
+    damping: float,
+    pca_dim: int,
+    normalize: bool,
+    kernel: str,
 ) -> jax.Array:
     def plain(design: jax.Array, outputs: jax.Array) -> jax.Array:
         coefficients = fit_coefficients(design, pca_scores(outputs, pca_dim), damping=damping)
         return effective_degree(coefficients, normalize=normalize)
 
-    if not pca_dim or len(outputs) > fused.MAX_NODES:
+    if kernel == "plain" or not pca_dim or len(outputs) > fused.MAX_NODES:
         return plain(design, outputs)
     degree_of = functools.partial(effective_degree, normalize=normalize)
     batched = functools.partial(

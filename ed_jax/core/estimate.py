@@ -2,21 +2,22 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from ed_jax.core import _outputs
+from ed_jax.core._modules import wrap_static
+from ed_jax.core._sharding import automatic
+from ed_jax.core._tally import Group, MeasuredModel, ModelFn, PathStatistics, tally
 from ed_jax.core.config import EDConfig
-from ed_jax.core.degree import effective_degree, fit_path
 from ed_jax.core.errors import InputError, check_integer
 from ed_jax.core.nodes import sample_nodes
 from ed_jax.core.numerics import safe_divide
-from ed_jax.core.paths import PyTree, check_has_pair, count_examples, path_outputs
+from ed_jax.core.paths import PyTree, check_has_pair, count_examples
 from ed_jax.core.penalty import Paths
 
-ModelFn = Callable[[Any, PyTree], PyTree]
 DEFAULT_CHUNK_SIZE = 256
 
 
@@ -25,7 +26,7 @@ class EDEstimate(NamedTuple):
 
     mean: jax.Array
     stderr: jax.Array  # Of the mean, over paths. Infinite for a single path.
-    per_path: jax.Array  # [num_paths]
+    per_path: jax.Array  # [num_paths]: means over positions. NaN where none is kept.
     spectrum: jax.Array  # [K + 1]: the mean |c_k|, over paths and outputs.
     residual: jax.Array  # The share of variance (after PCA) that the fit misses.
     config: EDConfig
@@ -39,21 +40,14 @@ class EDEstimate(NamedTuple):
         )
 
 
-class PathStatistics(NamedTuple):
-    """What an estimate keeps of each path."""
-
-    ed: jax.Array
-    spectrum: jax.Array
-    missed: jax.Array  # Squared error of the fit.
-    variance: jax.Array  # Squared deviation from the path's mean.
-
-
 def estimate_ed(
     apply_fn: ModelFn,
     params: Any,
     data: PyTree,
     key: jax.Array,
     *,
+    where: Any = None,
+    context: PyTree = None,
     config: EDConfig = EDConfig.for_measuring(),
     embed: ModelFn | None = None,
     chunk_size: int = DEFAULT_CHUNK_SIZE,
@@ -66,10 +60,14 @@ def estimate_ed(
     standard error is that over keys for this `data`.
 
     Args:
-      apply_fn: `apply_fn(params, batch)` returns `[n, C]`, without dropout.
-      params: any pytree.
+      apply_fn: `apply_fn(params, batch)` returns `[n]`, `[n, C]` or `[n, ..., C]`, without
+        dropout. Each position has paths of its own, and all kept positions count alike.
+      params: a pytree of arrays, or an NNX or Equinox module. Sharded arrays stay sharded.
       data: an array, or a pytree of arrays, with one row for each example.
       key: a PRNG key. With one key, different models are measured on the same paths.
+      where: boolean `[len(data), ...]`. Only positions that are true at both ends count.
+      context: a pytree with one row for each example, which is not blended. The model is called
+        as `apply_fn(params, batch, context)`, with the context of each path's `x1`.
       config: the settings of the method; `num_paths` must be set.
       embed: `embed(params, batch)` maps the ends into the space where paths are drawn.
         `apply_fn` then takes points of that space.
@@ -84,9 +82,14 @@ def estimate_ed(
     >>> round(float(result.mean), 2)  # The line 3 + 3t has c_1 = 3.
     3.0
     """
-    check_estimate(config, count_examples(data), chunk_size)
+    size = count_examples(data)
+    check_estimate(config, size, chunk_size)
+    _outputs.check_rows(where, context, size)
     model = MeasuredModel.of(apply_fn, embed, precision)
-    return _estimate(model, params, data, key, config, chunk_size)
+    rows = (data, where, context)
+    result, flaws = _estimate(model, wrap_static(params), rows, key, config, chunk_size)
+    _report(*flaws)
+    return result
 
 
 def check_estimate(config: EDConfig, num_examples: int, chunk_size: int) -> int:
@@ -99,22 +102,6 @@ def check_estimate(config: EDConfig, num_examples: int, chunk_size: int) -> int:
     check_has_pair(num_examples)
     check_integer("chunk_size", chunk_size, 1)
     return config.num_paths
-
-
-class MeasuredModel(NamedTuple):
-    """The static description of what is measured, on which compilation is cached."""
-
-    apply_fn: ModelFn
-    embed: ModelFn | None
-    precision: str | None
-
-    @classmethod
-    def of(cls, apply_fn: ModelFn, embed: ModelFn | None, precision: str | None) -> "MeasuredModel":
-        try:
-            hash((apply_fn, embed))
-        except TypeError:  # Such as a dataclass that holds arrays; a partial hashes by identity.
-            return cls(functools.partial(apply_fn), embed and functools.partial(embed), precision)
-        return cls(apply_fn, embed, precision)
 
 
 def draw_paths(
@@ -139,68 +126,67 @@ def path_statistics(
     model: MeasuredModel, params: Any, paths: Paths, config: EDConfig, chunk_size: int
 ) -> PathStatistics:
     """Evaluates a group of paths, showing the model at most `chunk_size` points at once."""
-    num_paths, num_nodes = paths.alphas.shape
-    pieces = math.ceil(num_nodes / (chunk_size // num_paths))
-    alphas = jnp.pad(paths.alphas, ((0, 0), (0, -num_nodes % pieces)))
-    with jax.default_matmul_precision(model.precision or jax.default_matmul_precision.value):
-        x1, x2 = paths.x1, paths.x2
-        if model.embed is not None:
-            x1, x2 = model.embed(params, x1), model.embed(params, x2)
-        f = functools.partial(model.apply_fn, params)
-        outputs = jax.lax.map(
-            lambda piece: path_outputs(f, x1, x2, piece, config.output),
-            alphas.reshape(num_paths, pieces, -1).swapaxes(0, 1),
-        )
-    outputs = outputs.swapaxes(0, 1).reshape(*alphas.shape, -1)[:, :num_nodes]
-
-    def describe(alphas: jax.Array, outputs: jax.Array) -> PathStatistics:
-        fit = fit_path(alphas, outputs, **config.fit_options)
-        return PathStatistics(
-            ed=effective_degree(fit.coefficients, normalize=config.normalize),
-            spectrum=jnp.abs(fit.coefficients).mean(axis=1),
-            missed=jnp.sum((fit.values - fit.fitted) ** 2),
-            variance=num_nodes * jnp.var(fit.values - fit.values[:1], axis=0).sum(),
-        )
-
-    return jax.vmap(describe)(paths.alphas, outputs)
+    group = Group(paths.alphas, paths.x1, paths.x2)
+    return tally(model, params, group, config, chunk_size).statistics
 
 
 @jax.jit
-def summarize(per_path: jax.Array, totals: PathStatistics, config: EDConfig) -> EDEstimate:
-    count = len(per_path)
-    stderr = per_path.std(ddof=1) / math.sqrt(count) if count > 1 else jnp.asarray(jnp.inf)
+def summarize(
+    per_path: jax.Array, totals: PathStatistics, config: EDConfig, weights: jax.Array | None = None
+) -> EDEstimate:
+    """The estimate from each path's ED, and the statistics' sums under the paths' `weights`."""
+    weights = jnp.ones_like(per_path) if weights is None else weights
+    total, count = weights.sum(), jnp.sum(weights > 0)
+    mean = jnp.sum(weights * per_path) / total
+    squares = jnp.sum((weights * (per_path - mean)) ** 2)
+    stderr = jnp.where(count > 1, jnp.sqrt(squares * count / jnp.maximum(count - 1, 1)), jnp.inf)
     residual = safe_divide(totals.missed, totals.variance)
-    return EDEstimate(per_path.mean(), stderr, per_path, totals.spectrum / count, residual, config)
+    per_path = jnp.where(weights > 0, per_path, jnp.nan)
+    return EDEstimate(mean, stderr / total, per_path, totals.spectrum / total, residual, config)
+
+
+def _report(none_kept: Any, probabilities: Any) -> None:
+    if _outputs.known_true(none_kept):
+        raise InputError(
+            "where is never true at both ends of a path, so nothing was measured. "
+            "It marks the positions to keep; if it is right, raise num_paths."
+        )
+    _outputs.warn_of_second_softmax(probabilities)
+
+
+def _gather(rows: PyTree, first: jax.Array, second: jax.Array) -> tuple[PyTree, PyTree]:
+    return jax.tree.map(lambda x: x[first], rows), jax.tree.map(lambda x: x[second], rows)
 
 
 @functools.partial(jax.jit, static_argnames=("model", "config", "chunk_size"))
 def _estimate(
     model: MeasuredModel,
     params: Any,
-    data: PyTree,
+    rows: tuple[PyTree, Any, PyTree],
     key: jax.Array,
     config: EDConfig,
     chunk_size: int,
-) -> EDEstimate:
+) -> tuple[EDEstimate, tuple[jax.Array, jax.Array]]:
+    """The estimate, and the arguments of `_report`."""
     num_paths = config.num_paths
     assert num_paths is not None
     group_size = min(max(chunk_size // config.num_nodes, 1), num_paths)
 
     @jax.jit  # So that finding its shapes does not trace the model a second time.
-    def evaluate(group: jax.Array) -> tuple[PathStatistics, jax.Array]:
+    def evaluate(group: jax.Array) -> tuple[PathStatistics, Any]:
         numbers = group * group_size + jnp.arange(group_size)
-        alphas, first, second = draw_paths(key, numbers, count_examples(data), config)
-        x1, x2 = jax.tree.map(lambda x: x[first], data), jax.tree.map(lambda x: x[second], data)
-        statistics = path_statistics(model, params, Paths(alphas, x1, x2), config, chunk_size)
+        alphas, first, second = draw_paths(key, numbers, count_examples(rows), config)
+        ends = automatic(_gather, rows, first, second, like=(rows, rows))
+        found = tally(model, params, Group.between(alphas, *ends), config, chunk_size)
         real = numbers < num_paths  # The last group may be filled up with further paths.
-        sums = jax.tree.map(lambda x: jnp.sum(x.T, axis=-1, where=real), statistics)
-        return sums, statistics.ed
+        return found.totals(real), (found.statistics.ed, found.weights, found.probabilities)
 
-    def accumulate(totals: PathStatistics, group: jax.Array) -> tuple[PathStatistics, jax.Array]:
-        sums, eds = evaluate(group)
-        return jax.tree.map(jnp.add, totals, sums), eds
+    def accumulate(totals: PathStatistics, group: jax.Array) -> tuple[PathStatistics, Any]:
+        sums, each = evaluate(group)
+        return jax.tree.map(jnp.add, totals, sums), each
 
     groups = jnp.arange(math.ceil(num_paths / group_size))
     zeros = jax.tree.map(jnp.zeros_like, evaluate.eval_shape(groups[0])[0])
-    totals, per_path = jax.lax.scan(accumulate, zeros, groups)
-    return summarize(per_path.ravel()[:num_paths], totals, config)
+    totals, each = jax.lax.scan(accumulate, zeros, groups)
+    per_path, weights, probabilities = (x.ravel()[:num_paths] for x in each)
+    return summarize(per_path, totals, config, weights), (~weights.any(), probabilities.all())

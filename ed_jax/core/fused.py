@@ -59,11 +59,15 @@ def _wide(outputs: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backward
     values, vectors = jacobi.eigh(gram)
     directions = _to_nodes(vectors[:, :keep])
     axes = _stored_outer(shrink * _t(directions[1:]), outputs)
-    lengths = jnp.sqrt(_sum_columns(jnp.square, axes)).T[None]
+    overlaps = _over_pairs(jnp.multiply, axes, 0)
+    lengths = jnp.sqrt(overlaps[np.arange(keep), np.arange(keep)])[None]
 
     def backward(pull: jax.Array) -> jax.Array:
-        turns = _to_nodes(_turns(values, vectors, _from_nodes(pull) * lengths))
         stretches = safe_divide(_total(directions * pull), lengths)
+        # Exact axes are orthogonal, but a short one can be mostly rounding from a long one.
+        # Its stretch would then push along the long one at full size. This term takes that out.
+        leaks = _product(vectors[:, :keep], overlaps * stretches)
+        turns = _to_nodes(_turns(values, vectors, _from_nodes(pull) * lengths + leaks))
         along = _outer(turns + directions * stretches, _rows(axes))
         across = shrink * _t(turns[1:])
         if len(values) <= 2 * keep:
@@ -96,18 +100,10 @@ def _scaled_gram(outputs: jax.Array) -> Pair:
     They come from the squared distances between rows, which take the fewest reads.
     """
     size = outputs.shape[1] - 1
-    rows, columns = np.triu_indices(size + 1, 1)
-    entry = np.zeros((size + 1, size + 1), np.int32)
-    entry[rows, columns] = entry[columns, rows] = np.arange(len(rows))
-
-    def squared_differences(y: jax.Array) -> jax.Array:
-        first, second = (y.at[:, i].get(mode="promise_in_bounds") for i in (rows, columns))
-        return jnp.square(first - second)
-
-    distances = _sum_columns(squared_differences, outputs).T
-    between = jnp.where(np.eye(size, dtype=bool)[..., None], 0, distances[entry[1:, 1:]])
-    products = (distances[:size, None] + distances[None, :size] - between) / 2
-    squares = _add(distances[i] for i in range(size))
+    distances = _over_pairs(lambda a, b: jnp.square(a - b), outputs, 1)
+    to_first = distances[0, 1:]
+    products = (to_first[:, None] + to_first[None, :] - distances[1:, 1:]) / 2
+    squares = _add(to_first[i] for i in range(size))
 
     def rescale_first() -> Pair:
         x = outputs[:, 1:] - outputs[:, :1]
@@ -119,6 +115,23 @@ def _scaled_gram(outputs: jax.Array) -> Pair:
     return jax.lax.cond(
         in_range, lambda: (jnp.sqrt(squares), products / squares[None, None]), rescale_first
     )
+
+
+def _over_pairs(term: Callable[..., jax.Array], x: jax.Array, offset: int) -> jax.Array:
+    """The sum of a symmetric `term` for each pair of rows of `[P, n, C]`, as `[n, n, P]`.
+
+    With an `offset` of 1, the diagonal is 0 and is not computed.
+    """
+    size = x.shape[1]
+    rows, columns = np.triu_indices(size, offset)
+    entry = np.zeros((size, size), np.int32)
+    entry[rows, columns] = entry[columns, rows] = np.arange(len(rows))
+
+    def terms(y: jax.Array) -> jax.Array:
+        return term(*(y.at[:, i].get(mode="promise_in_bounds") for i in (rows, columns)))
+
+    sums = _sum_columns(terms, x).T[entry]
+    return jnp.where(np.eye(size, dtype=bool)[..., None], 0, sums) if offset else sums
 
 
 def _turns(values: jax.Array, vectors: jax.Array, pull: jax.Array) -> jax.Array:
@@ -206,7 +219,7 @@ def _stored_outer(weights: jax.Array, outputs: jax.Array) -> jax.Array:
     return jax.lax.cond(
         weights.any(),
         lambda: _outer(weights, _shifted_rows(outputs)),
-        lambda: jnp.zeros(shape, outputs.dtype),
+        lambda: jnp.zeros_like(outputs, shape=shape),
     )
 
 

@@ -49,7 +49,8 @@ def eigh(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
         large = (jnp.abs(carry[1][0]) > negligible) & (rows != columns)[:, None]
         return jnp.any(large) & (carry[0] < _MAX_SWEEPS)
 
-    eye = jnp.tile(jnp.eye(size, dtype=entries.dtype)[..., None], (1, 1, entries.shape[1]))
+    # Under `jax.shard_map`, `zeros_like` makes it vary over the devices as the matrices do.
+    eye = jnp.zeros_like(matrices) + jnp.eye(size, dtype=entries.dtype)[..., None]
     _, (entries, vectors) = jax.lax.while_loop(unfinished, sweep, (0, (entries, eye)))
     values, vectors = _falling(entries[diagonal], vectors)
     return values, vectors.swapaxes(0, 1)

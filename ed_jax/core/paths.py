@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ed_jax.core.errors import InputError, check_choice, check_integer
+from ed_jax.core._limits import MAX_PATHS, check_count, check_fits
+from ed_jax.core._outputs import activate, by_path, check_outputs
+from ed_jax.core._sharding import automatic
+from ed_jax.core.errors import InputError, check_choice
 from ed_jax.core.numerics import upcast
 
 PyTree = Any
@@ -26,6 +29,7 @@ def count_examples(batch: PyTree) -> int:
 
 
 def check_has_pair(num_examples: int) -> None:
+    """Requires the two examples that a path needs."""
     if num_examples < 2:
         raise InputError(
             f"A path joins two examples, but there are only {num_examples}; pass at least 2."
@@ -52,7 +56,8 @@ def interpolate(x1: PyTree, x2: PyTree, alphas: jax.Array) -> PyTree:
         if not jnp.issubdtype(dtype, jnp.floating):
             raise InputError(
                 f"Inputs of type {dtype} cannot be interpolated. Convert pixels to floats; "
-                "for token ids, draw the paths between their embeddings."
+                "for token ids, draw the paths between their embeddings; and pass what is not "
+                "to be blended, such as a mask, as `context`."
             )
         a, b = upcast(a)[None], upcast(b)[None]
         t = jnp.reshape(jnp.asarray(alphas, a.dtype), (-1,) + (1,) * (a.ndim - 1))
@@ -83,7 +88,14 @@ def pair_examples(
     check_choice("pairing", pairing, ("random", "adjacent"))
     size = count_examples(batch)
     check_has_pair(size)
-    check_integer("num_paths", num_paths, 1)
+    check_count("num_paths", num_paths, 1, MAX_PATHS)
+    check_fits(batch, 2 * num_paths, "The paths' ends", "lower num_paths")
+    settings: dict[str, Any] = {"num_paths": num_paths, "pairing": pairing}
+    return automatic(_pair, batch, key, like=(batch, batch), rows=num_paths, **settings)
+
+
+def _pair(batch: PyTree, key: jax.Array, num_paths: int, pairing: str) -> tuple[PyTree, PyTree]:
+    size = count_examples(batch)
     half = size // 2
     if pairing == "random":
         keys = jax.random.split(key, math.ceil(num_paths / half))
@@ -112,22 +124,30 @@ def pair_examples(
 def path_outputs(
     f: Callable[[PyTree], jax.Array], x1: PyTree, x2: PyTree, alphas: jax.Array, output: str
 ) -> jax.Array:
-    """Runs `f` once, on all the nodes `alphas [P, n]` of `P` paths, and returns `[P, n, C]`."""
+    """Runs `f` once, on all the nodes `alphas [P, n]` of `P` paths, to give `[P, n, ..., C]`."""
+    return activate(by_path(_run_model(f, x1, x2, alphas, None, output), len(alphas)), output)
+
+
+def _run_model(
+    f: Callable[..., jax.Array],
+    x1: PyTree,
+    x2: PyTree,
+    alphas: jax.Array,
+    context: PyTree,
+    output: str,
+) -> jax.Array:
+    """What `f` returns for all points, path after path. `context` has one row for each path."""
+    ends = (x1, context)
+    check_fits(ends, alphas.size, "The paths' points", "lower num_paths or num_nodes")
+    points, context = automatic(_points, x1, x2, alphas, context, like=ends, rows=alphas.size)
+    values = f(points) if context is None else f(points, context)
+    check_outputs(values, alphas.size, output)
+    return values
+
+
+def _points(x1: PyTree, x2: PyTree, alphas: jax.Array, context: PyTree) -> tuple[PyTree, PyTree]:
     points = jax.vmap(interpolate)(x1, x2, alphas)
-    values = f(jax.tree.map(lambda x: x.reshape(alphas.size, *x.shape[2:]), points))
-    shape = getattr(values, "shape", None)
-    if shape is None or len(shape) != 2 or shape[0] != alphas.size:
-        found = f"a {type(values).__name__}" if shape is None else f"shape {list(shape)}"
-        raise InputError(
-            f"The model must map n inputs to one array [n, C], but for n={alphas.size} it gave "
-            f"{found}. Wrap it to return only the logits, with [:, None] for a single output."
-        )
-    values = upcast(values)
-    if output == "softmax":
-        if shape[1] == 1:
-            raise InputError(
-                "The softmax of a single output is constant, so its ED would always be 0. "
-                'Use EDConfig(output="raw"), after a sigmoid if the output is a logit.'
-            )
-        values = jax.nn.softmax(values)
-    return values.reshape(*alphas.shape, shape[1])
+    return (
+        jax.tree.map(lambda x: x.reshape(alphas.size, *x.shape[2:]), points),
+        jax.tree.map(lambda x: jnp.repeat(x, alphas.shape[1], axis=0), context),
+    )

@@ -102,7 +102,8 @@ def _check_tokens(config: ConfigDict) -> None:
 
 def method_config(config: ConfigDict, section: str) -> EDConfig:
     """The `EDConfig` that the section `ed` or `measure` describes."""
-    values = {field.name: config[section][field.name] for field in dataclasses.fields(EDConfig)}
+    names = (field.name for field in dataclasses.fields(EDConfig))
+    values = {name: config[section][name] for name in names if name in config[section]}
     try:
         return EDConfig(**values)
     except InputError as error:

@@ -144,7 +144,8 @@ def test_descending_the_penalty_lowers_measured_ed(build):
     ("arguments", "message"),
     [
         (dict(f=lambda x: x[:, :1]), 'output="raw"'),
-        (dict(f=lambda x: x[:, 0]), r"\[n, C\]"),
+        (dict(f=lambda x: x[:, 0]), 'output="sigmoid"'),
+        (dict(f=lambda x: x.sum()), r"\[n, C\]"),
         (dict(f=lambda x: (x, x)), "only the logits"),
         (dict(inputs=np.ones((4, 5), np.uint8)), "pixels to floats"),
         (dict(inputs=np.ones((4, 5), np.int32)), "embeddings"),
@@ -155,7 +156,14 @@ def test_descending_the_penalty_lowers_measured_ed(build):
         (dict(targets=LABELS + 1), "Label 3 is out of range"),
         (dict(targets=LABELS[:5]), "integer labels"),
         (dict(targets=LABELS.astype(float)), "integer labels"),
-        (dict(targets=LABELS[:, None]), "1 columns"),
+        (dict(targets=LABELS[:, None]), r"shape \[n, 3\].* they are int64\[n, 1\]"),
+        (dict(targets=2 * np.eye(3)[LABELS] - 1, config=EDConfig(output="sigmoid")), "from -1"),
+        (dict(where=LABELS), "boolean array"),
+        (dict(where=LABELS[:5] > 0), r"boolean array \[12, ...\]"),
+        (dict(where=X > 0), r"outputs\[..., None\]"),
+        (dict(context={"mask": X[:5]}), "context needs 12 rows"),
+        (dict(inputs=(X, LABELS)), "as `context`"),
+        (dict(config=EDConfig(num_paths=10**8, num_nodes=10**4)), "lower num_paths or num_nodes"),
         (dict(pairing="sorted"), "random, adjacent"),
     ],
 )
@@ -169,7 +177,8 @@ def test_bad_input_names_the_fix(arguments, message):
     [
         dict(num_nodes=3), dict(degree=0), dict(num_paths=0), dict(num_paths=2.5), dict(pca_dim=-1),
         dict(damping=-1.0), dict(damping=float("nan")), dict(basis="fourier"), dict(nodes="grid"),
-        dict(output="logits"), dict(normalize="no"),
+        dict(output="logits"), dict(normalize="no"), dict(kernel="fast"),
+        dict(num_paths=10**9), dict(num_nodes=10**6), dict(num_nodes=10**5, degree=10**4),
     ],
 )  # fmt: skip
 def test_impossible_settings_are_refused_by_name(settings):

@@ -1,0 +1,51 @@
+"""Passes a model's weights through `jax.jit`, whichever library holds them."""
+
+import dataclasses
+import numbers
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from ed_jax.core.errors import InputError
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    value: Any
+    kind: type  # So that 1, 1.0 and True compile apart.
+
+
+def wrap_static(params: Any) -> Any:
+    """`params` with only numbers as leaves: those of an Equinox module's that are arrays."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+
+    def in_module(leaf: Any) -> Any:
+        is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+        return leaf if is_array else _Static(leaf, type(leaf))
+
+    def wrap(path: Any, node: Any) -> Any:
+        if isinstance(node, module):
+            return jax.tree.map(in_module, node)
+        if isinstance(
+            node, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | numbers.Number
+        ):
+            return node
+        raise InputError(
+            f"params{jax.tree_util.keystr(path)} is a {type(node).__name__}, which JAX cannot "
+            "trace. Pass arrays, or an NNX or Equinox module; for a model of another library, "
+            "use measure_ed(..., on_host=True)."
+        )
+
+    return jax.tree.map_with_path(wrap, params, is_leaf=lambda node: isinstance(node, module))
+
+
+def unwrap_static(params: Any) -> Any:
+    """Undoes `wrap_static`."""
+    return jax.tree.map(
+        lambda node: node.value if isinstance(node, _Static) else node,
+        params,
+        is_leaf=lambda node: isinstance(node, _Static),
+    )

@@ -1,0 +1,97 @@
+"""A model's outputs: their shapes, their activation, and which of their positions count."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ed_jax.core.errors import InputError
+from ed_jax.core.numerics import upcast
+
+OUTPUTS = ("softmax", "sigmoid", "raw")
+# How far from 1 a row of probabilities may sum, after rounding to bfloat16.
+SUM_TOLERANCE = 0.01
+
+
+def check_outputs(values: Any, num_points: int, output: str) -> None:
+    """Refuses anything but one array `[n]`, `[n, C]` or `[n, ..., C]` that suits `output`."""
+    shape = getattr(values, "shape", None)
+    if not shape or shape[0] != num_points or 0 in shape:
+        found = f"a {type(values).__name__}" if shape is None else f"shape {list(shape)}"
+        raise InputError(
+            f"The model must map n inputs to one array [n], [n, C] or [n, ..., C], but for "
+            f"n={num_points} it gave {found}. Wrap it to return only the logits."
+        )
+    if output == "softmax" and (len(shape) == 1 or shape[-1] == 1):
+        raise InputError(
+            "The softmax of a single output is constant, so its ED would always be 0. "
+            'Use EDConfig(output="sigmoid") for a logit, or output="raw" for any other value.'
+        )
+
+
+def check_rows(where: Any, context: Any, size: int) -> None:
+    """Requires `size` rows of a boolean `where` and of every array in `context`, if given."""
+    shape, dtype = getattr(where, "shape", None), getattr(where, "dtype", None)
+    if where is not None and (not shape or shape[0] != size or dtype != bool):
+        found = f"a {type(where).__name__}" if shape is None else f"{dtype}{list(shape)}"
+        raise InputError(
+            f"where must be a boolean array [{size}, ...], such as `mask == 1`, not {found}."
+        )
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(context)]
+    if any(shape[:1] != (size,) for shape in shapes):
+        raise InputError(
+            f"Every array of context needs {size} rows, as the inputs have; got shapes "
+            f"{shapes[:8]}. Let the model close over whatever all examples share."
+        )
+
+
+def by_path(values: jax.Array, num_paths: int) -> jax.Array:
+    """The outputs for all points as `[P, n, ..., C]`, where a single output has `C` = 1."""
+    return values.reshape(num_paths, -1, *(values.shape[1:] or (1,)))
+
+
+def kept_positions(where: Any, positions: tuple[int, ...]) -> Any:
+    """`where` as `[rows, *positions]`. If it has fewer axes, it holds for all of the later ones."""
+    own = where.shape[1:]
+    if own != positions[: len(own)]:
+        raise InputError(
+            f"where has the shape {list(own)} for each example, but the outputs have the positions "
+            f"{list(positions)}. Their last axis is C: for one output at each position, "
+            "return outputs[..., None]."
+        )
+    padded = where.reshape(*where.shape, *(1,) * (len(positions) - len(own)))
+    return where.__array_namespace__().broadcast_to(padded, (len(where), *positions))
+
+
+def activate(values: jax.Array, output: str) -> jax.Array:
+    """What is fitted, in at least float32."""
+    values = upcast(values)
+    if output == "raw":
+        return values
+    return jax.nn.softmax(values) if output == "softmax" else jax.nn.sigmoid(values)
+
+
+def are_probabilities(values: Any) -> Any:
+    """Whether every row along the last axis is a distribution."""
+    sums = values.sum(axis=-1, dtype="float32")
+    return (values >= 0).all() & (abs(sums - 1) < SUM_TOLERANCE).all()
+
+
+def warn_of_second_softmax(probabilities: Any) -> None:
+    """Warns if `are_probabilities` found them to be, unless that is not known yet."""
+    if known_true(probabilities):
+        warnings.warn(
+            'The outputs are already probabilities, and output="softmax" takes their softmax '
+            'again, which flattens them. Return logits, or use output="raw".',
+            stacklevel=3,
+        )
+
+
+def known_true(flag: Any) -> bool:
+    """False for a traced value. Under `jax.grad` alone, values are still known."""
+    try:
+        return bool(flag)
+    except jax.errors.ConcretizationTypeError:
+        return False

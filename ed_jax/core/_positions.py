@@ -1,0 +1,78 @@
+"""Maps a function of one path over all paths and positions, a block of positions at a time.
+
+A language model's outputs are the largest array of its step, so nothing else of that size is kept.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+# A block holds about this many outputs, or this share of them all if that is more.
+_BLOCK_SIZE, _BLOCK_SHARE = 2**20, 1 / 32
+
+
+def over_positions(f: Callable[..., Any], alphas: jax.Array, outputs: jax.Array, *rest: Any) -> Any:
+    """Maps `f(alphas [r], outputs [n, C], *rest)` over paths and positions, to `[P, ...]`.
+
+    `outputs` is `[P, n, ..., C]`, and the arrays in `rest` start with `[P, ...]`.
+    """
+    if outputs.ndim == 3:
+        return jax.vmap(f)(alphas, outputs, *rest)
+    return _scan_blocks(lambda a, y, *rest: (f(a, y, *rest), None), alphas, outputs, rest)[0]
+
+
+def scalar_over_positions(
+    f: Callable[..., jax.Array], alphas: jax.Array, outputs: jax.Array, *rest: Any
+) -> jax.Array:
+    """The same for a scalar `f`, whose gradient in the outputs takes their place in memory."""
+    plain = functools.partial(over_positions, f)
+    if outputs.ndim == 3:
+        return plain(alphas, outputs, *rest)
+
+    def jvp(at: tuple[Any, ...], changes: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+        others = jax.tree.leaves((changes[0], changes[2:]))
+        if not all(isinstance(change, SymbolicZero) for change in others):
+            zeros = jax.tree.map(jax.custom_derivatives.zero_from_primal, at)
+            dense = jax.tree.map(
+                lambda x, z: z if isinstance(x, SymbolicZero) else x, changes, zeros
+            )
+            return jax.jvp(plain, at, dense)
+        values, gradient = _scan_blocks(jax.value_and_grad(f, 1), at[0], at[1], at[2:])
+        return values, jnp.sum(gradient.astype(values.dtype) * changes[1], axis=(1, -1))
+
+    tuned = jax.custom_jvp(lambda *arguments: plain(*arguments))
+    tuned.defjvp(jvp, symbolic_zeros=True)
+    return tuned(alphas, outputs, *rest)
+
+
+def _scan_blocks(
+    f: Callable[..., Any], alphas: jax.Array, outputs: jax.Array, rest: tuple[Any, ...]
+) -> tuple[Any, jax.Array]:
+    """`f` returns a result, and what is to overwrite its outputs, or None."""
+    shape, positions = outputs.shape, outputs.shape[2:-1]
+    count = math.prod(positions)
+    most = min(max(int(count * max(_BLOCK_SIZE / outputs.size, _BLOCK_SHARE)), 1), count)
+    length = next(n for n in range(most, 0, -1) if count % n == 0)
+    rest = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 1 + len(positions)), rest)
+    mapped = jax.vmap(jax.vmap(f, (None, 1, *(0,) * len(rest)), (0, 1)))
+
+    def block(outputs: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
+        take = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
+        others = jax.tree.map(lambda x: take(x, axis=1), rest)
+        result, new = mapped(alphas, take(outputs, axis=2), *others)
+        if new is not None:
+            outputs = jax.lax.dynamic_update_slice_in_dim(outputs, new, start, axis=2)
+        return outputs, result
+
+    outputs, results = jax.lax.scan(
+        block, jax.lax.collapse(outputs, 2, -1), jnp.arange(0, count, length)
+    )
+    results = jax.tree.map(
+        lambda x: x.swapaxes(0, 1).reshape(shape[0], *positions, *x.shape[3:]), results
+    )
+    return results, outputs.reshape(shape)

@@ -1,0 +1,50 @@
+"""Every loop of docs/recipes.md runs, learns, and ends with a lower ED than without the penalty."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT
+
+import ed_jax
+
+INTRODUCTION, *SECTIONS = re.split(r"(?m)^## ", (ROOT / "docs/recipes.md").read_text())
+RECIPES = {section.partition("\n")[0]: section for section in SECTIONS}
+PYTORCH = RECIPES.pop("Measuring a PyTorch model")
+
+
+def run(section, **changes):
+    start, recipe = re.findall(r"```python\n(.*?)```", INTRODUCTION + section, re.DOTALL)
+    names = {}
+    exec(start, names)
+    names.update(changes)
+    exec(recipe, names)
+    return names
+
+
+@pytest.mark.parametrize("title", RECIPES)
+def test_the_penalty_lowers_the_measured_ed(title):
+    penalised, plain = (run(RECIPES[title], weight=weight)["result"] for weight in (1.0, 0.0))
+    assert 0 < penalised.mean < 0.9 * plain.mean
+
+
+def test_the_paths_leave_the_state_of_an_nnx_model_alone():
+    keys = jax.random.split(jax.random.key(0), 1)
+    names = run(RECIPES["NNX with BatchNorm and dropout"], keys=keys)
+    fresh = names["nnx"].Linear(64, 64, rngs=names["nnx"].Rngs(0))
+    expected = 0.1 * fresh(names["x"]).mean(axis=0)  # One update, from the task's batch.
+    np.testing.assert_allclose(names["model"].layers[1].mean[...], expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_pytorch_model_measures_as_its_twin_in_jax_does():
+    pytest.importorskip("torch")
+    names = run(PYTORCH)
+    w1, b1, w2, b2 = (p.detach().numpy() for p in names["model"].parameters())
+
+    def twin(_, x):
+        return jax.nn.relu(x @ w1.T + b1[None]) @ w2.T + b2[None]
+
+    expected = ed_jax.estimate_ed(twin, None, names["x"], names["keys"][0])
+    np.testing.assert_allclose(names["result"].per_path, expected.per_path, rtol=1e-2)
