@@ -1,7 +1,6 @@
 """Passes a model's weights through `jax.jit`, whichever library holds them."""
 
 import dataclasses
-import numbers
 import sys
 from typing import Any
 
@@ -29,15 +28,15 @@ def wrap_static(params: Any) -> Any:
     def wrap(path: Any, node: Any) -> Any:
         if isinstance(node, module):
             return jax.tree.map(in_module, node)
-        if isinstance(
-            node, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | numbers.Number
-        ):
-            return node
-        raise InputError(
-            f"params{jax.tree_util.keystr(path)} is a {type(node).__name__}, which JAX cannot "
-            "trace. Pass arrays, or an NNX or Equinox module; for a model of another library, "
-            "use measure_ed(..., on_host=True)."
-        )
+        try:
+            jax.typeof(node)
+        except TypeError:
+            raise InputError(
+                f"params{jax.tree_util.keystr(path)} is a {type(node).__name__}, which JAX cannot "
+                "trace. Pass arrays, or an NNX or Equinox module; for a model of another library, "
+                "use measure_ed(..., on_host=True)."
+            ) from None
+        return node
 
     return jax.tree.map_with_path(wrap, params, is_leaf=lambda node: isinstance(node, module))
 

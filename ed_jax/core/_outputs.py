@@ -4,7 +4,6 @@ import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ed_jax.core.errors import InputError
@@ -34,7 +33,7 @@ def check_outputs(values: Any, num_points: int, output: str) -> None:
 def check_rows(where: Any, context: Any, size: int) -> None:
     """Requires `size` rows of a boolean `where` and of every array in `context`, if given."""
     shape, dtype = getattr(where, "shape", None), getattr(where, "dtype", None)
-    if where is not None and (not shape or shape[0] != size or dtype != bool):
+    if where is not None and (not shape or shape[0] != size or dtype != np.bool_):
         found = f"a {type(where).__name__}" if shape is None else f"{dtype}{list(shape)}"
         raise InputError(
             f"where must be a boolean array [{size}, ...], such as `mask == 1`, not {found}."

@@ -91,7 +91,7 @@ def measure_ed(
     # Indexing a sharded array would need its mesh, and a trip to the devices for each row.
     where, context = _from_devices((where, context))
     source = _from_devices(source) if isinstance(source, dict | jax.Array) else source
-    bits = np.asarray(jax.random.key_data(key))
+    bits: Any = np.asarray(jax.random.key_data(key))
     model = MeasuredModel.of(apply_fn, embed, precision)
     params = params if on_host else wrap_static(params)
     layout = None if on_host else _Layout.of(params, devices)

@@ -233,7 +233,7 @@ def test_models_that_cannot_be_traced_name_the_fix():
 
 def test_a_scikit_learn_model_is_measured_as_its_twin_in_jax_is():
     x, sizes = X.reshape(50, 4), []
-    fitted = LogisticRegression(C=100).fit(x, x[:, :3].argmax(axis=1))
+    fitted = LogisticRegression().fit(x, x[:, :3].argmax(axis=1))
 
     def decide(model, batch):
         assert type(batch) is np.ndarray and batch.flags.writeable
