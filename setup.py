@@ -42,7 +42,7 @@ setup(
         "orbax-checkpoint>=0.12",
         "pillow>=11",
         "scikit-learn",
-        "scipy",
+        "scipy>=1.16",
         "tensorboardX",
         "tensorflow-datasets>=4.9.10",
         "tqdm",

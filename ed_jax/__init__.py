@@ -3,6 +3,7 @@
 Importing this package loads the method only, which needs jax, numpy and chex.
 """
 
+from ed_jax import _compat
 from ed_jax.core.bases import basis_matrix
 from ed_jax.core.config import EDConfig
 from ed_jax.core.degree import PathFit, effective_degree, fit_path, path_ed
@@ -15,6 +16,8 @@ from ed_jax.core.paths import interpolate, pair_examples
 from ed_jax.core.pca import pca_scores
 from ed_jax.core.penalty import Paths, ed_penalty, paths_ed, sample_paths
 from ed_jax.core.schedule import ramp_schedule
+
+_compat.install()
 
 __version__ = "0.1.0"
 

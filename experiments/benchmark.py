@@ -94,10 +94,11 @@ def _memory(images: int, paths: int) -> list[dict[str, Any]]:
     from ed_jax import training
     from ed_jax.benchmarks import estimate, pipeline
     from ed_jax.benchmarks.process import in_fresh_process
-    from ed_jax.training.experiment import build_pipeline
+    from ed_jax.config._overrides import resolve
+    from ed_jax.tasks._problem import build_pipeline
 
     rows = []
-    recipe = build_pipeline(training.load_config("imagenet_vits"))
+    recipe = build_pipeline(resolve(training.load_config("imagenet_vits")))
     print("One epoch through the pipeline of imagenet_vits, read by one thread")
     for count in (images, 10 * images):
         with tempfile.TemporaryDirectory() as folder:

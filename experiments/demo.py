@@ -25,20 +25,21 @@ def main(argv: command.Argv = None) -> None:
     command.set_up_process()
 
     from ed_jax import plots, storage, training
-    from ed_jax.training import experiment, loop, run_folder
+    from ed_jax.runs import run_folder
+    from ed_jax.training._trainer import SupervisedTrainer
 
     config = training.override(training.load_config("digits_vit"), overrides)
     configs = {"without ED": training.override(config, {"ed.weight": 0}), "with ED": config}
     workdir = storage.as_path(flags.workdir)
     folders, results = {}, {}
     for name, settings in configs.items():
-        run = experiment.build_experiment(settings)
+        run = SupervisedTrainer.build(settings)
         folders[name] = workdir / run_folder.default_workdir(run).name
         print(f"Training {name}, in {folders[name]}", flush=True)
-        results[name] = loop.run_experiment(run, folders[name])
+        results[name] = run.run(folders[name], progress=True)
 
-    test = run.dataset.splits["test"]
-    examples = [run.pipeline.read(test, index) for index in range(min(len(test), 100))]
+    test = run.problem.dataset.splits["test"]
+    examples = [run.problem.pipeline.read(test, index) for index in range(min(len(test), 100))]
     storage.write_whole(workdir / "demo.png", plots.to_png(_figure(folders, examples)))
     print(f"\n{'':<12}{'train':>8}{'test':>8}   ED")
     for name, result in results.items():
@@ -50,7 +51,7 @@ def main(argv: command.Argv = None) -> None:
 def _figure(folders: dict[str, Any], examples: list[tuple[np.ndarray, int]]) -> "Figure":
     """Both runs over time, and both models between the first two test examples that differ."""
     from ed_jax import plots, training
-    from ed_jax.training.metrics import read_metrics
+    from ed_jax.runs.metrics import read_metrics
 
     start, start_label = examples[0]
     end, end_label = next((pair for pair in examples if pair[1] != start_label), examples[-1])

@@ -22,6 +22,7 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument("folders", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--workdir", help="run folders, or a study's folder", **many)
     parser.add_argument("--pretrained", help="Hugging Face names, or folders of weights", **many)
+    parser.add_argument("--model", metavar="MODULE:FACTORY", help="import this for a run's model")
     parser.add_argument("--data", help="the data's location (default: each run's own)")
     parser.add_argument("--unlabelled", action="store_true", help="ignore the data's labels")
     parser.add_argument("--all_checkpoints", action="store_true", help="and not only the last")
@@ -40,8 +41,9 @@ def main(argv: command.Argv = None) -> None:
     from tqdm.auto import tqdm
 
     from ed_jax import storage
+    from ed_jax.analysis import measurement, selection
+    from ed_jax.runs import identity
     from ed_jax.studies import measurements
-    from ed_jax.training import identity, measurement, subjects
 
     overrides |= {"data.path": flags.data} if flags.data else {}
     overrides |= {"measure.predictors": "final"} if flags.predictors else {}
@@ -49,10 +51,10 @@ def main(argv: command.Argv = None) -> None:
     folder = storage.as_path(flags.out or f"runs/measure-{identity.short_hash(request)}")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file; name a folder.")
-    wanted = subjects.find_subjects(
-        flags.workdir + flags.folders, flags.pretrained, overrides,
-        all_checkpoints=flags.all_checkpoints,
-    )  # fmt: skip
+    folders, every = flags.workdir + flags.folders, flags.all_checkpoints
+    wanted = selection.find_models(
+        folders, flags.pretrained, overrides, all_checkpoints=every, model=flags.model
+    )
     target = flags.target_relative_stderr
     options = {
         "target_relative_stderr": target,

@@ -24,7 +24,7 @@ def main(argv: command.Argv = None) -> None:
         raise InputError('Preparing data needs TensorFlow; run: pip install ".[prepare]"')
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-    from ed_jax.data import tfds
+    from ed_jax.data.readers import tfds
 
     folder = tfds.prepare(flags.name, flags.data_dir, flags.manual_dir)
     print(f"Ready. Train on it with --config.data.path={folder}")

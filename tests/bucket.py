@@ -168,7 +168,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 if __name__ == "__main__":
     from orbax.checkpoint._src.path import gcs_utils
 
-    from ed_jax.training import lock
+    from ed_jax.runs import lock
     from experiments import cli
 
     # Orbax would ask Google, at a fixed address, what kind of bucket this is.

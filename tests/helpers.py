@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from ed_jax import training
-from ed_jax.training.metrics import read_metrics
+from ed_jax.runs.metrics import read_metrics
 
 ROOT = pathlib.Path(__file__).parents[1]
 # An MLP on the digits, which compiles and trains in a moment.

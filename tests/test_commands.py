@@ -5,7 +5,7 @@ import pytest
 from helpers import TINY, finish, flags, start, tiny_flags
 from PIL import Image
 
-from ed_jax.training import hosts
+from ed_jax.runs import hosts
 from experiments import cli, command
 
 

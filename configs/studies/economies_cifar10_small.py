@@ -7,5 +7,5 @@ from ed_jax.studies import presets, study_config
 
 def get_config() -> ConfigDict:
     names = ("task on half the batch", "fewer paths", "one node")
-    variants = presets.economies(*names, ed_weights=(0.75, 1.5, 3.0))
+    variants = presets.cheaper_forms(*names, ed_weights=(0.75, 1.5, 3.0))
     return study_config("cifar10_vit_small", variants=variants, overrides={"eval.every": 0})

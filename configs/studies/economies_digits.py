@@ -6,7 +6,7 @@ from ed_jax.studies import presets, study_config
 
 
 def get_config() -> ConfigDict:
-    variants = presets.economies(ed_weights=(1.0, 3.0, 10.0))
+    variants = presets.cheaper_forms(ed_weights=(1.0, 3.0, 10.0))
     return study_config(
         "digits_vit", variants=variants, overrides={"eval.every": 0}, seeds=range(5)
     )

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from ed_jax import EDConfig, estimate_ed, measures, models
 from ed_jax.benchmarks import steps, timing
 from ed_jax.benchmarks.process import Figures
+from ed_jax.config._overrides import resolve
 from ed_jax.core.paths import PyTree
-from ed_jax.training.tasks import build_task
+from ed_jax.tasks.building import build_task
 
 
 def estimate_memory(num_paths: int) -> Figures:
@@ -32,7 +33,7 @@ def estimate_memory(num_paths: int) -> Figures:
 
 def compare(budget: timing.Budget) -> Iterator[timing.Row]:
     """ViT-Tiny: forward passes on as many points, the estimate, and sharpness on one batch."""
-    settings = steps.sized("cifar10_vit_tiny")
+    settings = resolve(steps.sized("cifar10_vit_tiny"))
     model = build_task(settings, 10).model
     config = EDConfig.for_measuring(num_paths=8 if jax.default_backend() == "cpu" else 400)
     key = jax.random.key(0)

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from ed_jax.benchmarks.process import Figures
-from ed_jax.data import loading
 from ed_jax.data.datasets import DataSpec, load_dataset
-from ed_jax.data.images import ImagePipeline
+from ed_jax.data.transforms import loading
+from ed_jax.data.transforms.images import ImagePipeline
 from ed_jax.training import sharding
 
 _DISTINCT, _CLASSES = 100, 10

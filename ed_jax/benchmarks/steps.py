@@ -6,16 +6,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
 from ed_jax import training
 from ed_jax.benchmarks import timing
 from ed_jax.benchmarks.sizes import BATCHES, BUILT_IN_DATA
+from ed_jax.config._checks import count_paths
+from ed_jax.config._overrides import Config, resolve
 from ed_jax.studies.presets import NO_REGULARIZER
+from ed_jax.tasks.building import build_task
 from ed_jax.training import sharding
-from ed_jax.training.checks import count_paths
-from ed_jax.training.experiment import build_plan, build_strengths
-from ed_jax.training.step import init_state, train_step
+from ed_jax.training._step import build_hyperparameters, build_plan, init_state, train_step
 
 METHODS: dict[str, dict[str, Any]] = {
     "baseline": {},
@@ -28,7 +28,7 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 
 
-def sized(name: str) -> ConfigDict:
+def sized(name: str) -> Config:
     """A shipped config without regularisers, at a size that suits the devices."""
     on_cpu = jax.default_backend() == "cpu"
     batch_size = BATCHES[name][not on_cpu] * jax.device_count()
@@ -37,12 +37,13 @@ def sized(name: str) -> ConfigDict:
     return training.override(training.load_config(name), NO_REGULARIZER | settings)
 
 
-def bare_step(config: ConfigDict) -> timing.Contender:
+def bare_step(config: Config) -> timing.Contender:
     """The jitted step, on random images that are already on the devices."""
     mesh, rng = sharding.data_mesh(), np.random.default_rng(0)
     size, side = config.train.batch_size, config.data.image_size
     shape, classes = BUILT_IN_DATA.get(config.data.name, ((side, side, 3), config.data.num_classes))
-    plan = build_plan(config, classes, mesh)
+    settings = resolve(config)
+    plan = build_plan(settings, build_task(settings, classes), mesh)
     batch = {
         "inputs": rng.integers(256, size=(size, *shape), dtype=np.uint8),
         "labels": rng.integers(classes, size=size, dtype=np.int32),
@@ -50,7 +51,9 @@ def bare_step(config: ConfigDict) -> timing.Contender:
     state = init_state(plan, jax.random.key(0), batch["inputs"][:1])
     rest = (
         jax.device_put(batch, sharding.by_row(mesh)),
-        *jax.device_put((build_strengths(config), jax.random.key(0)), sharding.replicated(mesh)),
+        *jax.device_put(
+            (build_hyperparameters(settings), jax.random.key(0)), sharding.replicated(mesh)
+        ),
     )
     program, *cost = timing.compile_timed(train_step, plan, state, *rest)
 
@@ -62,9 +65,9 @@ def bare_step(config: ConfigDict) -> timing.Contender:
     return timing.Contender(run, *cost)
 
 
-def floor(config: ConfigDict) -> ConfigDict:
+def floor(config: Config) -> Config:
     """The baseline on as many examples as an anchored ED step puts through the model."""
-    points = count_paths(config) * (config.ed.num_nodes - 2)
+    points = count_paths(resolve(config)) * (config.ed.num_nodes - 2)
     examples = config.train.batch_size // config.ed.task_stride
     return training.override(config, {"train.batch_size": examples + points})
 

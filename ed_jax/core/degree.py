@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ed_jax.core import fused
+from ed_jax.core._cpu import fused
+from ed_jax.core._cpu.batched import with_batched_gradient
 from ed_jax.core.bases import basis_matrix
 from ed_jax.core.config import _KERNELS, check_enough_nodes
 from ed_jax.core.errors import InputError, check_choice, check_integer, check_number
 from ed_jax.core.fit import fit_coefficients
 from ed_jax.core.numerics import magnitude, matmul, safe_divide, unit_scale, upcast
 from ed_jax.core.pca import pca_scores
-from ed_jax.core.stand_in import stand_in
 
 
 class PathFit(NamedTuple):
@@ -143,4 +143,5 @@ def _path_ed(
         damping=damping,
         normalize=normalize,
     )
-    return jax.lax.platform_dependent(design, outputs, cpu=stand_in(plain, batched), default=plain)
+    tuned = with_batched_gradient(plain, batched)
+    return jax.lax.platform_dependent(design, outputs, cpu=tuned, default=plain)

@@ -7,7 +7,8 @@ import numpy as np
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data import sources, tables, texts
+from ed_jax.data import sources
+from ed_jax.data.readers import tables, texts
 from ed_jax.data.sources import Catalog, Source
 
 
@@ -59,6 +60,7 @@ class Dataset:
 
 
 def load_dataset(spec: DataSpec) -> Dataset:
+    """Reads, checks and splits the data at a location."""
     catalog = open_catalog(spec)
     found = len(catalog.class_names)
     if 0 < spec.num_classes < found:
@@ -71,21 +73,24 @@ def load_dataset(spec: DataSpec) -> Dataset:
             f"{catalog.origin} has only the class {catalog.class_names[0]!r}; a classifier needs "
             "two. For images, data.path is the folder that holds the class folders."
         )
+    return _from_catalog(catalog, spec, spec.num_classes or found)
+
+
+def _from_catalog(catalog: Catalog, spec: DataSpec, num_outputs: int) -> Dataset:
     splits, notes = _split(catalog, spec)
     if spec.shortcut:
-        from ed_jax.data.shortcut import add_shortcut
+        from ed_jax.data.transforms.shortcut import add_shortcut
 
         splits = add_shortcut(splits)
     fingerprint = {name: sources.fingerprint(source) for name, source in splits.items()}
-    return Dataset(
-        splits, catalog.class_names, spec.num_classes or found, fingerprint, catalog.notes + notes,
-        Dataset.scores + (("f1", "matthews") if spec.tokenizer else ()), catalog.main_score,
-    )  # fmt: skip
+    scores = Dataset.scores + (("f1", "matthews") if spec.tokenizer else ())
+    names, notes = catalog.class_names, catalog.notes + notes
+    return Dataset(splits, names, num_outputs, fingerprint, notes, scores, catalog.main_score)
 
 
 def open_catalog(spec: DataSpec) -> Catalog:
     """Tells from what lies at `spec.path` whether it is text, arrays, TFDS or image folders."""
-    from ed_jax.data import digits, folders, modular, npz, tfds
+    from ed_jax.data.readers import digits, folders, modular, npz, tfds
 
     if spec.path and not storage.as_path(spec.path).exists():
         raise InputError(
@@ -100,6 +105,8 @@ def open_catalog(spec: DataSpec) -> Catalog:
             return modular.open_division(spec.num_classes or 97)
         if spec.name == "digits":
             return digits.open_digits()
+        if spec.name == "custom":
+            raise InputError("That run's data was passed in Python; pass it again, or give --data.")
         if not spec.name:
             raise InputError(
                 "No data: set --config.data.path to a folder of images by class, to .npz arrays "

@@ -9,8 +9,9 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data import folders, sources
+from ed_jax.data import sources
 from ed_jax.data.datasets import DataSpec, open_catalog
+from ed_jax.data.readers import folders
 
 Groups = tuple[tuple[int, ...], ...]
 

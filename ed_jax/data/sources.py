@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -30,8 +30,9 @@ class ArraySource:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
-        return self.inputs[index], int(self.labels[index])
+    def __getitem__(self, index: int) -> tuple[np.ndarray, Any]:
+        label = self.labels[index]
+        return self.inputs[index], label if label.dtype.kind == "f" or label.ndim else int(label)
 
     def describe(self, index: int) -> str:
         return f"example {index} of {self.origin}"
@@ -124,9 +125,11 @@ def fingerprint(source: Source) -> str:
     digest = hashlib.sha256(str(len(source)).encode())
     if isinstance(source, ArraySource):
         digest.update(np.ascontiguousarray(source.inputs).data)
-        digest.update(source.labels.astype("<i4").tobytes())
+        digest.update(
+            source.labels.astype("<f4" if source.labels.dtype.kind == "f" else "<i4").tobytes()
+        )
     else:
         for index in np.linspace(0, len(source) - 1, 16).astype(int).tolist():
             content, label = source[index]
-            digest.update(bytes(content) + str(label).encode())
+            digest.update(bytes(content) + str(np.asarray(label).tolist()).encode())
     return digest.hexdigest()[:16]

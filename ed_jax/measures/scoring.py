@@ -2,10 +2,12 @@
 
 import collections
 import math
+import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.stats
 from numpy.typing import ArrayLike
 
 from ed_jax.core.errors import InputError
@@ -23,7 +25,7 @@ class Score(NamedTuple):
 
 def pearson(predictor: ArrayLike, gap: ArrayLike) -> Score:
     """Pearson's r. The bootstrap resamples models."""
-    return _over_models(_pearson, *_checked(predictor, gap))
+    return _over_models(scipy.stats.pearsonr, *_checked(predictor, gap))
 
 
 def kendall(predictor: ArrayLike, gap: ArrayLike) -> Score:
@@ -32,7 +34,7 @@ def kendall(predictor: ArrayLike, gap: ArrayLike) -> Score:
     >>> round(kendall([1, 2, 3], [1, 3, 2]).value, 3)
     0.333
     """
-    return _over_models(_kendall, *_checked(predictor, gap))
+    return _over_models(scipy.stats.kendalltau, *_checked(predictor, gap))
 
 
 def granulated_kendall(
@@ -53,7 +55,7 @@ def granulated_kendall(
             groups[(*row[:axis], *row[axis + 1 :])].append(model)
         varied = [g for g in groups.values() if len({settings[model][axis] for model in g}) > 1]
         if varied:
-            taus = np.nan_to_num([_kendall(x[group], y[group]) for group in varied])
+            taus = np.nan_to_num([_correlation(scipy.stats.kendalltau, x[g], y[g]) for g in varied])
             means.append(taus.mean())
             resampled.append(rng.choice(taus, (RESAMPLES, len(taus))).mean(axis=1))
     if not means:
@@ -68,13 +70,11 @@ def _checked(predictor: ArrayLike, gap: ArrayLike) -> tuple[np.ndarray, np.ndarr
     return x, y
 
 
-def _over_models(
-    statistic: Callable[[np.ndarray, np.ndarray], float], x: np.ndarray, y: np.ndarray
-) -> Score:
+def _over_models(statistic: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> Score:
     if len(x) < 3:
         return Score(math.nan, math.nan, math.nan)
     picks = np.random.default_rng(0).integers(len(x), size=(RESAMPLES, len(x)))
-    return _score(statistic(x, y), np.array([statistic(x[rows], y[rows]) for rows in picks]))
+    return _score(_correlation(statistic, x, y), _correlation(statistic, x[picks], y[picks]))
 
 
 def _score(value: ArrayLike, resampled: np.ndarray) -> Score:
@@ -83,15 +83,7 @@ def _score(value: ArrayLike, resampled: np.ndarray) -> Score:
     return Score(np.asarray(value).item(), float(low), float(high))
 
 
-def _cosine(a: np.ndarray, b: np.ndarray) -> float:
-    size = math.sqrt(np.vdot(a, a) * np.vdot(b, b))
-    return float(np.vdot(a, b) / size) if size else math.nan
-
-
-def _pearson(x: np.ndarray, y: np.ndarray) -> float:
-    x, y = x - x[0], y - y[0]  # So that a constant is exactly 0 once centred.
-    return _cosine(x - x.mean(), y - y.mean())
-
-
-def _kendall(x: np.ndarray, y: np.ndarray) -> float:
-    return _cosine(np.sign(x[:, None] - x), np.sign(y[:, None] - y))
+def _correlation(statistic: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Along the last axis. It is NaN for a constant, of which scipy would warn."""
+    with warnings.catch_warnings(action="ignore"):
+        return statistic(x, y, axis=-1).statistic

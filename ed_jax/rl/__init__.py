@@ -1,10 +1,10 @@
 """PPO with ED on the actor. The games need the `rl` extra. See docs/rl.md."""
 
+from ed_jax.config._overrides import ppo_config as default_config
 from ed_jax.rl.loop import train_and_evaluate
 from ed_jax.rl.losses import policy_loss, value_loss
 from ed_jax.rl.returns import gae
 from ed_jax.rl.trained import TrainedPolicy, load_policy
-from ed_jax.training.defaults import ppo_config as default_config
 
 __all__ = [
     "TrainedPolicy",

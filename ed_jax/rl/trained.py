@@ -6,22 +6,21 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
 from ed_jax import storage
+from ed_jax.config._overrides import Config, completed, flatten, override, schema_of
+from ed_jax.config._ppo import PPOSettings
 from ed_jax.core.errors import InputError
 from ed_jax.rl import envs, policy, returns
-from ed_jax.rl.experiment import build_model
-from ed_jax.training import checkpoints, run_folder
-from ed_jax.training.config import flatten, override
-from ed_jax.training.defaults import is_ppo, ppo_config
+from ed_jax.rl._building import build_model
+from ed_jax.runs import checkpoints, run_folder
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedPolicy:
     """A policy in float32. `apply(params, preprocess(observations))` gives the actions' logits."""
 
-    config: ConfigDict = dataclasses.field(repr=False)
+    config: Config = dataclasses.field(repr=False)
     step: int
     game: envs.Game
     model: nn.Module
@@ -39,10 +38,10 @@ def load_policy(workdir: storage.PathLike, step: int | None = None) -> TrainedPo
     """Loads a kept checkpoint, by default the last. It needs no envpool, and changes nothing."""
     folder = storage.as_path(workdir)
     record = run_folder.read_record(folder)
-    if not is_ppo(record["config"]):
+    if schema_of(record["config"]) is not PPOSettings:
         raise InputError(f"{folder} holds a classifier; open it with training.load_run.")
     step = checkpoints.choose_step(folder, step)
-    config = override(ppo_config(), flatten(record["config"]) | {"model.dtype": "float32"})
+    config = override(completed(record["config"]), {"model.dtype": "float32"})
     stored = flatten(record["dataset"])
     game = envs.Game(**{field.name: stored[field.name] for field in dataclasses.fields(envs.Game)})
     model = build_model(config.model, game.num_actions)

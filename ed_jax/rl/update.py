@@ -15,10 +15,11 @@ from ed_jax.core.paths import PyTree
 from ed_jax.core.penalty import Paths, paths_ed, sample_paths
 from ed_jax.core.schedule import ramp_schedule
 from ed_jax.rl import losses, policy, returns
+from ed_jax.runs.averages import Metrics
+from ed_jax.runs.checkpoints import TrainState
 from ed_jax.training import microbatches, sharding
-from ed_jax.training.objective import Metrics, Strengths
 from ed_jax.training.optimizer import OptimizerPlan
-from ed_jax.training.step import TrainState
+from ed_jax.training.penalty import Hyperparameters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,13 +77,13 @@ def init_state(plan: UpdatePlan, key: jax.Array, observations: jax.Array) -> Tra
     return jax.lax.with_sharding_constraint(state, sharding.replicated(plan.mesh))
 
 
-@functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
+@functools.partial(jax.jit, static_argnames="plan")  # Not donated: a stop saves the state before.
 def update(
     plan: UpdatePlan,
     state: TrainState,
     rollout: Rollout,
     reward_sums: jax.Array,
-    strengths: Strengths,
+    strengths: Hyperparameters,
     key: jax.Array,
 ) -> tuple[TrainState, jax.Array, Metrics]:
     """Trains on a rollout. Returns the state, the new `reward_sums [N]` and the mean metrics.
@@ -155,7 +156,7 @@ def minibatch_gradient(
         grads, metrics = jax.grad(_loss, argnums=1, has_aux=True)(plan, params, *part, ed_weight)
         return metrics, grads
 
-    parts = microbatches.deal((batch, paths), plan.microbatches, plan.mesh)
+    parts = microbatches.split_microbatches((batch, paths), plan.microbatches, plan.mesh)
     return microbatches.mean_over(gradient, parts)
 
 

@@ -5,10 +5,16 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
-
+from ed_jax.config._overrides import (
+    Config,
+    defaults_of,
+    flatten,
+    load_config,
+    locked,
+    override,
+    schema_of,
+)
 from ed_jax.core.errors import InputError, check_integer
-from ed_jax.training.config import flatten, load_config, override
 
 Overrides = Mapping[str, Any]
 # The keys of a study that a command line can set. All other overrides go to its base run.
@@ -41,7 +47,7 @@ class Variant:
 
 
 def study_config(
-    base: str,
+    base: str | Config,
     *,
     variants: Sequence[Variant] = (),
     grid: Mapping[str, Sequence[Any]] | None = None,
@@ -50,11 +56,11 @@ def study_config(
     tuning_seeds: Sequence[int] = (0,),
     metrics: Sequence[str] = ("test_accuracy",),
     curve: str = "",
-) -> ConfigDict:
+) -> Config:
     """The config of a study. Its first variant is the baseline that others are compared with.
 
     Args:
-      base: the base run's config, by name or path.
+      base: the base run's config, or its name or path.
       variants: the rows.
       grid: values for each key; every combination becomes a further row.
       overrides: dotted keys to change in the base run.
@@ -64,11 +70,13 @@ def study_config(
       curve: a numeric config key to plot the metrics against, on a log scale.
     """
     rows = [*variants, *(Variant(describe(point), point) for point in combinations(grid) if grid)]
-    config = ConfigDict()
-    config.update(name="study", base=base, seeds=tuple(seeds), tuning_seeds=tuple(tuning_seeds))
-    config.update(variants=tuple(rows), overrides=tuple((overrides or {}).items()))
-    config.update(metrics=tuple(metrics), curve=curve)
-    return config.lock()
+    if not isinstance(base, str):
+        base, overrides = "", flatten(override(base, overrides or {}))
+    design = {"variants": tuple(rows), "overrides": tuple((overrides or {}).items())}
+    repeats = {"seeds": tuple(seeds), "tuning_seeds": tuple(tuning_seeds)}
+    return locked(
+        design | repeats | dict(name="study", base=base, metrics=tuple(metrics), curve=curve)
+    )
 
 
 def combinations(values: Mapping[str, Sequence[Any]] | None) -> list[dict[str, Any]]:
@@ -87,7 +95,7 @@ class Study:
     """A checked study, with its base run loaded."""
 
     name: str
-    base: ConfigDict
+    base: Config
     variants: tuple[Variant, ...]
     seeds: tuple[int, ...]
     tuning_seeds: tuple[int, ...]
@@ -98,7 +106,7 @@ class Study:
         """The settings to choose among: a single empty one if there is no choice."""
         return [self._absolute(point) for point in combinations(variant.choose)]
 
-    def run_config(self, variant: Variant, choice: Overrides, seed: int) -> ConfigDict:
+    def run_config(self, variant: Variant, choice: Overrides, seed: int) -> Config:
         return override(self.base, {**self._absolute(variant.overrides), **choice, "seed": seed})
 
     def _absolute(self, values: Overrides) -> dict[str, Any]:
@@ -109,7 +117,7 @@ class Study:
         }
 
 
-def build_study(config: ConfigDict, overrides: Overrides | None = None) -> Study:
+def build_study(config: Config, overrides: Overrides | None = None) -> Study:
     """Applies overrides: `base`, `seeds` and `tuning_seeds` to the study, others to its base."""
     if "variants" not in config:
         raise InputError("That config is a single run; a study comes from study_config().")
@@ -129,7 +137,9 @@ def build_study(config: ConfigDict, overrides: Overrides | None = None) -> Study
                 f"The study sets {key} in every run, so overriding it would do nothing. "
                 "Use --config.seeds for seeds; for other keys, edit a copy of the study."
             )
-    base = override(override(load_config(config.base), dict(config.overrides)), to_base)
+    own = dict(config.overrides)
+    base = load_config(config.base) if config.base else defaults_of(schema_of(own))
+    base = override(override(base, own), to_base)
     if config.curve and config.curve not in flatten(base):
         raise InputError(f"The study's curve is {config.curve}, which is no config key.")
     for variant in variants:

@@ -1,6 +1,5 @@
 """Runs a study. Its only state is its run folders, each named by its experiment's hash."""
 
-import functools
 import json
 import math
 import statistics
@@ -11,15 +10,20 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from ed_jax import storage
+from ed_jax.config._key import declared
+from ed_jax.config._overrides import schema_of
 from ed_jax.core.errors import InputError
-from ed_jax.data.datasets import load_dataset
-from ed_jax.studies import trainers
+from ed_jax.runs import identity, run_folder
+from ed_jax.runs.averages import DivergedError
+from ed_jax.runs.lock import FolderBusyError
+from ed_jax.runs.recorder import Callback
+from ed_jax.runs.trainer import Trainer
+from ed_jax.studies._trainers import build_trainer
 from ed_jax.studies.design import Study, Variant, describe
-from ed_jax.studies.trainers import Experiment
-from ed_jax.training import identity, loop, run_folder
-from ed_jax.training.lock import FolderBusyError
+from ed_jax.training._user import UserParts
 
 DIVERGED_FILE = "diverged.json"
+PERCENT = ("accuracy", "f1", "matthews")  # The scores that are shown so.
 
 
 class Run(NamedTuple):
@@ -49,7 +53,10 @@ class _UnfinishedError(Exception):
 
 
 class Sweep:
-    """A study in a folder. Building it checks every run's settings, and writes nothing."""
+    """A study in a folder. Building it checks every run's settings, and writes nothing.
+
+    `callbacks` and `own` are the arguments of `training.train_and_evaluate`, for every run.
+    """
 
     def __init__(
         self,
@@ -58,9 +65,22 @@ class Sweep:
         *,
         say: Callable[[str], None] = print,
         progress: bool = True,
+        callbacks: Sequence[Callback] = (),
+        **own: Any,
     ) -> None:
         self.study, self._say, self._progress = study, say, progress
-        self._load = functools.cache(load_dataset)
+        self._callbacks, self._parts = callbacks, UserParts(**own)
+        varied = {
+            key for variant in study.variants for key in (*variant.overrides, *variant.choose)
+        }
+        if unread := sorted(filter(self._parts.replaces, varied)):
+            raise InputError(
+                f"The study varies {unread[0]}, which has no effect beside your own "
+                f"{unread[0].partition('.')[0]}; leave out one or the other."
+            )
+        # Rows that differ only in these keys share a run, and each keeps its own results there.
+        keys = declared(schema_of(study.base))
+        self._reported = sorted(key for key in varied if key in keys and keys[key].operational)
         hashes = []
         for variant in study.variants:
             for choice in study.candidates(variant):
@@ -95,7 +115,7 @@ class Sweep:
         outcomes = []
         for variant, choice, trials, runs in found:
             experiment = self._build(variant, choice, seed=0)
-            cost = trainers.step_flops(experiment)
+            cost = experiment.step_flops()
             outcomes.append(
                 Outcome(
                     variant.name, choice, experiment.settings, trials, runs, cost, variant.baseline
@@ -117,16 +137,16 @@ class Sweep:
                 [get(variant, candidate, seed) for seed in self.study.tuning_seeds]
                 for candidate in self.study.candidates(variant)
             ]
-            best = max(groups, key=validation_score)
+            best = max(groups, key=_merit)
             choice, trials = best[0].choice, [run for group in groups for run in group]
             if validation_score(best) == -math.inf:
                 return choice, trials, []
         return choice, trials, [get(variant, choice, seed) for seed in seeds]
 
-    def _build(self, variant: Variant, choice: dict[str, Any], seed: int) -> Experiment:
-        return trainers.build(self.study.run_config(variant, choice, seed), self._load)
+    def _build(self, variant: Variant, choice: dict[str, Any], seed: int) -> Trainer:
+        return build_trainer(self.study.run_config(variant, choice, seed), self._parts)
 
-    def _check(self, variant: Variant, experiment: Experiment) -> None:
+    def _check(self, variant: Variant, experiment: Trainer) -> None:
         known = experiment.metrics
         if variant.choose and f"validation_{experiment.main_score}" not in known:
             raise InputError(
@@ -139,16 +159,26 @@ class Sweep:
             if metric not in known:
                 raise InputError(f"The runs do not report {metric}, only: {', '.join(known)}.")
 
-    def _folder(self, experiment: Experiment) -> epath.Path:
+    def _folder(self, experiment: Trainer) -> epath.Path:
         return self.workdir / "runs" / run_folder.experiment_hash(experiment)
+
+    def _results_file(self, experiment: Trainer) -> epath.Path:
+        name = identity.short_hash(
+            {f"row {key}": experiment.settings[key] for key in self._reported}
+        )
+        return self._folder(experiment) / (
+            f"results_{name}.json" if self._reported else run_folder.RESULTS_FILE
+        )
 
     def _recall(self, variant: Variant, choice: dict[str, Any], seed: int) -> Run:
         experiment = self._build(variant, choice, seed)
         folder = self._folder(experiment)
+        if experiment.programs and (folder / run_folder.CONFIG_FILE).exists():
+            run_folder._check_reusable(folder, experiment)  # Its name says nothing of the code.
         if (folder / DIVERGED_FILE).exists():
             return Run(choice, seed, f"runs/{folder.name}", None)
-        if (folder / run_folder.RESULTS_FILE).exists():
-            results = storage.read_json(folder / run_folder.RESULTS_FILE)
+        if (file := self._results_file(experiment)).exists():
+            results = storage.read_json(file)
             wanted = json.loads(storage.to_json(experiment.reporting))
             if all(results.get(name) == value for name, value in wanted.items()):
                 return Run(choice, seed, f"runs/{folder.name}", results, experiment.main_score)
@@ -163,16 +193,18 @@ class Sweep:
                 experiment = self._build(variant, choice, seed)
             folder = self._folder(experiment)
             try:
-                results = trainers.run(experiment, folder, self._progress)
-            except loop.DivergedError as error:
+                results = experiment.run(folder, self._progress, self._callbacks)
+            except DivergedError as error:
                 storage.write_json(folder / DIVERGED_FILE, {"message": str(error)})
                 self._say(f"{title}: diverged")
             except FolderBusyError:  # Two rows can share a run, and another job has begun it.
                 time.sleep(5)
             else:
+                if self._reported:
+                    storage.write_json(self._results_file(experiment), results)
                 score = experiment.main_score
                 split = "validation" if f"validation_{score}" in results else "train"
-                shown = format(results[f"{split}_{score}"], ".2f" if score == "return" else ".2%")
+                shown = format(results[f"{split}_{score}"], ".2%" if score in PERCENT else ".4g")
                 self._say(f"{title}: {split} {score} {shown}")
 
 
@@ -180,3 +212,9 @@ def validation_score(runs: Sequence[Run]) -> float:
     """The mean validation score. A setting that diverged on any seed loses to all others."""
     scores = [run.results[f"validation_{run.main_score}"] for run in runs if run.results]
     return statistics.fmean(scores) if len(scores) == len(runs) else -math.inf
+
+
+def _merit(runs: Sequence[Run]) -> float:
+    score = validation_score(runs)
+    lower = math.isfinite(score) and (runs[0].results or {}).get("lower_is_better")
+    return -score if lower else score

@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ed_jax import plots
+from ed_jax.runs.metrics import read_metrics
 from ed_jax.studies.design import Study
 from ed_jax.studies.engine import Outcome
 from ed_jax.studies.summary import Summary, baseline_of, summarize, title, unit
-from ed_jax.training.metrics import read_metrics
 
 
 def figure(study: Study, outcomes: Sequence[Outcome]) -> Figure:

@@ -8,8 +8,8 @@ from etils import epath
 from matplotlib.figure import Figure
 
 from ed_jax import plots, storage
+from ed_jax.analysis.measurement import ExamplePath, Measurement
 from ed_jax.studies import correlation, tables
-from ed_jax.training.measurement import ExamplePath, Measurement
 
 FILE = "measurements.json"
 _MAX_LABELS = 10

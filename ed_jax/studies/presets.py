@@ -80,7 +80,7 @@ def ablations() -> list[Variant]:
 
 
 # Ways to add only a quarter to a step's work. Fewer points make it noisier, and it wants less λ.
-ECONOMIES: dict[str, dict[str, Any]] = {
+CHEAPER_FORMS: dict[str, dict[str, Any]] = {
     "fewer paths": {"ed.path_fraction": 1 / 8},
     "one node": {"ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2},
     "every 4th step": {"ed.every": 4},
@@ -98,9 +98,11 @@ ECONOMIES: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 
-def economies(*names: str, ed_weights: Sequence[float]) -> list[Variant]:
-    """The baseline, the base run's own ED, two rivals, and the named or all `ECONOMIES`."""
-    cheap = [tuned(name, "ed.weight", ed_weights, ECONOMIES[name]) for name in names or ECONOMIES]
+def cheaper_forms(*names: str, ed_weights: Sequence[float]) -> list[Variant]:
+    """The baseline, the base run's own ED, two rivals, and the named or all `CHEAPER_FORMS`."""
+    cheap = [
+        tuned(name, "ed.weight", ed_weights, CHEAPER_FORMS[name]) for name in names or CHEAPER_FORMS
+    ]
     full = Variant("ED", NO_REGULARIZER | {"ed.weight": Times(1)})
     return [BASELINE, full, *comparison("SAM", "mixup"), *cheap]
 

@@ -10,7 +10,7 @@ from etils import epath
 from ed_jax import plots, storage
 from ed_jax.studies import correlation, tables
 from ed_jax.studies.design import Study, describe
-from ed_jax.studies.engine import Outcome, validation_score
+from ed_jax.studies.engine import PERCENT, Outcome, validation_score
 from ed_jax.studies.figures import figure, gain_against_cost, learning_curves
 from ed_jax.studies.summary import Summary, baseline_of, summarize, title, unit
 
@@ -96,7 +96,14 @@ def _trials(outcome: Outcome) -> str:
         group = list(runs)
         score = unit(group[0].main_score) * validation_score(group)
         values = " / ".join(f"{v:g}" if isinstance(v, float) else str(v) for v in choice.values())
-        cells.append(f"{values}: " + (f"{score:.1f}" if math.isfinite(score) else "diverged"))
+        cells.append(
+            f"{values}: "
+            + (
+                f"{score:{'.1f' if abs(score) >= 1 else '.3g'}}"
+                if math.isfinite(score)
+                else "diverged"
+            )
+        )
     return f"{' / '.join(outcome.choice)} = {'; '.join(cells)}"
 
 
@@ -129,7 +136,7 @@ def _run_rows(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
                 name: value
                 for name, value in (run.results or {}).items()
                 # Rejected trials show no test score, which would invite choosing on it.
-                if name.endswith(("accuracy", "loss", "f1", "matthews", "return", "return_stderr"))
+                if name.endswith((*PERCENT, "loss", "return_stderr", f"_{run.main_score}"))
                 or name in ("ed", "ed_stderr", "steps_per_second")
                 if reported or not name.startswith("test")
             }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.stats
 
-from ed_jax.studies.engine import Outcome
+from ed_jax.studies.engine import PERCENT, Outcome
 
 
 class Summary(NamedTuple):
@@ -47,7 +47,7 @@ def _mean_and_std(values: Sequence[float]) -> tuple[float, float]:
 
 def unit(metric: str) -> float:
     """Scores are shown in percent."""
-    return 100.0 if metric.endswith(("accuracy", "f1", "matthews")) else 1.0
+    return 100.0 if metric.endswith(PERCENT) else 1.0
 
 
 def title(metric: str) -> str:

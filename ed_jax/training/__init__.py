@@ -4,15 +4,19 @@
 `load_pretrained` opens published weights in the same form.
 """
 
-from ed_jax.training.config import default_config, load_config, override
-from ed_jax.training.defaults import FAST_ED
-from ed_jax.training.loop import DivergedError, Interrupted, train_and_evaluate
+from ed_jax.config import FAST_ED, default_config, load_config, override
+from ed_jax.runs.averages import DivergedError
+from ed_jax.runs.recorder import Interrupted
+from ed_jax.training.loop import train_and_evaluate
+from ed_jax.training.penalty import Context, Penalty
 from ed_jax.training.trained import TrainedRun, load_pretrained, load_run
 
 __all__ = [
     "FAST_ED",
+    "Context",
     "DivergedError",
     "Interrupted",
+    "Penalty",
     "TrainedRun",
     "default_config",
     "load_config",

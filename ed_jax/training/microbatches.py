@@ -11,7 +11,7 @@ from ed_jax.core.paths import PyTree
 from ed_jax.training import sharding
 
 
-def deal(tree: PyTree, count: int, mesh: Mesh, unit: int = 1) -> PyTree:
+def split_microbatches(tree: PyTree, count: int, mesh: Mesh, unit: int = 1) -> PyTree:
     """Deals rows, `unit` at a time, into a new leading axis of `count` microbatches.
 
     Dealing, unlike cutting, leaves each row on its device, and mixup's pairs together.

@@ -1,6 +1,7 @@
 """Optimisers and learning-rate schedules."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import optax
@@ -11,7 +12,12 @@ from ed_jax.core.paths import PyTree
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerPlan:
-    """The settings that shape an optimiser. Its rate and its decay may be traced."""
+    """The settings that shape an optimiser. Its rate and its decay may be traced.
+
+    Attributes:
+      given: a user's own, in place of all else.
+      decay_matrices: for a model whose names are unknown: decay all but vectors and embeddings.
+    """
 
     steps: int
     name: str = "adamw"
@@ -21,6 +27,8 @@ class OptimizerPlan:
     b1: float = 0.9
     b2: float = 0.999
     epsilon: float = 1e-8
+    given: optax.GradientTransformation | None = None
+    decay_matrices: bool = False
 
     def learning_rate(self, peak: ArrayLike) -> optax.Schedule:
         """A linear warm-up, then a constant or a cosine that reaches 0 at the last step."""
@@ -35,16 +43,21 @@ class OptimizerPlan:
 
     def build(self, peak: ArrayLike, weight_decay: ArrayLike) -> optax.GradientTransformation:
         """AdamW, or SGD with Nesterov momentum `b1`. Only kernels decay."""
+        if self.given is not None:
+            return self.given
         rate = self.learning_rate(peak)
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
         if self.name == "adamw":
             adamw = optax.adamw(
-                rate, self.b1, self.b2, self.epsilon, weight_decay=weight_decay, mask=_is_kernel
+                rate, self.b1, self.b2, self.epsilon, weight_decay=weight_decay, mask=self._decays
             )
             return optax.chain(clip, adamw)
-        decay = optax.add_decayed_weights(weight_decay, _is_kernel)
+        decay = optax.add_decayed_weights(weight_decay, self._decays)
         return optax.chain(clip, decay, optax.sgd(rate, self.b1, nesterov=True))
 
+    def _decays(self, params: PyTree) -> PyTree:
+        def decays(path: Any, x: jax.Array) -> bool:
+            matrix = x.ndim > 1 and "embed" not in jax.tree_util.keystr(path[-2:]).lower()
+            return path[-1].key == "kernel" or (self.decay_matrices and matrix)
 
-def _is_kernel(params: PyTree) -> PyTree:
-    return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", params)
+        return jax.tree.map_with_path(decays, params)

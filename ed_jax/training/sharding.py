@@ -11,18 +11,17 @@ from ed_jax.core.paths import PyTree
 
 
 def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
-    """One axis over all devices of all hosts.
-
-    It is an Auto axis. `jax.make_mesh` would make it Explicit, under which indexing raises.
-    """
+    """One axis over all devices of all hosts. It is Auto, so models need no annotations."""
     return Mesh(np.array(devices or jax.devices()), ("data",))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
+    """A whole copy on each device."""
     return NamedSharding(mesh, PartitionSpec())
 
 
 def by_row(mesh: Mesh, axis: int = 0) -> NamedSharding:
+    """Split along one axis."""
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, "data"))
 
 

@@ -11,7 +11,7 @@ import reference
 from sklearn.datasets import load_digits
 
 import ed_jax
-from ed_jax.core import jacobi
+from ed_jax.core._cpu import jacobi
 
 
 @pytest.mark.parametrize(("size", "rank"), [(1, 1), (3, 3), (4, 1), (14, 9)])

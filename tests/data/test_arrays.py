@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ed_jax import InputError
-from ed_jax.data import npz
 from ed_jax.data.datasets import DataSpec, load_dataset
+from ed_jax.data.readers import npz
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.integers(0, 256, (40, 6, 8, 3), np.uint8), np.arange(40) % 4

@@ -15,11 +15,11 @@ from PIL import Image
 from shifts import OBJECTNET, WNIDS, A, R, write_shifts
 
 from ed_jax import InputError
-from ed_jax.data import loading
-from ed_jax.data.class_names import readable_names
 from ed_jax.data.datasets import DataSpec
 from ed_jax.data.extra_tests import SHIFTS, open_extra_tests
-from ed_jax.data.images import ImagePipeline
+from ed_jax.data.readers.class_names import readable_names
+from ed_jax.data.transforms import loading
+from ed_jax.data.transforms.images import ImagePipeline
 from ed_jax.pretrained.zero_shot import read_templates
 from ed_jax.training import evaluation, sharding
 

@@ -7,10 +7,10 @@ from helpers import encode, write_photos
 from PIL import Image
 
 from ed_jax import InputError
-from ed_jax.data import augment, images, randaugment
 from ed_jax.data.datasets import DataSpec, load_dataset
-from ed_jax.data.images import ImagePipeline, decode_image
 from ed_jax.data.sources import ArraySource
+from ed_jax.data.transforms import augment, images, randaugment
+from ed_jax.data.transforms.images import ImagePipeline, decode_image
 
 # Four flat quadrants, which survive JPEG and palettes.
 COLOURS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [220, 220, 40]]], np.uint8)

@@ -10,11 +10,11 @@ import pytest
 from helpers import assert_same, write_photos
 
 from ed_jax import InputError
-from ed_jax.data import loading, workers
-from ed_jax.data.batches import Batches, shuffled_indices
 from ed_jax.data.datasets import DataSpec, load_dataset
-from ed_jax.data.images import ImagePipeline
 from ed_jax.data.sources import ArraySource
+from ed_jax.data.transforms import loading, workers
+from ed_jax.data.transforms.batches import Batches, shuffled_indices
+from ed_jax.data.transforms.images import ImagePipeline
 from ed_jax.training import sharding
 
 NUMBERED = ArraySource(

@@ -11,8 +11,8 @@ import pytest
 from etils import epath
 
 from ed_jax import InputError, storage
-from ed_jax.data import glue, tables
 from ed_jax.data.datasets import DataSpec, open_catalog
+from ed_jax.data.readers import glue, tables
 
 ROWS = [
     ('"Déjà vu", she said; twice', "Positive"),

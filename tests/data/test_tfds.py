@@ -13,8 +13,8 @@ from helpers import TFDS_PIXELS, finish, flags, logged_steps, start, write_tfds
 
 from ed_jax import InputError, training
 from ed_jax.data.datasets import DataSpec, load_dataset
-from ed_jax.data.images import ImagePipeline
 from ed_jax.data.sources import ArraySource
+from ed_jax.data.transforms.images import ImagePipeline
 
 
 def read_all(source):

@@ -9,7 +9,7 @@ from helpers import assert_same, finish, flags, logged_steps, snapshot, start, w
 
 from ed_jax import rl, training
 from ed_jax.rl import envs, play
-from ed_jax.training.metrics import read_metrics
+from ed_jax.runs.metrics import read_metrics
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,8 @@ import pytest
 from helpers import ROOT
 
 from ed_jax import InputError, rl, training
+from ed_jax.config import flatten
 from ed_jax.rl import envs, experiment
-from ed_jax.training.config import flatten
 
 
 def test_a_missing_extra_names_the_install(monkeypatch):

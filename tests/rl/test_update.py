@@ -8,8 +8,8 @@ from jax.sharding import Mesh
 
 from ed_jax import EDConfig, models
 from ed_jax.rl import update
-from ed_jax.training.objective import Strengths
 from ed_jax.training.optimizer import OptimizerPlan
+from ed_jax.training.penalty import Hyperparameters
 
 KEY = jax.random.key(0)
 
@@ -35,7 +35,7 @@ def make_rollout():
 
 def trained(plan, rollout):
     state = update.init_state(plan, KEY, rollout.observations[0])
-    strengths = Strengths(0.05, 0.0, ed_weight=0.1)
+    strengths = Hyperparameters(0.05, 0.0, ed_weight=0.1)
     return update.update(plan, state, rollout, np.zeros(4), strengths, KEY)[0].variables
 
 

@@ -7,14 +7,14 @@ import signal
 import numpy as np
 import pytest
 import scipy.stats
+from ed_jax.training.defaults import is_ppo
+from ed_jax.training.step import train_step
 from helpers import TINY, finish, flags, snapshot, start, wait_for
 
 from ed_jax import InputError, rl, storage, training
+from ed_jax.config import _checks as checks
+from ed_jax.config._overrides import builtin_configs
 from ed_jax.studies import Times, Variant, design, engine, figures, report, study_config
-from ed_jax.training import checks
-from ed_jax.training.config import builtin_configs
-from ed_jax.training.defaults import is_ppo
-from ed_jax.training.step import train_step
 
 SMALL = TINY | {"ed.weight": 0, "eval.every": 0, "checkpoint.every": 0, "measure.num_paths": 0}
 RATE = "optimizer.learning_rate"

@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ROOT
-
-from ed_jax import InputError, models, training
-from ed_jax.pretrained import open_pretrained
-from ed_jax.training import checks, fine_tuning, sharding
-from ed_jax.training.config import builtin_configs, flatten
 from ed_jax.training.defaults import is_ppo
 from ed_jax.training.experiment import build_plan, build_strengths
 from ed_jax.training.step import init_state, train_step
+from helpers import ROOT
+
+from ed_jax import InputError, models, training
+from ed_jax.config import _checks as checks
+from ed_jax.config import flatten
+from ed_jax.config._overrides import builtin_configs
+from ed_jax.pretrained import open_pretrained
+from ed_jax.tasks import fine_tuning
+from ed_jax.training import sharding
 
 NAMES = sorted(file.stem for file in builtin_configs().glob("[!_]*.py"))
 

@@ -5,14 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from ed_jax.training.cost import step_flops
+from ed_jax.training.experiment import build_experiment, build_plan, build_strengths
+from ed_jax.training.step import init_state, train_step
 from helpers import assert_same, tiny_config
 
 import ed_jax
 from ed_jax.models.layers import EncoderBlock, patches
 from ed_jax.training import objective, sharding
-from ed_jax.training.cost import step_flops
-from ed_jax.training.experiment import build_experiment, build_plan, build_strengths
-from ed_jax.training.step import init_state, train_step
 
 RNG = np.random.default_rng(0)
 BATCH = {

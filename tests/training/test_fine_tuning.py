@@ -7,15 +7,15 @@ import checkpoints
 import jax
 import numpy as np
 import pytest
+from ed_jax.training.experiment import build_experiment
 from helpers import assert_same, write_photos
 from shifts import write_shifts
 
 from ed_jax import InputError, training
 from ed_jax.data.extra_tests import SHIFTS
+from ed_jax.runs.metrics import read_metrics
 from ed_jax.training import sharding
-from ed_jax.training.experiment import build_experiment
 from ed_jax.training.loop import run_experiment
-from ed_jax.training.metrics import read_metrics
 from experiments import measure, sweep
 
 QUICK = {

@@ -9,14 +9,15 @@ import struct
 import jax
 import numpy as np
 import pytest
+from ed_jax.training.experiment import build_experiment
 from helpers import assert_same, assert_same_run, logged_steps, snapshot, tiny_config, write_photos
 from PIL import Image
 
 from ed_jax import EDConfig, InputError, estimate_ed, storage, training
-from ed_jax.data import loading
-from ed_jax.training import checkpoints, lock, loop, run_folder, sharding
-from ed_jax.training.experiment import build_experiment
-from ed_jax.training.metrics import read_metrics
+from ed_jax.data.transforms import loading
+from ed_jax.runs import checkpoints, lock, run_folder
+from ed_jax.runs.metrics import read_metrics
+from ed_jax.training import loop, sharding
 
 
 def train(workdir, overrides=None):

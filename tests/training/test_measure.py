@@ -13,8 +13,8 @@ from helpers import TINY, snapshot, tiny_config, write_photos
 
 from ed_jax import EDConfig, InputError, measure_ed, training
 from ed_jax.core import measure as core_measure
+from ed_jax.runs.metrics import read_metrics
 from ed_jax.studies import design, engine, presets, report
-from ed_jax.training.metrics import read_metrics
 from experiments import measure
 
 RIVALS = {"measure.examples": 32, "measure.batch_size": 16}

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from ed_jax.training.experiment import build_plan, build_strengths
+from ed_jax.training.step import init_state, train_step
 from helpers import assert_same, tiny_config
 
 from ed_jax import training
+from ed_jax.tasks.image_task import ImageTask
 from ed_jax.training import sharding
-from ed_jax.training.experiment import build_plan, build_strengths
-from ed_jax.training.image_task import ImageTask
-from ed_jax.training.step import init_state, train_step
 
 RNG = np.random.default_rng(0)
 BATCH = {

@@ -1,0 +1,1 @@
+"""Measuring the models of finished runs, and pretrained ones."""

@@ -1,0 +1,159 @@
+"""Measures a run's checkpoint or a pretrained model on a data set."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ed_jax import storage
+from ed_jax.config import _checks
+from ed_jax.config._settings import Settings
+from ed_jax.core.errors import InputError
+from ed_jax.core.estimate import EDEstimate, draw_paths
+from ed_jax.core.paths import path_outputs
+from ed_jax.data import sources
+from ed_jax.data.datasets import DataSpec, load_dataset, open_catalog
+from ed_jax.data.readers import folders
+from ed_jax.data.transforms import loading
+from ed_jax.data.transforms.batches import Unaugmented, example_input
+from ed_jax.pretrained import Pretrained
+from ed_jax.tasks._problem import build_data_spec, build_pipeline, check_fits
+from ed_jax.tasks.task import Embed, Task, Variables
+from ed_jax.training import _evaluation, _predictors, sharding
+from ed_jax.training.trained import TrainedRun
+
+
+class MeasuredData(NamedTuple):
+    """What a model is measured on. Without `class_names`, the labels mean nothing."""
+
+    train: sources.Source
+    test: sources.Source | None = None
+    class_names: tuple[str, ...] = ()
+
+
+class ExamplePath(NamedTuple):
+    alphas: np.ndarray
+    outputs: np.ndarray
+    images: np.ndarray | None  # The inputs at α = 0 and 1, if they can be shown.
+    names: tuple[str, ...]
+
+
+class Measurement(NamedTuple):
+    name: str
+    step: int
+    estimate: EDEstimate
+    figures: dict[str, float]  # Named as in a run's `results.json`.
+
+
+def run_data(spec: DataSpec) -> MeasuredData:
+    """A run's own splits."""
+    dataset = load_dataset(spec)
+    return MeasuredData(dataset.splits["train"], dataset.splits["test"], dataset.class_names)
+
+
+def whole_data(spec: DataSpec) -> MeasuredData:
+    """A data set as it lies, with nothing held out. It may be a plain folder of images."""
+    path = storage.as_path(spec.path)
+    if spec.path and path.is_dir() and (images := folders.loose_images(path)):
+        return MeasuredData(images)
+    catalog = open_catalog(spec)
+    first = spec.train_split if spec.train_split in catalog.splits else catalog.splits[0]
+    tests = [name for name in ("test", "validation") if name in catalog.splits and name != first]
+    names = catalog.class_names if len(catalog.class_names) > 1 else ()
+    return MeasuredData(catalog.open(first), catalog.open(tests[0]) if tests else None, names)
+
+
+def open_data(
+    config: Settings, pretrained: Pretrained | None, read: Callable[[DataSpec], MeasuredData]
+) -> MeasuredData:
+    _checks.check_config(config)
+    # The model's classes are checked later, against all that the data has.
+    spec = build_data_spec(config, pretrained)
+    return read(dataclasses.replace(spec, num_classes=0) if spec.path else spec)
+
+
+def measure_model(
+    name: str, run: TrainedRun, data: MeasuredData, config: Settings, **options: Any
+) -> Measurement:
+    """ED, and with labels the accuracies and, if `measure.predictors` is on, the rivals.
+
+    `config` gives the `measure.*` keys, and `options` go to `measure_ed`.
+    """
+    inputs = Unaugmented(data.train, build_pipeline(config))
+    _check(name, run, data, inputs, config)
+    options = {"chunk_size": config.measure.chunk_size, **options}
+    method = _checks.method_config(config, "measure")
+    estimate = _predictors.task_ed(run.task, run.variables, inputs, method, **options)
+    figures = _predictors.ed_figures(estimate)
+    if data.class_names:
+        mesh = sharding.data_mesh(jax.local_devices())
+        variables = jax.device_put(run.variables, sharding.replicated(mesh))
+        size = min(config.measure.chunk_size, config.measure.batch_size) * mesh.size
+        splits = {
+            "train": sources.sample(data.train, config.eval.train_examples),
+            "test": data.test,
+        }
+        for split, source in splits.items():
+            if source is not None:
+                batches = loading.evaluation_batches(
+                    source, inputs.pipeline, sharding.by_row(mesh), batch_size=size
+                )
+                scores = _evaluation.evaluate(run.task, variables, batches)
+                figures |= {f"{split}_{score}": value for score, value in scores.items()}
+    if config.measure.predictors != "off":
+        rivals = _predictors.PredictorSettings.of(config)
+        figures |= _predictors.all_predictors(
+            run.task, run.variables, inputs, estimate, rivals, **options
+        )
+    return Measurement(name, run.step, estimate, figures)
+
+
+def _check(
+    name: str, run: TrainedRun, data: MeasuredData, inputs: Unaugmented, config: Settings
+) -> None:
+    example = example_input([data.train], inputs.pipeline)
+    check_fits(example, run.input_shape, data.train.describe(0))
+    found = len(data.class_names)
+    if found and found not in (len(run.class_names), run.task.num_outputs):
+        raise InputError(
+            f"{name} has {run.task.num_outputs} classes, but the data has {found}. Use data of "
+            "its classes, or pass --unlabelled to measure ED alone."
+        )
+    if not found and config.measure.predictors != "off":
+        raise InputError(
+            "The rival predictors need labels; give labelled data, or measure ED alone."
+        )
+
+
+def example_path(
+    run: TrainedRun, data: MeasuredData, config: Settings, chunk_size: int = 8
+) -> ExamplePath:
+    """The first of the paths that `measure_model` measures."""
+    inputs = Unaugmented(data.train, build_pipeline(config))
+    method = _checks.method_config(config, "measure")
+    key = jax.random.key(_predictors.MEASURE_SEED)
+    (alphas,), (first,), (second,) = jax.device_get(
+        draw_paths(key, jnp.arange(1), len(inputs), method)
+    )
+    ends = np.stack([inputs[int(second)], inputs[int(first)]])
+    pieces = np.pad(alphas, (0, -len(alphas) % chunk_size)).reshape(-1, chunk_size)
+    outputs = [_outputs(run.task, method.output, run.variables, ends, piece) for piece in pieces]
+    images = ends if ends.ndim == 4 and ends.shape[-1] in (1, 3) else None
+    named = len(run.class_names) == run.task.num_outputs
+    return ExamplePath(
+        alphas, np.concatenate(outputs)[: len(alphas)], images, run.class_names if named else ()
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("task", "output"))
+def _outputs(
+    task: Task, output: str, variables: Variables, ends: jax.Array, alphas: jax.Array
+) -> jax.Array:
+    with jax.default_matmul_precision("highest"):
+        x2, x1 = (Embed(task)(variables, end[None]) for end in ends)
+        f = functools.partial(task.predict, variables)
+        return path_outputs(f, x1, x2, alphas[None], output)[0]

@@ -1,0 +1,1 @@
+"""The tuned route that `path_ed` takes on a CPU."""

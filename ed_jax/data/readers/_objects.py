@@ -1,0 +1,141 @@
+"""Data that is passed in Python: pairs of arrays, and random-access sources."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ed_jax.core.errors import InputError
+from ed_jax.data.sources import ArraySource, Catalog, Source, standard_split_name
+
+# So many of a source's examples are read at the start, for its targets and its fingerprint.
+MAX_SCANNED = 50_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Items:
+    """A user's source, whose examples are checked as they are read."""
+
+    items: Any
+    origin: str
+    shape: tuple[int, ...] | None = None
+    encode: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, Any]:
+        item = self.items[index]
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise InputError(
+                f"{self.describe(index)} is a {type(item).__name__}; pass (x, y), or a source "
+                "that yields such pairs."
+            )
+        x = _inputs(item[0], self.describe(index))
+        if self.shape is not None and x.shape != self.shape:
+            raise InputError(
+                f"{self.describe(index)} has shape {list(x.shape)}, and the first has "
+                f"{list(self.shape)}; crop or pad all examples to one shape."
+            )
+        return x, self.encode(_targets([item[1]], self.describe(index)))[0]
+
+    def describe(self, index: int) -> str:
+        return f"example {index} of {self.origin}"
+
+
+def open_objects(
+    data: Any, read_targets: Callable[..., Any], num_outputs: int
+) -> tuple[Catalog, int, str]:
+    """The splits, the number of outputs, and a hash of what was read. See `Task.read_targets`."""
+    given = data if isinstance(data, Mapping) else {"train": data}
+    names = [standard_split_name(str(name)) for name in given]
+    if "train" not in names or None in names or len(set(names)) < len(names):
+        raise InputError(
+            f"data has the keys {list(given)}; pass (x, y), or a dict of such pairs under train "
+            "and, if you have them, validation and test."
+        )
+    digest, opened, targets = hashlib.sha256(), {}, []
+    for name, split in sorted(zip(map(str, names), given.values(), strict=True)):
+        opened[name], found, content = _open(split, f"the {name} data", num_outputs)
+        targets.append(found)
+        digest.update(content + found.tobytes())
+    first = {name: source[0][0] for name, source in opened.items()}
+    kinds = {name: f"{x.dtype}{list(x.shape)}" for name, x in first.items()}
+    labels = {(y.shape[1:], y.dtype.kind == "U") for y in targets}
+    if len(set(kinds.values())) > 1 or len(labels) > 1:
+        raise InputError(
+            f"The splits' inputs ({kinds}) or targets differ in kind; make them alike."
+        )
+    width, encode, class_names = read_targets(np.concatenate(targets), num_outputs)
+    splits = {
+        name: dataclasses.replace(source, labels=encode(source.labels))
+        if isinstance(source, ArraySource)
+        else dataclasses.replace(source, encode=encode)
+        for name, source in opened.items()
+    }
+    return (
+        Catalog("data", tuple(splits), splits.__getitem__, class_names),
+        width,
+        digest.hexdigest()[:16],
+    )
+
+
+def _open(split: Any, origin: str, num_outputs: int) -> tuple[Any, np.ndarray, bytes]:
+    """The source, its targets, and a hash of the inputs if `sources.fingerprint` misses some."""
+    if not (hasattr(split, "__len__") and hasattr(split, "__getitem__") and len(split)):
+        raise InputError(f"{origin} must be (x, y), or a source with len and [i], and not empty.")
+    if isinstance(split, str):
+        raise InputError("data= takes arrays or a source; for a location, set config.data.path.")
+    if isinstance(split, tuple | list) and len(split) == 2 and not isinstance(split[0], tuple):
+        x, y = _inputs(split[0], origin), _targets(split[1], origin)
+        if x.ndim < 2 or y.shape[:1] != x.shape[:1] or not len(x):
+            raise InputError(
+                f"In {origin}, x has shape {list(x.shape)} and y {list(y.shape)}. They need the "
+                "same length, with one row for each example; for one feature, pass x[:, None]."
+            )
+        return ArraySource(x, y, origin), y, b""
+    if len(split) > MAX_SCANNED and not num_outputs:
+        raise InputError(
+            f"{origin} has over {MAX_SCANNED:,} examples, too many to search for its classes; "
+            "set data.num_classes to the number of outputs."
+        )
+    source: Source = _Items(split, origin, _Items(split, origin)[0][0].shape)
+    digest, targets = hashlib.sha256(), []
+    for index in np.linspace(0, len(split) - 1, min(len(split), MAX_SCANNED)).round().astype(int):
+        x, y = source[int(index)]  # type: ignore[assignment]
+        digest.update(x.tobytes())
+        targets.append(y)
+    return source, _targets(targets, origin), digest.digest()
+
+
+def _array(values: Any, origin: str) -> np.ndarray:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise InputError(f"The rows of {origin} differ in shape; crop or pad them alike.") from None
+
+
+def _inputs(values: Any, origin: str) -> np.ndarray:
+    """Integers keep their meaning as pixels or token ids, and all other numbers become float32."""
+    x = _array(values, origin)
+    if x.dtype.kind in "OSUMc":
+        raise InputError(f"The inputs of {origin} must be one array of numbers, not {x.dtype}.")
+    if x.dtype.kind in "iu":
+        return x if x.dtype == np.uint8 else x.astype(np.int32, copy=False)
+    x = x.astype(np.float32, copy=False)
+    if x.size and not np.isfinite([x.min(), x.max()]).all():
+        raise InputError(f"The inputs of {origin} hold NaN or infinite values; mend or drop them.")
+    return x
+
+
+def _targets(values: Any, origin: str) -> np.ndarray:
+    y = _array(values, origin)
+    if y.dtype.kind == "O":  # As pandas holds text.
+        texts = {isinstance(value, str) for value in y.flat}
+        y = np.asarray(y.tolist()) if len(texts) == 1 else y
+    y = y.astype(str) if y.dtype.kind == "S" else y
+    if y.dtype.kind == "O" or (y.dtype.kind == "f" and not np.isfinite(y).all()):
+        raise InputError(f"Some targets of {origin} are missing or infinite; mend or drop them.")
+    return y

@@ -1,0 +1,136 @@
+"""Finds the inputs and labels of each split in one `.npz` file or a folder of shards."""
+
+import collections
+import contextlib
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from ed_jax.core.errors import InputError
+from ed_jax.data.readers import arrays
+from ed_jax.data.sources import ArraySource, Catalog, standard_split_name
+
+_ROLES = {
+    **dict.fromkeys(
+        ("images", "image", "imgs", "img", "x", "inputs", "data", "features"), "inputs"
+    ),
+    **dict.fromkeys(("labels", "label", "y", "targets", "target"), "labels"),
+}
+
+
+def open_npz(
+    files: Sequence[epath.Path],
+    origin: str,
+    *,
+    num_classes: int = 0,
+    layout: str = "auto",
+    pixel_range: tuple[float, ...] = (),
+) -> Catalog:
+    """Reads arrays into memory. A key, or else a file's name, says which split it belongs to."""
+    _check_memory(files, origin)
+    shards: dict[str | None, list[tuple[str, np.ndarray, np.ndarray]]] = collections.defaultdict(
+        list
+    )
+    for file in sorted(files, key=_natural_order):
+        with _open(file) as archive:
+            for split, keys in _find_keys(file, archive.files).items():
+                inputs, labels = archive[keys["inputs"]], archive[keys["labels"]]
+                where = f"{file} ({keys['inputs']}, {keys['labels']})"
+                shards[split].append((where, *arrays.check_pair(inputs, labels, where, layout)))
+    if len(files) == 1 and len(shards) == 1:  # A lone file is all the data, whatever its name.
+        shards = {"train": shards.popitem()[1]}
+    if None in shards:
+        if len(shards) > 1:
+            raise InputError(
+                f"{shards[None][0][0]} belongs to no split; put train, val or test in its name."
+            )
+        shards = {"train": shards[None]}
+
+    wheres, all_inputs, all_labels = zip(
+        *(s for part in shards.values() for s in part), strict=True
+    )
+    clean_inputs = iter(arrays.unify_inputs(all_inputs, wheres, pixel_range))
+    numbers, class_names = arrays.unify_labels(all_labels, wheres, num_classes)
+    clean_labels = iter(numbers)
+    splits = {
+        str(name): ArraySource(
+            np.concatenate([next(clean_inputs) for _ in part]),
+            np.concatenate([next(clean_labels) for _ in part]),
+            f"the {name} split of {origin}",
+        )
+        for name, part in shards.items()
+    }
+    return Catalog(origin, tuple(splits), splits.__getitem__, class_names)
+
+
+@contextlib.contextmanager
+def _open(file: epath.Path) -> Iterator[Any]:
+    with file.open("rb") as stream:
+        try:
+            with np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
+                yield archive
+        except InputError:
+            raise
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
+            if "allow_pickle" in str(error):
+                raise InputError(
+                    f"{file} holds Python objects, which are unsafe to load; save arrays of "
+                    "numbers or of strings, with all images of one size."
+                ) from None
+            raise InputError(
+                f"{file} is not a readable .npz file ({error}); write it again with numpy.savez."
+            ) from None
+
+
+def _check_memory(files: Sequence[epath.Path], origin: str) -> None:
+    size = 0
+    for file in files:
+        with _open(file) as archive:
+            size += sum(entry.file_size for entry in archive.zip.infolist())
+    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 4
+    if size > limit:
+        raise InputError(
+            f"{origin} unpacks to {size / 2**30:.1f} GiB, and arrays may fill a quarter of "
+            f"memory ({limit / 2**30:.1f} GiB). Use image folders or TFDS, which stream."
+        )
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def _split_in(name: str) -> str | None:
+    splits = {standard_split_name(word) for word in _words(name)} - {None}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def _natural_order(file: epath.Path) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(file))]
+
+
+def _find_keys(file: epath.Path, keys: Sequence[str]) -> dict[str | None, dict[str, str]]:
+    """For each split in a file, the keys of its inputs and of its labels."""
+    default = _split_in(file.stem) or standard_split_name(file.parent.name)
+    if sorted(keys) == ["arr_0", "arr_1"]:  # From `np.savez(file, x, y)`.
+        return {default: {"inputs": "arr_0", "labels": "arr_1"}}
+    found: dict[str | None, dict[str, str]] = collections.defaultdict(dict)
+    for key in keys:
+        role = _ROLES.get("".join(word for word in _words(key) if not standard_split_name(word)))
+        if role is None:
+            continue
+        roles = found[_split_in(key) or default]
+        if role in roles:
+            raise InputError(f"{file}: both {roles[role]} and {key} could be the {role}; keep one.")
+        roles[role] = key
+    if not found or any(len(roles) < 2 for roles in found.values()):
+        raise InputError(
+            f"{file} has the arrays [{', '.join(keys)}], but each split needs inputs and labels. "
+            "Name them images and labels, or x_train, y_train, x_test and y_test."
+        )
+    return found

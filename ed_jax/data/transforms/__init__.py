@@ -1,0 +1,1 @@
+"""From a source of examples to batches on the devices."""

@@ -1,0 +1,82 @@
+"""Joining the hosts of a job, and keeping them in agreement."""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ed_jax.core.errors import InputError
+
+Result = TypeVar("Result")
+_MESSAGE_BYTES = 2048
+
+
+def join_hosts(
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    *,
+    detect: bool = True,
+) -> None:
+    """Starts `jax.distributed` from the arguments, or where Slurm or Cloud TPU is detected.
+
+    Call it before anything touches a device. On a single machine it does nothing.
+    """
+    given = [value is not None for value in (coordinator, num_processes, process_id)]
+    if all(given):
+        assert num_processes is not None and process_id is not None
+        if not 0 <= process_id < num_processes:
+            raise InputError(f"--process_id must lie in 0..{num_processes - 1}, not {process_id}.")
+        if not str(coordinator).rpartition(":")[2].isdigit():
+            raise InputError(f"--coordinator must be HOST:PORT, not {coordinator}.")
+        jax.distributed.initialize(
+            coordinator, num_processes, process_id, cluster_detection_method="deactivate"
+        )
+    elif any(given):
+        raise InputError("Give all of --coordinator, --num_processes and --process_id, or none.")
+    elif detect and in_cluster():
+        jax.distributed.initialize()
+
+
+def in_cluster() -> bool:
+    """Whether this is one of several tasks of `srun`, or a Cloud TPU machine."""
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        return True
+    # `import jax` sets this where it finds TPU chips and their library, with no network use.
+    on_tpu = os.environ.get("TPU_ML_PLATFORM") is not None
+    platforms = os.environ.get("JAX_PLATFORMS") or "tpu"
+    lone = "TPU_SKIP_MDS_QUERY" in os.environ and "," not in os.environ.get(
+        "TPU_WORKER_HOSTNAMES", ""
+    )
+    return on_tpu and "tpu" in platforms and not lone
+
+
+def is_leader() -> bool:
+    """Whether this is the process that writes files and prints."""
+    return jax.process_index() == 0
+
+
+def gather_text(text: str) -> list[str]:
+    """Each host's text, on every host."""
+    if jax.process_count() == 1:
+        return [text]
+    padded = text.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
+    rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    return [bytes(row).rstrip(b"\0").decode(errors="ignore") for row in np.asarray(rows)]
+
+
+def on_all_hosts(action: Callable[[], Result]) -> Result:
+    """Runs `action` on every host. If one refuses, all do, and none is left waiting."""
+    if jax.process_count() == 1:
+        return action()
+    try:
+        result, refusal = action(), ""
+    except (InputError, OSError) as error:
+        refusal = f"Process {jax.process_index()}: {error}"
+    for message in gather_text(refusal):
+        if message:
+            raise InputError(message)
+    return result

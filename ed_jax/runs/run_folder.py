@@ -1,0 +1,168 @@
+"""Claiming a run's folder, and its `config.json`."""
+
+import contextlib
+import uuid
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+from etils import epath
+
+from ed_jax import storage
+from ed_jax.config._overrides import Config, completed, flatten, schema_of
+from ed_jax.config._settings import Settings
+from ed_jax.core.errors import InputError
+from ed_jax.runs import _programs, hosts, identity, lock
+
+if TYPE_CHECKING:
+    from ed_jax.runs.trainer import Trainer
+
+FORMAT_VERSION = 1
+CONFIG_FILE, RESULTS_FILE = "config.json", "results.json"
+_PROBE_FILE = ".probe"
+
+
+def experiment_hash(experiment: "Trainer") -> str:
+    """Names an experiment by its identity."""
+    return identity.short_hash(_identity(experiment) | getattr(experiment, "as_given", {}))
+
+
+def default_workdir(experiment: "Trainer") -> epath.Path:
+    """The folder under `runs/` in which the same command finds the same run."""
+    return storage.as_path(f"runs/{experiment.settings['name']}-{experiment_hash(experiment)}")
+
+
+def read_record(folder: epath.Path) -> dict[str, Any]:
+    """A run's `config.json`."""
+    path = folder / CONFIG_FILE
+    if not path.exists():
+        raise InputError(f"{folder} is not a run folder, as it has no {CONFIG_FILE}.")
+    record = storage.read_json(path)
+    if not isinstance(record, dict) or not {"format_version", "config", "dataset"} <= set(record):
+        raise InputError(f"{path} was not written by ed_jax; choose another folder.")
+    if record["format_version"] != FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format {record['format_version']}, and this release reads "
+            f"{FORMAT_VERSION}; upgrade ed_jax."
+        )
+    return record
+
+
+def classifier_config(folder: epath.Path) -> Config:
+    """A supervised run's config, with keys that it lacks at their defaults."""
+    stored = read_record(folder)["config"]
+    if schema_of(stored) is not Settings:
+        raise InputError(
+            f"{folder} holds a policy. Its ED is in {RESULTS_FILE}, and ed_jax.rl.load_policy "
+            "opens it."
+        )
+    return completed(stored)
+
+
+@contextlib.contextmanager
+def claim(folder: epath.Path, experiment: "Trainer") -> Iterator[Callable[[], None]]:
+    """Takes a folder for an experiment, on all hosts, or refuses it untouched.
+
+    Yields a function that raises if another run has since taken the folder over.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def take() -> Callable[[], None]:
+            if not hosts.is_leader():
+                return lambda: None
+            _check_reusable(folder, experiment)
+            check = stack.enter_context(lock.exclusive(folder))
+            _check_reusable(folder, experiment)  # Another run may have finished meanwhile.
+            finished = (folder / RESULTS_FILE).exists()
+            if finished and read_record(folder)["config"]["train"]["steps"] < experiment.steps:
+                _set_results_aside(folder)
+            storage.write_json(folder / CONFIG_FILE, _record(experiment))
+            experiment.save_extras(folder)
+            return check
+
+        if len(set(hosts.gather_text(experiment_hash(experiment)))) > 1:
+            raise InputError("The hosts differ in their config or data; give all the same.")
+        check = hosts.on_all_hosts(take)
+        _check_shared(folder)
+        yield check
+
+
+def _set_results_aside(folder: epath.Path) -> None:
+    """Before a run goes on: `results.json` would mark it as finished."""
+    path = folder / RESULTS_FILE
+    if path.exists():
+        path.replace(folder / f"results_at_step_{storage.read_json(path)['step']}.json")
+
+
+def _identity(experiment: "Trainer") -> dict[str, Any]:
+    return identity.identity(experiment.settings, experiment.fingerprint)
+
+
+def _check_reusable(folder: epath.Path, experiment: "Trainer") -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise InputError(f"--workdir {folder} is a file; name a folder.")
+    if not (folder / CONFIG_FILE).exists():
+        # A scheduler may already have put the job's output here.
+        others = [
+            p for p in storage.visible_children(folder) if p.suffix not in (".log", ".out", ".err")
+        ]
+        if others:
+            raise InputError(
+                f"{folder} holds other files ({others[0].name}) and no run; choose a new --workdir."
+            )
+        return
+    record = read_record(folder)
+    if schema_of(record["config"]) is not schema_of(experiment.settings):
+        raise InputError(f"{folder} holds another kind of run; choose another --workdir.")
+    stored = identity.identity(flatten(record["config"]), record["dataset"]["fingerprint"])
+    different = identity.differences(stored, _identity(experiment))
+    programs = getattr(experiment, "programs", {})
+    different |= {name: name for name in _programs.changed(record.get("programs", {}), programs)}
+    if experiment.steps > stored["train.steps"]:
+        del different["train.steps"]
+    if keys := "; ".join(different.values()):
+        inherit = "; --config.init_from starts a new run from its weights"
+        raise InputError(
+            f"{folder} holds a different experiment. It differs in {keys}. "
+            f"Choose another --workdir{inherit if 'init_from' in stored else ''}."
+        )
+
+
+def _check_shared(folder: epath.Path) -> None:
+    """Has every host read back what the first one has just written."""
+    if jax.process_count() == 1:
+        return
+    path, token = folder / _PROBE_FILE, hosts.gather_text(uuid.uuid4().hex)[0]
+
+    def read_back() -> None:
+        if not path.exists() or path.read_text() != token:
+            raise InputError(
+                f"{folder} is not the folder that process 0 sees. Use a gs:// --workdir, or one "
+                "on a file system that all hosts share."
+            )
+
+    hosts.on_all_hosts(lambda: storage.write_whole(path, token) if hosts.is_leader() else None)
+    try:
+        hosts.on_all_hosts(read_back)
+    finally:
+        if hosts.is_leader():
+            path.unlink(missing_ok=True)
+
+
+def _record(experiment: "Trainer") -> dict[str, Any]:
+    devices = experiment.mesh.devices.ravel()
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": completed(experiment.settings).to_dict(),
+        "versions": _programs.versions(),
+        "devices": {
+            "platform": devices[0].platform,
+            "kind": devices[0].device_kind,
+            "count": len(devices),
+            "processes": jax.process_count(),
+        },
+        "programs": getattr(experiment, "programs", {}),
+        "dataset": {"fingerprint": experiment.fingerprint, **experiment.describe_data()},
+    }

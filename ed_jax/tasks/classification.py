@@ -1,0 +1,125 @@
+"""Classification: cross-entropy, and scores from the counts for each class."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
+
+from ed_jax.core.errors import InputError
+from ed_jax.data.datasets import Dataset
+from ed_jax.tasks.task import Targets, Task
+
+_MAX_CLASSES = 10**6
+
+
+class Classification(Task):
+    """Targets are class numbers, and outputs are logits."""
+
+    score_names: tuple[str, ...] = ("accuracy", "loss")
+    main_score, lower_is_better = "accuracy", False
+
+    @classmethod
+    def read_targets(cls, targets: np.ndarray, num_outputs: int) -> Targets:
+        """Numbers are classes as they are, and names are numbered in sorted order."""
+        if targets[0].size != 1:
+            raise InputError(
+                f"Each label has shape {list(targets.shape[1:])}; a classifier takes one class for "
+                "each example. For one-hot rows, pass y.argmax(-1)."
+            )
+        if targets.dtype.kind == "U":
+            names = tuple(np.unique(targets).tolist())
+            encode: Any = functools.partial(_number_names, names=names)
+        else:
+            encode = functools.partial(_check_numbers, count=num_outputs or _MAX_CLASSES)
+            names = tuple(map(str, range(encode(targets).max() + 1)))
+        if len(np.unique(targets)) < 2 or 0 < num_outputs < len(names):
+            raise InputError(
+                f"The labels have {len(np.unique(targets))} distinct value(s). A classifier needs "
+                f"two, and no more than data.num_classes={num_outputs}, unless that is 0."
+            )
+        return Targets(num_outputs or len(names), encode, names)
+
+    def training_targets(self, targets: jax.Array, smoothing: ArrayLike) -> jax.Array:
+        """Smoothed one-hot rows."""
+        return optax.smooth_labels(jax.nn.one_hot(targets, self.num_outputs), smoothing)
+
+    def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+        """The cross-entropy."""
+        return optax.softmax_cross_entropy(outputs, targets)
+
+    def training_metrics(self, outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
+        """The accuracy. Under mixup, the larger share names the class."""
+        return {"accuracy": jnp.mean(outputs.argmax(1) == targets.argmax(1))}
+
+    def metrics(self, outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
+        """The loss, and the actual, predicted and correct classes as one-hot rows."""
+        actual, predicted = jax.nn.one_hot(
+            jnp.stack([targets, outputs.argmax(1)]), outputs.shape[1]
+        )
+        loss = optax.softmax_cross_entropy_with_integer_labels(outputs, targets)
+        return {
+            "loss": loss,
+            "actual": actual,
+            "predicted": predicted,
+            "correct": actual * predicted,
+        }
+
+    def scores(self, totals: Mapping[str, Any], count: int) -> dict[str, float]:
+        """The mean loss, and `class_scores`."""
+        counts = (totals[name] for name in ("actual", "predicted", "correct"))
+        return {"loss": float(totals["loss"]) / count, **class_scores(*counts)}
+
+    def reference_scores(self, dataset: Dataset) -> dict[str, Any]:
+        """For texts, whose classes are seldom balanced, those of `majority_scores`."""
+        return {"majority_class": majority_scores(dataset)} if "f1" in dataset.scores else {}
+
+
+def class_scores(
+    actual: np.ndarray, predicted: np.ndarray, correct: np.ndarray
+) -> dict[str, float]:
+    """Accuracy, F1 and Matthews' correlation, from the counts for each class.
+
+    With two classes F1 is the second's, and with more it is the mean over those that occur.
+    """
+    total, involved = actual.sum(), actual + predicted
+    f1 = 2 * correct / np.maximum(involved, 1)
+    spread = math.sqrt((total**2 - actual @ actual) * (total**2 - predicted @ predicted))
+    return {
+        "accuracy": float(correct.sum() / total),
+        "f1": float(f1[1] if len(f1) == 2 else f1[involved > 0].mean()),
+        "matthews": float((correct.sum() * total - actual @ predicted) / spread) if spread else 0.0,
+    }
+
+
+def majority_scores(dataset: Dataset) -> dict[str, float]:
+    """The test scores of always naming the most frequent training class."""
+    train, test = (
+        np.bincount([s[i][1] for i in range(len(s))], minlength=dataset.num_classes).astype(float)
+        for s in (dataset.splits["train"], dataset.splits["test"])
+    )
+    chosen = np.eye(len(train))[train.argmax()]
+    scores = class_scores(test, chosen * test.sum(), chosen * test)
+    return {f"test_{name}": value for name, value in scores.items()}
+
+
+def _number_names(labels: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
+    if unknown := set(labels.ravel().tolist()) - set(names):
+        raise InputError(f"The label {min(unknown)!r} is new; number a large source's classes.")
+    return np.searchsorted(names, labels.ravel()).astype(np.int32)
+
+
+def _check_numbers(labels: np.ndarray, count: int) -> np.ndarray:
+    values = labels.ravel().astype(float)
+    wrong = values[~((values >= 0) & (values < count) & (values == values.round()))]
+    if wrong.size:
+        raise InputError(
+            f"The label {wrong[0]:g} is no class: those are whole numbers in 0..{count - 1}, or "
+            "names. Check data.num_classes, or for other targets pass a task=."
+        )
+    return values.astype(np.int32)

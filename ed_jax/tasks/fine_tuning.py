@@ -1,0 +1,100 @@
+"""What starting from pretrained weights adds to a run."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from etils import epath
+
+from ed_jax import models, storage
+from ed_jax.config._overrides import override
+from ed_jax.config._settings import ARCHITECTURE_KEYS, Settings
+from ed_jax.core.errors import InputError
+from ed_jax.data.readers.class_names import readable_names
+from ed_jax.pretrained import Pretrained, zero_shot
+from ed_jax.pretrained.files import ModelFiles
+from ed_jax.pretrained.tokens import Tokenizer
+from ed_jax.tasks.task import Variables
+
+FOLDER = "pretrained"  # In a run folder: the checkpoint's files, without its weights.
+
+
+def adapt_config(config: Any, pretrained: Pretrained) -> Any:
+    """Sets the keys that the checkpoint decides. A ResNet takes any image size that is set."""
+    values = {"model.name": pretrained.kind}
+    own = {f"model.{name}": value for name, value in vars(pretrained.model).items()}
+    values |= {key: own[key] for key in ARCHITECTURE_KEYS if key in own}
+    if pretrained.images:
+        own_size = pretrained.kind == "resnet" and config.data.image_size
+        kept = ["image_size", "central_fraction"] if own_size else []
+        kept += ["central_fraction"] if config.data.central_fraction != 1 else []
+        given = pretrained.images._asdict()
+        values |= {f"data.{key}": value for key, value in given.items() if key not in kept}
+    return override(config, values)
+
+
+def build_tokenizer(config: Settings, pretrained: Pretrained | None) -> Tokenizer | None:
+    if not pretrained or not isinstance(pretrained.model, models.Bert):
+        return None
+    if not 8 <= config.data.max_length <= pretrained.model.max_length:
+        raise InputError(
+            f"data.max_length must be from 8 to {pretrained.model.max_length} for this BERT, "
+            f"not {config.data.max_length}."
+        )
+    return Tokenizer(pretrained.files, config.data.max_length)
+
+
+@dataclasses.dataclass(frozen=True)
+class StartingPoint:
+    """A checkpoint, and for CLIP the prompts of each class."""
+
+    pretrained: Pretrained
+    prompts: tuple[tuple[str, ...], ...] = ()
+
+    @classmethod
+    def of(
+        cls, config: Settings, pretrained: Pretrained, classes: Sequence[str]
+    ) -> "StartingPoint":
+        if pretrained.kind != "clip":
+            return cls(pretrained)
+        if config.data.num_classes > len(classes):
+            raise InputError("CLIP's head has a row for each named class; set data.num_classes=0.")
+        source = config.data.class_names
+        path = storage.as_path(source) if source else None
+        if path and not path.exists() and not path.suffix:
+            path = ModelFiles(source).find("config.json")
+        templates = zero_shot.read_templates(config.model.prompts)
+        return cls(pretrained, zero_shot.prompts_for(readable_names(classes, path), templates))
+
+    def fingerprint(self) -> dict[str, str]:
+        """Identifies it by content, so that its files can move but not change."""
+        found = {"pretrained": self.pretrained.files.fingerprint()}
+        if self.prompts:
+            found["prompt"] = hashlib.sha256(json.dumps(self.prompts).encode()).hexdigest()[:16]
+        return found
+
+    def save_description(self, workdir: epath.Path) -> None:
+        """Keeps all that it takes to open the run, without the checkpoint."""
+        self.pretrained.save_description(workdir / FOLDER)
+
+    def variables(self) -> Variables:
+        """The checkpoint's variables, with CLIP's zero-shot head."""
+        variables = self.pretrained.variables()
+        if self.prompts:
+            variables["params"]["head"] = zero_shot.zero_shot_head(self.pretrained, self.prompts)
+        return variables
+
+    def fill(self, fresh: Variables) -> Variables:
+        """Its variables in place of `fresh`. A head that is absent or of another width stays."""
+        loaded = self.variables()
+        params = fresh["params"] | loaded["params"]
+        if params["head"]["kernel"].shape != fresh["params"]["head"]["kernel"].shape:
+            params["head"] = fresh["params"]["head"]
+
+        def place(x: jax.Array, like: jax.Array) -> jax.Array:
+            return x if x is like else jax.make_array_from_process_local_data(like.sharding, x)
+
+        return jax.tree.map(place, loaded | {"params": params}, fresh)

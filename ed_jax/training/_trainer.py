@@ -1,0 +1,247 @@
+"""The supervised trainer: a task, its data and the step, put together."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from etils import epath
+from jax.sharding import Mesh
+
+from ed_jax import plots, storage
+from ed_jax.config._checks import check_divisible
+from ed_jax.config._overrides import flatten, resolve, schema_of
+from ed_jax.config._settings import ARCHITECTURE_KEYS, Settings
+from ed_jax.core.errors import InputError
+from ed_jax.data import sources
+from ed_jax.data.extra_tests import ExtraTest
+from ed_jax.data.transforms import loading
+from ed_jax.data.transforms.batches import Unaugmented
+from ed_jax.runs import hosts
+from ed_jax.runs.averages import DivergedError
+from ed_jax.runs.checkpoints import TrainState
+from ed_jax.runs.metrics import Row
+from ed_jax.runs.recorder import Recorder, Scores, Steps
+from ed_jax.runs.trainer import Trainer, _describe_ed
+from ed_jax.tasks._problem import Problem
+from ed_jax.tasks.task import Variables
+from ed_jax.training import _predictors, _step, sharding
+from ed_jax.training._evaluation import evaluate
+from ed_jax.training._user import UserParts
+from ed_jax.training.trained import inherit_variables
+
+
+class SupervisedTrainer(Trainer):
+    """Trains a `Task` on batches of examples."""
+
+    schema = Settings
+
+    @classmethod
+    def build(cls, config: Any, parts: UserParts | None = None, mesh: Mesh | None = None) -> Any:
+        """Checks a config, reads its data, and resolves what depends on the data."""
+        if schema_of(config) is not cls.schema:
+            raise InputError("That config trains a policy; use ed_jax.rl.train_and_evaluate.")
+        given, mesh = resolve(config), mesh or sharding.data_mesh()
+        parts = UserParts() if parts is None else parts
+        config, pretrained = parts.problems.resolve(given)
+        check_divisible(config, mesh.size)
+        trainer = cls(*parts.problems.build(config, pretrained), parts, mesh)
+        trainer.as_given = {k: v for k, v in flatten(given).items() if k in ARCHITECTURE_KEYS}
+        return trainer
+
+    def __init__(self, config: Settings, problem: Problem, parts: UserParts, mesh: Mesh) -> None:
+        super().__init__(config, mesh)
+        self.problem, self.parts, dataset = problem, parts, problem.dataset
+        self.plan = _step.build_plan(config, problem.task, mesh, parts.penalties, parts.optimizer)
+        self.task, self.hyperparameters = (
+            self.plan.objective.task,
+            _step.build_hyperparameters(config),
+        )
+        self.task._shapes(problem.example)  # Tracing finds a model that does not fit the data.
+        own, self.programs = parts.identify(self.task, self._batch_shapes())
+        start = problem.start.fingerprint() if problem.start else {}
+        self.fingerprint, self.main_score = dataset.fingerprint | start | own, dataset.main_score
+        self.predictors = None
+        if config.measure.predictors != "off":
+            self.predictors = _predictors.PredictorSettings.of(config)
+
+        tests = problem.extra_tests
+        self.absent_tests = [name for name, test in tests.items() if test is None]
+        entries = {
+            "predictor_settings": self.predictors and dataclasses.asdict(self.predictors),
+            "extra_tests": [name for name, test in tests.items() if test],
+            "absent_tests": self.absent_tests,
+            "interpolation_steps": config.eval.interpolation_steps,
+            "lower_is_better": self.task.lower_is_better,
+        }
+        self.reporting |= {name: value for name, value in entries.items() if value}
+        self.metrics += [f"{split}_{score}" for split in dataset.splits for score in dataset.scores]
+        self.metrics += [f"test_{name}_accuracy" for name in (*tests, "extra_mean") if tests]
+        self.shown = ("task_loss", "ed_penalty", f"validation_{self.task.main_score}")
+        sizes = ", ".join(f"{len(source):,} {name}" for name, source in dataset.splits.items())
+        outputs = f"{dataset.num_classes} {'classes' if dataset.class_names else 'output(s)'}"
+        self.introduction = " ".join([f"Data: {sizes}; {outputs}.", *dataset.notes])
+        if self.absent_tests:
+            self.introduction += f"\nAbsent test sets: {', '.join(self.absent_tests)}."
+
+    def first_state(self, resuming: bool = False) -> TrainState:
+        key, start = jax.random.key(self.config.seed), self.problem.start
+        state = _step.init_state(self.plan, key, self.problem.example)
+        if start and not resuming:
+            state = state._replace(variables=start.fill(state.variables))
+        if (source := self.config.init_from) and not resuming:
+            own = self.parts.problems.model
+            own = self.config.model.name if own is None and "the model" in self.fingerprint else own
+            variables = inherit_variables(
+                source, state.variables, model=own, task=self.parts.problems.task
+            )
+            state = state._replace(variables=variables)
+        return state
+
+    def train(self, state: TrainState, start: int) -> Steps:
+        config, hyperparameters = self.config, sharding.replicate(self.hyperparameters, self.mesh)
+        bits = jax.random.key_data(jax.random.fold_in(jax.random.key(config.seed), 1))
+        key = jax.random.wrap_key_data(sharding.replicate(bits, self.mesh))
+        batches = loading.train_batches(
+            self.problem.dataset.splits["train"],
+            self.problem.pipeline,
+            sharding.by_row(self.mesh),
+            batch_size=config.train.batch_size,
+            seed=config.seed,
+            steps=range(start, self.steps),
+            num_workers=default_workers() if config.data.workers is None else config.data.workers,
+        )
+        with contextlib.closing(batches):
+            for batch in batches:
+                state, metrics = _step.train_step(self.plan, state, batch, hyperparameters, key)
+                yield state, metrics
+
+    def scores(self, state: TrainState) -> Scores:
+        splits = self.problem.dataset.splits
+        train = sources.sample(splits["train"], self.config.eval.train_examples)
+        scores = self.evaluate(state.variables, {"train": train, **self._splits("validation")})
+        if not np.isfinite(scores.get("train_loss", 0)):
+            raise DivergedError(f"Training diverged by step {state.step}: the outputs overflow.")
+        return scores | self.measured(state.variables, last=int(state.step) == self.steps)
+
+    def final_scores(self, run: Recorder) -> Scores:
+        variables, early = run.state.variables, run.step < self.steps
+        results = self.measured(variables) if early and self.predictors else {}
+        results |= self.test_scores(variables) | self.task.reference_scores(self.problem.dataset)
+        if self.config.eval.interpolation_steps:
+            assert self.problem.start
+            first = self.problem.start.fill(self.first_state(resuming=True).variables)
+            rows = self.along_interpolation(first, variables)
+            if hosts.is_leader():
+                figure = plots.to_png(plots.interpolation_figure(rows))
+                storage.write_whole(run.folder / "interpolation.png", figure)
+            return results | {"interpolation": rows}
+        return results
+
+    def evaluate(self, variables: Variables, splits: Mapping[str, Any]) -> Scores:
+        """The scores on sources or `ExtraTest`s, under names such as `validation_accuracy`."""
+        size, devices = self.config.eval.batch_size or self.config.train.batch_size, self.mesh.size
+        size, names = math.ceil(size / devices) * devices, self.problem.dataset.scores
+        scores: Scores = {}
+        for split, data in splits.items():
+            source, groups, border = data if isinstance(data, ExtraTest) else ExtraTest(data)
+            pipeline = dataclasses.replace(self.problem.pipeline, border=border)
+            by_row = sharding.by_row(self.mesh)
+            batches = loading.evaluation_batches(source, pipeline, by_row, batch_size=size)
+            found = evaluate(self.task, variables, batches, scores=names, groups=groups)
+            scores |= {f"{split}_{name}": value for name, value in found.items()}
+        return scores
+
+    def test_scores(self, variables: Variables) -> Scores:
+        """The scores on every test set. The further sets get their mean only if none is absent."""
+        extra = {f"test_{name}": test for name, test in self.problem.extra_tests.items() if test}
+        scores = self.evaluate(variables, self._splits("test") | extra)
+        if extra and not self.absent_tests:
+            accuracies = [scores[f"{name}_accuracy"] for name in extra]
+            scores["test_extra_mean_accuracy"] = statistics.fmean(accuracies)
+        return scores
+
+    def along_interpolation(self, first: Variables, last: Variables) -> list[Scores]:
+        """The held-out scores of `(1 − share) · first + share · last` (Wortsman et al. 2022)."""
+        rows, count = [], self.config.eval.interpolation_steps
+        for share in (step / count for step in range(count + 1)):
+            blend = optax.incremental_update(last, first, share)
+            scores = self.evaluate(blend, self._splits("validation")) | self.test_scores(blend)
+            rows.append({"share": share, **scores})
+        return rows
+
+    def measured(self, variables: Variables, last: bool = True) -> Scores:
+        """ED with the model in float32, and the rival predictors if they are due."""
+        if self.measure is None:
+            return {}
+        task, local = (
+            self.task.in_float32(),
+            jax.tree.map(lambda x: x.addressable_data(0), variables),
+        )
+        data = Unaugmented(self.problem.dataset.splits["train"], self.problem.pipeline)
+        options = {"chunk_size": self.config.measure.chunk_size, "progress": False}
+        estimate = _predictors.task_ed(task, local, data, self.measure, **options)
+        found = _predictors.ed_figures(estimate)
+        if self.predictors and (last or self.config.measure.predictors == "always"):
+            found |= _predictors.all_predictors(
+                task, local, data, estimate, self.predictors, **options
+            )
+        return found
+
+    def describe_step(self, row: Row, speed: float) -> Row:
+        return row | {"examples_per_second": speed * self.config.train.batch_size}
+
+    def describe_data(self) -> dict[str, Any]:
+        dataset, example = self.problem.dataset, self.problem.example
+        return {
+            "examples": {name: len(source) for name, source in dataset.splits.items()},
+            "input_shape": example.shape[1:],
+            "input_dtype": str(example.dtype),
+            "num_classes": dataset.num_classes,
+            "class_names": dataset.class_names,
+        }
+
+    def save_extras(self, folder: epath.Path) -> None:
+        if self.problem.start:
+            self.problem.start.save_description(folder)
+
+    figure = staticmethod(plots.training_figure)
+
+    def summary(self, results: Scores) -> str:
+        score, ed = self.task.main_score, _describe_ed(results)
+        scores = ", ".join(
+            f"{name.removesuffix(f'_{score}')} {value:{'.2%' if score == 'accuracy' else '.4g'}}"
+            for name, value in results.items()
+            if name.endswith(f"_{score}") and name != "mixup_accuracy"
+        )
+        if "test_f1" in results:
+            ed = f" Test F1 {results['test_f1']:.2%}, Matthews {results['test_matthews']:.3f}.{ed}"
+        if self.absent_tests:
+            ed += f" Absent test sets: {', '.join(self.absent_tests)}."
+        return f"{score.capitalize()} after {results['step']:,} steps: {scores}.{ed}"
+
+    def step_flops(self) -> float:
+        return _step.step_flops(self.plan, self._batch_shapes(), self.hyperparameters)
+
+    def _splits(self, prefix: str) -> dict[str, Any]:
+        return {k: v for k, v in self.problem.dataset.splits.items() if k.startswith(prefix)}
+
+    def _batch_shapes(self) -> dict[str, Any]:
+        target = jax.numpy.asarray(self.problem.dataset.splits["train"][0][1])
+        rows = {"inputs": self.problem.example[0], "labels": target}
+        size = self.config.train.batch_size
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), rows)
+
+
+def default_workers() -> int:
+    """None beside a CPU backend, which uses every core itself; otherwise most free cores."""
+    if jax.default_backend() == "cpu":
+        return 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(max((cores or 1) - 2, 1), 32)
