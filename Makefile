@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo install test test-slow lint
+.PHONY: demo install test test-slow lint keys
 
 demo: install
 	$(BIN)/python -m experiments.demo
@@ -25,3 +25,6 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+keys: install
+	$(BIN)/python -m ed_jax.config._manual > docs/keys.md

@@ -15,6 +15,8 @@ from PIL import Image
 
 from ed_jax import training
 from ed_jax.runs.metrics import read_metrics
+from ed_jax.tasks.building import build_task
+from ed_jax.training import _step
 
 ROOT = pathlib.Path(__file__).parents[1]
 # An MLP on the digits, which compiles and trains in a moment.
@@ -28,6 +30,10 @@ TINY = {
 
 def tiny_config(overrides=None):
     return training.override(training.load_config("digits_vit"), TINY | (overrides or {}))
+
+
+def build_plan(config, num_classes, mesh):
+    return _step.build_plan(config, build_task(config, num_classes), mesh)
 
 
 def flags(overrides):

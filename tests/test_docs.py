@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT
 
 from ed_jax import training
+from ed_jax.config import _manual
 from ed_jax.studies.design import build_study
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +40,19 @@ def test_the_example_configs(tmp_path):
     assert load("docs/configs.md").augment.flip
     study = build_study(load("docs/studies.md"))
     assert [len(study.candidates(variant)) for variant in study.variants] == [3, 3]
+
+
+def test_the_page_of_keys_is_up_to_date():
+    assert (ROOT / "docs/keys.md").read_text() == _manual.page(), "run: make keys"
+
+
+def test_the_examples_of_your_own_parts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in examples("docs/your_own.md"):
+        exec(example, names)
+    assert names["results"]["test_accuracy"] > 0.9 and len(names["study"]["rows"]) == 2
+    assert names["regression"]["test_mae"] < 0.5
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

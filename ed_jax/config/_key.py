@@ -1,4 +1,4 @@
-"""The declaration of a config key, and what follows from it: its check, and its row in the docs."""
+"""The declaration of a config key, with its check."""
 
 import dataclasses
 import functools
@@ -73,16 +73,3 @@ def declared(section: Any, prefix: str = "") -> dict[str, Key]:
             operational = own.operational or section.operational
             keys[prefix + field.name] = dataclasses.replace(own, kind=kind, operational=operational)
     return keys
-
-
-def markdown_table(section: Any) -> str:
-    """The docs' table of keys."""
-    lines = ["| Key | Default | Meaning |", "|---|---|---|"]
-    for name, own in declared(section).items():
-        default = str(own.default).lower() if own.kind is bool else own.default
-        choices = f" One of `{'`, `'.join(own.choices)}`." if own.choices else ""
-        most = f" At most {own.most:,}." if own.most < math.inf else ""
-        lines.append(
-            f"| `{name}`{' †' * own.operational} | {default} | {own.help}{choices}{most} |"
-        )
-    return "\n".join(lines) + "\n"

@@ -32,7 +32,7 @@ class ArraySource:
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, Any]:
         label = self.labels[index]
-        return self.inputs[index], label if label.dtype.kind == "f" or label.ndim else int(label)
+        return self.inputs[index], int(label) if isinstance(label, np.integer) else label
 
     def describe(self, index: int) -> str:
         return f"example {index} of {self.origin}"

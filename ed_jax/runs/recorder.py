@@ -80,7 +80,9 @@ class Recorder:
         def report() -> bool:
             """Logs the step. Returns whether to end."""
             assert self.unreported is not None
-            row = describe({"step": self.step, **copy.deepcopy(self.window).take()}, self.unreported)
+            row = describe(
+                {"step": self.step, **copy.deepcopy(self.window).take()}, self.unreported
+            )
             if evaluating := self._due(experiment.eval_every):
                 scores.update(evaluate(self.state))
                 row |= {k: x for k, x in scores.items() if not k.endswith("_examples")}
@@ -181,7 +183,9 @@ def recording(
             stack.callback(log.close)
         if progress and start:
             print(f"Resuming from step {start:,} of {experiment.steps:,}.", flush=True)
-        run = Recorder(experiment, folder, state, start, checkpoints, log, means, check, progress, speed)
+        run = Recorder(
+            experiment, folder, state, start, checkpoints, log, means, check, progress, speed
+        )
         stack.enter_context(signals.stop_requests())
         try:
             yield run

@@ -21,7 +21,8 @@ from ed_jax.data.readers.class_names import readable_names
 from ed_jax.data.transforms import loading
 from ed_jax.data.transforms.images import ImagePipeline
 from ed_jax.pretrained.zero_shot import read_templates
-from ed_jax.training import evaluation, sharding
+from ed_jax.tasks.classification import Classification, class_scores
+from ed_jax.training import _evaluation, sharding
 
 
 def swatch(number):
@@ -29,7 +30,7 @@ def swatch(number):
 
 
 @dataclasses.dataclass(frozen=True)
-class Oracle:
+class Oracle(Classification):
     """Reads the class from a swatch's colour, but likes the class `decoy` even more."""
 
     decoy: int = -1
@@ -64,7 +65,7 @@ def test_each_shift_maps_its_classes(name, classes, decoy, root):
     assert sorted(i for group in test.groups for i in group) == list(classes)
     rows = sharding.by_row(sharding.data_mesh())
     batches = loading.evaluation_batches(test.source, ImagePipeline(2), rows, batch_size=500)
-    scores = evaluation.evaluate(Oracle(decoy), {}, batches, groups=test.groups)
+    scores = _evaluation.evaluate(Oracle(decoy), {}, batches, groups=test.groups)
     assert (scores["accuracy"], scores["examples"]) == (1, SHIFTS[name].num_classes)
     assert test.border == 2 * (name == "objectnet")
 
@@ -110,7 +111,7 @@ def test_scores_match_scikit_learn(classes):
     predicted = np.where(rng.random(99) < 0.5, actual, rng.integers(classes, size=99))
     counts = (np.bincount(x) for x in (actual, predicted, actual[actual == predicted]))
     average = "binary" if classes == 2 else "macro"
-    assert evaluation.class_scores(*counts) == pytest.approx(
+    assert class_scores(*counts) == pytest.approx(
         {
             "accuracy": sklearn.metrics.accuracy_score(actual, predicted),
             "f1": sklearn.metrics.f1_score(actual, predicted, average=average),

@@ -5,11 +5,10 @@ import sys
 import types
 
 import pytest
-from helpers import ROOT
 
-from ed_jax import InputError, rl, training
-from ed_jax.config import flatten
-from ed_jax.rl import envs, experiment
+from ed_jax import InputError, training
+from ed_jax.rl import envs
+from ed_jax.rl._trainer import PPOTrainer
 
 
 def test_a_missing_extra_names_the_install(monkeypatch):
@@ -48,12 +47,4 @@ def test_the_splits_share_no_level_seed(num_levels):
 )
 def test_impossible_settings_are_refused(overrides, message):
     with pytest.raises(InputError, match=message):
-        experiment.build_experiment(
-            training.override(training.load_config("procgen_ppo"), overrides)
-        )
-
-
-def test_the_docs_describe_every_key():
-    text = (ROOT / "docs/rl.md").read_text()
-    shared = set(flatten(training.default_config()))
-    assert set(flatten(rl.default_config())) - shared <= set(re.findall(r"`([\w.]+)`", text))
+        PPOTrainer.build(training.override(training.load_config("procgen_ppo"), overrides))

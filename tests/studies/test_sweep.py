@@ -7,14 +7,14 @@ import signal
 import numpy as np
 import pytest
 import scipy.stats
-from ed_jax.training.defaults import is_ppo
-from ed_jax.training.step import train_step
 from helpers import TINY, finish, flags, snapshot, start, wait_for
 
-from ed_jax import InputError, rl, storage, training
+from ed_jax import InputError, storage, training
 from ed_jax.config import _checks as checks
-from ed_jax.config._overrides import builtin_configs
+from ed_jax.config._overrides import builtin_configs, resolve
+from ed_jax.rl._building import checked
 from ed_jax.studies import Times, Variant, design, engine, figures, report, study_config
+from ed_jax.training._step import train_step
 
 SMALL = TINY | {"ed.weight": 0, "eval.every": 0, "checkpoint.every": 0, "measure.num_paths": 0}
 RATE = "optimizer.learning_rate"
@@ -116,8 +116,8 @@ def test_every_run_of_a_shipped_study_is_valid(name):
     for variant in study.variants:
         for choice in study.candidates(variant):
             config = study.run_config(variant, choice, 0)
-            if is_ppo(config):
-                rl.experiment.check_config(config, 1)
+            if "env" in config:
+                checked(resolve(config), 1)
             else:
                 checks.check_config(config)
     if name.startswith(("comparison", "augmented")):

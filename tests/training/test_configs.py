@@ -1,16 +1,11 @@
 """Shipped configs and models, and overriding keys."""
 
-import re
-
 import checkpoints
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from ed_jax.training.defaults import is_ppo
-from ed_jax.training.experiment import build_plan, build_strengths
-from ed_jax.training.step import init_state, train_step
-from helpers import ROOT
+from helpers import build_plan
 
 from ed_jax import InputError, models, training
 from ed_jax.config import _checks as checks
@@ -19,6 +14,8 @@ from ed_jax.config._overrides import builtin_configs
 from ed_jax.pretrained import open_pretrained
 from ed_jax.tasks import fine_tuning
 from ed_jax.training import sharding
+from ed_jax.training._step import build_hyperparameters, init_state, train_step
+from ed_jax.training._trainer import SupervisedTrainer
 
 NAMES = sorted(file.stem for file in builtin_configs().glob("[!_]*.py"))
 
@@ -38,18 +35,18 @@ def traced_step(config, mesh):
         "labels": jax.ShapeDtypeStruct((size,), jnp.int32, sharding=rows),
     }
     key = jax.random.key(0)
-    state, strengths, key = jax.tree.map(
+    state, hyperparameters, key = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere),
         (
             jax.eval_shape(lambda x: init_state(plan, key, x), batch["inputs"]),
-            build_strengths(config),
+            build_hyperparameters(config),
             key,
         ),
     )
-    return plan, state, batch, strengths, key
+    return plan, state, batch, hyperparameters, key
 
 
-@pytest.mark.parametrize("name", [n for n in NAMES if not is_ppo(training.load_config(n))])
+@pytest.mark.parametrize("name", [n for n in NAMES if "env" not in training.load_config(n)])
 def test_every_config_builds_its_step_with_ed(name, tmp_path):
     config = training.load_config(name)
     if config.model.pretrained:
@@ -144,14 +141,13 @@ def test_every_leaf_takes_an_override(name):
 
 
 def test_the_length_follows_epochs_and_batch_size():
-    from ed_jax.training.experiment import build_experiment
 
     config = training.override(
         training.load_config("digits_vit"), {"model.name": "mlp", "train.epochs": 4}
     )
-    assert build_experiment(config).steps == 4 * 400 / 64
-    assert build_experiment(training.override(config, {"train.batch_size": 16})).steps == 100
-    assert build_experiment(training.override(config, {"train.steps": 7})).steps == 7
+    assert SupervisedTrainer.build(config).steps == 4 * 400 / 64
+    assert SupervisedTrainer.build(training.override(config, {"train.batch_size": 16})).steps == 100
+    assert SupervisedTrainer.build(training.override(config, {"train.steps": 7})).steps == 7
 
 
 def test_a_users_config_file(tmp_path):
@@ -168,8 +164,3 @@ def test_a_users_config_file(tmp_path):
         path.write_text(text)
         with pytest.raises(InputError, match=message):
             training.load_config(path)
-
-
-def test_the_docs_describe_every_key():
-    documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/configs.md").read_text()))
-    assert set(flatten(training.default_config())) <= documented

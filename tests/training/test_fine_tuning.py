@@ -7,7 +7,6 @@ import checkpoints
 import jax
 import numpy as np
 import pytest
-from ed_jax.training.experiment import build_experiment
 from helpers import assert_same, write_photos
 from shifts import write_shifts
 
@@ -15,7 +14,7 @@ from ed_jax import InputError, training
 from ed_jax.data.extra_tests import SHIFTS
 from ed_jax.runs.metrics import read_metrics
 from ed_jax.training import sharding
-from ed_jax.training.loop import run_experiment
+from ed_jax.training._trainer import SupervisedTrainer
 from experiments import measure, sweep
 
 QUICK = {
@@ -71,8 +70,8 @@ def test_every_method_on_text_agrees_on_one_device_and_four(reviews, tmp_path):
     plain = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "measure.num_paths": 0}
     config = config_of("glue_bert", reviews | methods | plain | {"train.steps": 2})
     for count in (1, 4):
-        experiment = build_experiment(config, mesh=sharding.data_mesh(jax.devices()[:count]))
-        run_experiment(experiment, tmp_path / str(count), progress=False)
+        experiment = SupervisedTrainer.build(config, mesh=sharding.data_mesh(jax.devices()[:count]))
+        experiment.run(tmp_path / str(count), progress=False)
     one, four = (training.load_run(tmp_path / name).params for name in "14")
     assert_same(one, four, 1e-5)
     start = training.load_pretrained(reviews["model.pretrained"]).params
@@ -91,7 +90,7 @@ def test_every_method_on_text_agrees_on_one_device_and_four(reviews, tmp_path):
 )
 def test_settings_that_do_not_suit_text(name, overrides, message, reviews):
     with pytest.raises(InputError, match=message):
-        build_experiment(config_of(name, reviews | overrides))
+        SupervisedTrainer.build(config_of(name, reviews | overrides))
 
 
 @pytest.fixture
@@ -166,7 +165,7 @@ def test_resnet18_with_a_new_head(tmp_path):
     }  # fmt: skip
     config = config_of("image_folder", overrides)
     mesh = sharding.data_mesh(jax.devices()[:1])
-    run_experiment(build_experiment(config, mesh=mesh), tmp_path / "run", progress=False)
+    SupervisedTrainer.build(config, mesh=mesh).run(tmp_path / "run", progress=False)
     run, start = training.load_run(tmp_path / "run"), training.load_pretrained(checkpoints.RESNET)
     assert run.params["head"]["bias"].shape == (3,) and run.config.data.mean[0] == 0.485
     assert (

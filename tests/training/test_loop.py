@@ -9,15 +9,16 @@ import struct
 import jax
 import numpy as np
 import pytest
-from ed_jax.training.experiment import build_experiment
 from helpers import assert_same, assert_same_run, logged_steps, snapshot, tiny_config, write_photos
 from PIL import Image
 
 from ed_jax import EDConfig, InputError, estimate_ed, storage, training
+from ed_jax.core import measure
 from ed_jax.data.transforms import loading
 from ed_jax.runs import checkpoints, lock, run_folder
 from ed_jax.runs.metrics import read_metrics
-from ed_jax.training import loop, sharding
+from ed_jax.training import _evaluation, _step, sharding
+from ed_jax.training._trainer import SupervisedTrainer
 
 
 def train(workdir, overrides=None):
@@ -27,14 +28,14 @@ def train(workdir, overrides=None):
 def interrupt_after(monkeypatch, count, number=signal.SIGTERM):
     """Sends this process a real signal during the step with this number."""
     calls = iter(range(1, 10**6))
-    step = loop.train_step
+    step = _step.train_step
 
     def signalling(*args):
         if next(calls) == count:
             os.kill(os.getpid(), number)
         return step(*args)
 
-    monkeypatch.setattr(loop, "train_step", signalling)
+    monkeypatch.setattr(_step, "train_step", signalling)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +79,10 @@ def test_tensorboard_has_the_logged_values(finished):
 
 def test_a_loaded_run_reproduces_its_results(finished):
     results, before = json.loads((finished / "results.json").read_text()), snapshot(finished)
-    run, splits = training.load_run(finished), build_experiment(tiny_config()).dataset.splits
+    run, splits = (
+        training.load_run(finished),
+        SupervisedTrainer.build(tiny_config()).problem.dataset.splits,
+    )
     logits = run.apply(run.variables, run.preprocess(splits["test"].inputs))
     assert results["test_examples"] == 900 and results["step"] == run.step == 12
     assert results["test_accuracy"] == np.mean(
@@ -109,7 +113,7 @@ def test_stopped_in_the_second_epoch_a_run_resumes_bit_identically(
 
 
 def test_the_host_waits_only_at_log_steps(tmp_path, monkeypatch):
-    events, step = [], loop.train_step
+    events, step = [], _step.train_step
 
     def watched(*args):
         events.append("s")
@@ -117,7 +121,7 @@ def test_the_host_waits_only_at_log_steps(tmp_path, monkeypatch):
 
     array_type = type(jax.numpy.zeros(()))
     value = array_type._value
-    monkeypatch.setattr(loop, "train_step", watched)
+    monkeypatch.setattr(_step, "train_step", watched)
     monkeypatch.setattr(
         array_type, "_value", property(lambda x: events.append("|") or value.fget(x))
     )
@@ -129,19 +133,19 @@ def test_the_host_waits_only_at_log_steps(tmp_path, monkeypatch):
 def test_a_checkpoint_from_four_devices_restores_on_fewer(finished, copy, devices):
     shutil.rmtree(copy / "checkpoints/12")
     meshes = sharding.data_mesh(jax.devices()[:devices]), sharding.data_mesh()
-    experiment = build_experiment(tiny_config(), mesh=meshes[0])
-    like = loop.init_state(experiment.plan, jax.random.key(9), experiment.example)
+    experiment = SupervisedTrainer.build(tiny_config(), mesh=meshes[0])
+    like = _step.init_state(experiment.plan, jax.random.key(9), experiment.problem.example)
     state, _ = checkpoints.Checkpoints(storage.as_path(copy), 2).restore(8, like)
     assert_same(state.variables, training.load_run(finished, 8).variables)
     source, options = (
-        experiment.dataset.splits["train"],
+        experiment.problem.dataset.splits["train"],
         dict(batch_size=48, seed=0, steps=range(8, 9)),
     )
     assert_same(*(
-        next(loading.train_batches(source, experiment.pipeline, sharding.by_row(mesh), **options))
+        next(loading.train_batches(source, experiment.problem.pipeline, sharding.by_row(mesh), **options))
         for mesh in meshes
     ))  # fmt: skip
-    loop.run_experiment(experiment, storage.as_path(copy), progress=False)
+    experiment.run(storage.as_path(copy), progress=False)
     assert_same(training.load_run(copy).variables, training.load_run(finished).variables, atol=1e-4)
 
 
@@ -186,7 +190,7 @@ def test_a_key_added_later_is_compared_at_its_default(copy):
 
 def test_default_folders_follow_the_experiment_and_the_data_content(tmp_path):
     def folder(overrides):
-        return run_folder.default_workdir(build_experiment(tiny_config(overrides)))
+        return run_folder.default_workdir(SupervisedTrainer.build(tiny_config(overrides)))
 
     x, y = np.arange(80.0).reshape(40, 2), np.arange(40) % 2
     for name, inputs in {"a": x, "moved": x, "other": x + 1}.items():
@@ -200,15 +204,15 @@ def test_default_folders_follow_the_experiment_and_the_data_content(tmp_path):
 
 
 def test_a_non_finite_loss_leaves_the_last_good_checkpoint(finished, tmp_path, monkeypatch):
-    step = loop.train_step
+    step = _step.train_step
 
-    def poisoned(plan, state, batch, strengths, key):
+    def poisoned(plan, state, batch, hyperparameters, key):
         if state.step == 6:
-            strengths = strengths._replace(ed_weight=strengths.ed_weight * np.nan)
-        return step(plan, state, batch, strengths, key)
+            hyperparameters = hyperparameters._replace(ed_weight=hyperparameters.ed_weight * np.nan)
+        return step(plan, state, batch, hyperparameters, key)
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "train_step", poisoned)
+        patch.setattr(_step, "train_step", poisoned)
         with pytest.raises(training.DivergedError, match=r"step 7: loss is nan.*at step 4"):
             train(tmp_path)
     assert training.load_run(tmp_path).step == 4 and not (tmp_path / "results.json").exists()
@@ -216,11 +220,21 @@ def test_a_non_finite_loss_leaves_the_last_good_checkpoint(finished, tmp_path, m
     assert_same_run(tmp_path, finished)
 
 
-def test_a_damaged_checkpoint_is_named_and_kept(copy):
-    for file in (copy / "checkpoints/12/variables").rglob("*"):
-        if file.is_file() and "d" in file.parts:
-            file.write_bytes(b"junk")
-    with pytest.raises(InputError, match=r"Cannot read .*checkpoints/12"):
+@pytest.mark.parametrize(
+    ("pattern", "content"),
+    [
+        ("variables/**/d/*", b"junk"),
+        ("variables/**/d/*", None),
+        ("optimizer/manifest.ocdbt", b""),
+        ("variables/_METADATA", b"{"),
+        ("progress/metadata", b""),
+        ("progress/metadata", None),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_kept(copy, pattern, content):
+    for file in list((copy / "checkpoints/12").glob(pattern)):
+        file.unlink() if content is None else file.write_bytes(content)
+    with pytest.raises(InputError, match=r"Cannot read .*checkpoints/12.*move it away"):
         train(copy)
     assert logged_steps(copy) == [3, 6, 9, 12]
 
@@ -247,3 +261,77 @@ def test_image_folder_config_learns_colours(tmp_path):
     assert results["step"] == 20 * 26 // 8 and results["test_examples"] == 7
     assert results["test_accuracy"] == 1
     assert training.load_run(tmp_path / "run").class_names == ("ant", "bee", "cat")
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (MemoryError(), MemoryError),
+        (RuntimeError("RESOURCE_EXHAUSTED: Out of memory while allocating"), MemoryError),
+        (PermissionError("Permission denied"), InputError),
+        (ValueError("UNAVAILABLE: the bucket timed out"), InputError),
+    ],
+)
+def test_a_sound_checkpoint_that_cannot_be_read_is_not_blamed(copy, monkeypatch, error, raised):
+    def failing(*args, **kwargs):
+        raise Exception("Encountered error while reading array") from error
+
+    monkeypatch.setattr(checkpoints.ocp.CheckpointManager, "restore", failing)
+    with pytest.raises(raised) as caught:
+        train(copy)
+    assert "move it away" not in str(caught.value) and "damaged" not in str(caught.value)
+
+
+def test_an_interrupted_extension_is_not_taken_for_finished(copy, monkeypatch):
+    before = (copy / "results.json").read_text()
+    with monkeypatch.context() as patch, pytest.raises(training.Interrupted):
+        interrupt_after(patch, 2)
+        train(copy, {"train.steps": 18})
+    assert not (copy / "results.json").exists()
+    assert (copy / "results_at_step_12.json").read_text() == before
+    assert train(copy, {"train.steps": 18})["step"] == 18
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "call", "saved"),
+    [
+        (_evaluation, "_totals", 2, 6),
+        (measure, "_read", 1, 6),
+        (measure, "_read", 3, 12),
+        (_evaluation, "_totals", 45, 12),  # The test set.
+    ],
+)
+def test_a_stop_does_not_wait_for_an_evaluation(
+    finished, tmp_path, monkeypatch, module, name, call, saved
+):
+    calls, original = [], getattr(module, name)
+
+    def signalling(*args):
+        calls.append(1)
+        if len(calls) == call:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return original(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(module, name, signalling)
+        with pytest.raises(training.Interrupted, match=f"Saved step {saved}"):
+            train(tmp_path)
+    assert len(calls) == call and training.load_run(tmp_path).step == saved
+    train(tmp_path)
+    assert_same_run(tmp_path, finished)
+
+
+def test_a_callback_ends_a_run_which_can_then_go_on(finished, tmp_path):
+    seen = []
+
+    def enough(step, metrics):
+        seen.append((step, metrics["validation_accuracy"]))
+        return metrics["train_loss"] < np.float32(100)
+
+    for _ in range(2):  # The same call gives the same end.
+        results = training.train_and_evaluate(tiny_config(), tmp_path, callbacks=[enough])
+        assert seen.pop() == (6, results["validation_accuracy"]) and not seen
+        assert results["step"] == training.load_run(tmp_path).step == 6
+        assert logged_steps(tmp_path) == [3, 6] and "test_accuracy" in results
+    training.train_and_evaluate(tiny_config(), tmp_path, callbacks=[lambda step, _: step])
+    assert_same_run(tmp_path, finished)

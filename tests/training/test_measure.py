@@ -15,6 +15,7 @@ from ed_jax import EDConfig, InputError, measure_ed, training
 from ed_jax.core import measure as core_measure
 from ed_jax.runs.metrics import read_metrics
 from ed_jax.studies import design, engine, presets, report
+from ed_jax.training._trainer import SupervisedTrainer
 from experiments import measure
 
 RIVALS = {"measure.examples": 32, "measure.batch_size": 16}
@@ -180,9 +181,8 @@ def test_grokking_tracks_its_predictors(tmp_path):
 
 
 def test_the_division_data():
-    from ed_jax.training.experiment import build_experiment
 
-    splits = build_experiment(training.load_config("grokking")).dataset.splits
+    splits = SupervisedTrainer.build(training.load_config("grokking")).problem.dataset.splits
     pairs = np.concatenate([split.inputs for split in splits.values()])
     labels = np.concatenate([split.labels for split in splits.values()])
     assert len({tuple(pair) for pair in pairs}) == len(pairs) == 97 * 96

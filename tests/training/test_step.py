@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from ed_jax.training.experiment import build_plan, build_strengths
-from ed_jax.training.step import init_state, train_step
-from helpers import assert_same, tiny_config
+from helpers import assert_same, build_plan, tiny_config
 
 from ed_jax import training
 from ed_jax.tasks.image_task import ImageTask
 from ed_jax.training import sharding
+from ed_jax.training._step import build_hyperparameters, init_state, train_step
 
 RNG = np.random.default_rng(0)
 BATCH = {
@@ -46,7 +45,7 @@ def arguments(overrides, devices=1):
     plan = build_plan(config, 5, sharding.data_mesh(jax.devices()[:devices]))
     state = init_state(plan, jax.random.key(0), BATCH["inputs"][:1])
     batch = jax.device_put(BATCH, sharding.by_row(plan.mesh))
-    return plan, state, batch, build_strengths(config), jax.random.key(1)
+    return plan, state, batch, build_hyperparameters(config), jax.random.key(1)
 
 
 def one_step(overrides, devices=1):
@@ -143,10 +142,10 @@ def test_paths_see_no_dropout_mixing_or_smoothing():
 
 
 def test_mixed_targets_are_smoothed_once():
-    plan, state, batch, strengths, key = arguments(METHODS["mixup"])
+    plan, state, batch, hyperparameters, key = arguments(METHODS["mixup"])
     logits = np.array([2.0, 0, 1, 0, -1], np.float32)
     state.variables["params"]["head"] = {"kernel": jnp.zeros((16, 5)), "bias": jnp.asarray(logits)}
-    _, metrics = train_step(plan, state, batch, strengths, key)
+    _, metrics = train_step(plan, state, batch, hyperparameters, key)
     # Mixing keeps the batch's mean target, and constant logits see only that.
     target = 0.9 * np.bincount(BATCH["labels"]) / 32 + 0.1 / 5
     expected = np.log(np.exp(logits).sum()) - target @ logits
@@ -170,16 +169,16 @@ def test_remat_and_bfloat16():
 
 def test_the_imagenet_recipe_decays_kernels_by_1e_4_at_its_peak():
     config = training.override(training.load_config("imagenet_vits"), {"train.steps": 111_477})
-    plan, strengths = (
+    plan, hyperparameters = (
         build_plan(config, 1000, sharding.data_mesh()).optimizer,
-        build_strengths(config),
+        build_hyperparameters(config),
     )
-    rate = plan.learning_rate(strengths.learning_rate)
+    rate = plan.learning_rate(hyperparameters.learning_rate)
     steps = np.array([5_000, 10_000, (10_000 + 111_477) / 2, 111_477])
     np.testing.assert_allclose(rate(steps), [5e-4, 1e-3, 5e-4, 0], atol=1e-7)
 
     params = {name: jnp.ones(2) for name in ("kernel", "bias", "scale", "position_embedding")}
-    optimizer = plan.build(strengths.learning_rate, strengths.weight_decay)
+    optimizer = plan.build(hyperparameters.learning_rate, hyperparameters.weight_decay)
     state = optax.tree.set(optimizer.init(params), count=jnp.int32(10_000))
     updates, _ = optimizer.update(optax.tree.zeros_like(params), state, params)
     assert_same(updates, optax.tree.zeros_like(params) | {"kernel": np.full(2, -1e-4)}, atol=1e-10)

@@ -5,14 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from ed_jax.training.cost import step_flops
-from ed_jax.training.experiment import build_experiment, build_plan, build_strengths
-from ed_jax.training.step import init_state, train_step
-from helpers import assert_same, tiny_config
+from helpers import assert_same, build_plan, tiny_config
 
 import ed_jax
 from ed_jax.models.layers import EncoderBlock, patches
-from ed_jax.training import objective, sharding
+from ed_jax.training import _objective, sharding
+from ed_jax.training._step import build_hyperparameters, init_state, train_step
+from ed_jax.training._trainer import SupervisedTrainer
 
 RNG = np.random.default_rng(0)
 BATCH = {
@@ -31,20 +30,20 @@ VIT = {
 
 
 def start(overrides, devices=1):
-    """A plan, a state whose head is not zero, and the strengths."""
+    """A plan, a state whose head is not zero, and the hyperparameters."""
     config = tiny_config(PLAIN | overrides)
     plan = build_plan(config, 5, sharding.data_mesh(jax.devices()[:devices]))
     state = init_state(plan, jax.random.key(0), BATCH["inputs"][:1])
     head = state.variables["params"]["head"]
     head["kernel"] += np.random.default_rng(1).normal(size=head["kernel"].shape).astype("f")
-    return plan, state, build_strengths(config)
+    return plan, state, build_hyperparameters(config)
 
 
 def step_at(step, overrides, devices=1):
-    plan, state, strengths = start(overrides, devices)
+    plan, state, hyperparameters = start(overrides, devices)
     batch = jax.device_put(BATCH, sharding.by_row(plan.mesh))
     state = state._replace(step=state.step + step)
-    state, metrics = train_step(plan, state, batch, strengths, jax.random.key(1))
+    state, metrics = train_step(plan, state, batch, hyperparameters, jax.random.key(1))
     return jax.device_get((state.variables, metrics))
 
 
@@ -55,6 +54,7 @@ def test_a_step_of_the_timetable_has_the_scaled_penalty_and_any_other_has_none()
         weight = 6 if step in (5, 8) else 0
         assert_same(found, step_at(step, {"ed.weight": weight})[0], atol=2e-5)
         assert (metrics["ed_penalty"] > 0) == bool(weight)
+        assert metrics["ed_weight"] == (2 if 5 <= step < 11 else 0)
 
 
 def test_the_ramp_lies_within_the_timetable():
@@ -65,13 +65,14 @@ def test_the_ramp_lies_within_the_timetable():
 
 @pytest.mark.parametrize("remat", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_hidden_paths_match_a_network_cut_in_two_by_hand(remat):
-    plan, state, strengths = start(VIT | {"model.remat": remat})
+    plan, state, hyperparameters = start(VIT | {"model.remat": remat})
     key, model = jax.random.key(2), plan.objective.task.model
-    examples, paths = objective.draw(plan.objective, BATCH["inputs"], BATCH["labels"], key)
+    examples, draws = _objective.draw(plan.objective, BATCH["inputs"], BATCH["labels"], key)
+    paths, part = draws["ed_penalty"], (examples, draws, key)
 
     def ours(params):
         variables = {"params": params, "batch_stats": {}}
-        found = objective.loss(plan.objective, variables, examples, paths, strengths, key, key)
+        found = _objective.loss(plan.objective, variables, part, hyperparameters, 0, key)
         return found[1][0]["ed_penalty"]
 
     def by_hand(params):
@@ -114,9 +115,9 @@ def test_paths_are_a_share_of_the_batch(overrides, paths):
     plan, size = build_plan(config, 5, sharding.data_mesh()), config.train.batch_size
     inputs, labels = np.zeros((size, 8, 8, 3), np.uint8), np.zeros(size, np.int32)
     drawn = jax.eval_shape(
-        lambda: objective.draw(plan.objective, inputs, labels, jax.random.key(0))[1]
+        lambda: _objective.draw(plan.objective, inputs, labels, jax.random.key(0))[1]
     )
-    assert len(drawn.alphas) == paths
+    assert len(drawn["ed_penalty"].alphas) == paths
 
 
 @pytest.mark.parametrize(("devices", "microbatches"), [(1, 1), (4, 2)])
@@ -134,11 +135,19 @@ def test_a_task_stride_thins_the_task_and_leaves_the_paths(devices, microbatches
 
 def test_the_cost_is_averaged_over_the_timetable():
     none, full, some = (
-        step_flops(build_experiment(tiny_config(PLAIN | keys)))
+        SupervisedTrainer.build(tiny_config(PLAIN | keys)).step_flops()
         for keys in ({"ed.weight": 0}, {}, {"ed.every": 4})
     )
     assert full > 1.5 * none
     assert some == pytest.approx(none + (full - none) / 4)
+
+
+def test_the_steps_without_the_penalty_keep_the_task_stride():
+    half, full, some = (
+        SupervisedTrainer.build(tiny_config(PLAIN | {"ed.task_stride": 2} | keys)).step_flops()
+        for keys in ({"ed.weight": 0, "train.batch_size": 8}, {}, {"ed.every": 4})
+    )
+    assert some == pytest.approx(half + (full - half) / 4, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +166,6 @@ def test_the_cost_is_averaged_over_the_timetable():
         (VIT | {"train.microbatches": 2}, "microbatches=1"),
     ],
 )
-def test_impossible_economies_are_refused(overrides, message):
+def test_impossible_forms_are_refused(overrides, message):
     with pytest.raises(ed_jax.InputError, match=message):
-        build_experiment(tiny_config(PLAIN | overrides))
+        SupervisedTrainer.build(tiny_config(PLAIN | overrides))

@@ -1,0 +1,1 @@
+"""What a run stores, and the `Trainer` that fills its folder."""

@@ -1,0 +1,131 @@
+"""What a kind of training supplies, so that its runs resume, log, stop and go into studies."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+from etils import epath
+from jax.sharding import Mesh
+from matplotlib.figure import Figure
+
+from ed_jax import storage
+from ed_jax.config._checks import method_config
+from ed_jax.config._overrides import flatten
+from ed_jax.runs import hosts, recorder, run_folder
+from ed_jax.runs.checkpoints import TrainState, saved_steps
+from ed_jax.runs.metrics import Row
+from ed_jax.runs.recorder import Callback, Recorder, Scores, Steps
+
+
+class Trainer(abc.ABC):
+    """One run, checked and ready to start. Building it writes nothing.
+
+    Attributes:
+      schema: the class of its settings, which declares their defaults.
+      config: the resolved settings; `settings` has them under dotted keys.
+      fingerprint: hashes of what the settings do not say, such as the data.
+      programs: hashes of what the user's own code computes.
+      as_given: keys that name its folder as they were given, and not as resolved.
+      main_score: the score by which settings are chosen.
+      metrics: the keys of `results.json` that a study can compare.
+      reporting: the entries of `results.json` that say how its figures were made.
+      shown: the metrics for the progress bar.
+      introduction: what is printed at the start.
+    """
+
+    schema: ClassVar[type]
+    fingerprint: dict[str, str]
+    main_score: str
+    shown: Sequence[str]
+    introduction: str
+
+    def __init__(self, config: Any, mesh: Mesh) -> None:
+        self.config, self.settings, self.mesh = config, flatten(config), mesh
+        self.steps, self.eval_every = config.train.steps, config.eval.every
+        self.log_every, self.tensorboard = config.log.every, config.log.tensorboard
+        self.checkpoint_every, self.checkpoint_keep = (
+            config.checkpoint.every,
+            config.checkpoint.keep,
+        )
+        self.measure = method_config(config, "measure") if config.measure.num_paths else None
+        self.metrics = ["ed"] if self.measure else []
+        self.reporting: dict[str, Any] = {}
+        if self.measure:
+            self.reporting["ed_settings"] = dataclasses.asdict(self.measure)
+            del self.reporting["ed_settings"]["kernel"]  # Measuring has only one.
+        self.programs: dict[str, str] = {}
+        self.as_given: dict[str, Any] = {}
+
+    @abc.abstractmethod
+    def first_state(self, resuming: bool = False) -> TrainState:
+        """The state before the first step. When `resuming`, only its shapes matter."""
+
+    @abc.abstractmethod
+    def train(self, state: TrainState, start: int) -> Steps:
+        """Yields the state and the metrics after each remaining step."""
+
+    @abc.abstractmethod
+    def scores(self, state: TrainState) -> Scores:
+        """An evaluation during the run. It reads no test data."""
+
+    @abc.abstractmethod
+    def final_scores(self, run: Recorder) -> Scores:
+        """What only `results.json` has, such as the test scores."""
+
+    @abc.abstractmethod
+    def describe_step(self, row: Row, speed: float) -> Row:
+        """Completes a row of the log, given the steps per second."""
+
+    @abc.abstractmethod
+    def describe_data(self) -> dict[str, Any]:
+        """What it takes to open the run's model without its data."""
+
+    @abc.abstractmethod
+    def figure(self, rows: list[Row]) -> Figure:
+        """The log's curves."""
+
+    @abc.abstractmethod
+    def summary(self, results: Scores) -> str:
+        """The results in a line."""
+
+    @abc.abstractmethod
+    def step_flops(self) -> float:
+        """An average step's arithmetic, which unlike its time is the same on every run."""
+
+    def save_extras(self, folder: epath.Path) -> None:  # noqa: B027
+        """Writes any further files that it takes to open the run."""
+
+    def start(
+        self, workdir: storage.PathLike | None, progress: bool, callbacks: Sequence[Callback] = ()
+    ) -> Scores:
+        """Says where the run is stored, by default under `runs/`, and runs it."""
+        folder = storage.as_path(workdir) if workdir else run_folder.default_workdir(self)
+        if progress and hosts.is_leader():
+            print(f"Run folder: {folder}\n{self.introduction}", flush=True)
+        return self.run(folder, progress, callbacks)
+
+    def run(self, folder: epath.Path, progress: bool, callbacks: Sequence[Callback] = ()) -> Scores:
+        """Trains or resumes, and returns the content of `results.json`."""
+        state = self.first_state(resuming=folder.is_dir() and bool(saved_steps(folder)))
+        with recorder.recording(folder, self, state, progress) as run:
+            steps = self.train(run.state, run.start)
+            scores = run.follow(steps, self.scores, self.describe_step, self.shown, callbacks)
+            results = {"step": run.step, **scores, **self.final_scores(run), **self.reporting}
+            results["parameters"] = sum(
+                x.size for x in jax.tree.leaves(run.state.variables["params"])
+            )
+            run.finish(results, self.figure)
+        return results
+
+
+def count_flops(lowered: jax.stages.Lowered) -> float:
+    """XLA's count of a program's floating-point operations, or NaN if it gives none."""
+    analysis = lowered.cost_analysis() or lowered.compile().cost_analysis() or {}
+    return float(analysis.get("flops", math.nan))
+
+
+def _describe_ed(results: Scores) -> str:
+    return f" ED {results['ed']:.3f} ± {results['ed_stderr']:.3f}." if "ed" in results else ""
