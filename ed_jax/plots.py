@@ -33,6 +33,7 @@ def new_axes(
 
 
 def to_png(figure: Figure) -> bytes:
+    """A figure as the bytes of an image file."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=110)
     return buffer.getvalue()

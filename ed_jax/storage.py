@@ -19,6 +19,7 @@ os.environ.setdefault("EPATH_USE_TF", "0")
 
 
 def is_remote(path: PathLike) -> bool:
+    """Whether it is a URL."""
     return "://" in os.fspath(path)
 
 
@@ -41,6 +42,7 @@ def visible_children(folder: epath.Path) -> list[epath.Path]:
 
 
 def is_hidden(name: str) -> bool:
+    """Whether it is a dot file, or one that an operating system leaves behind."""
     return not name or name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
 
 
@@ -103,10 +105,12 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def write_json(path: epath.Path, value: Any) -> None:
+    """`write_whole`, of strict JSON."""
     write_whole(path, to_json(value, indent=2) + "\n")
 
 
 def read_json(path: epath.Path) -> Any:
+    """A file's JSON, or an error that names the file."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:

@@ -25,12 +25,14 @@ CONFIGS = tuple(BATCHES)
 
 
 def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
     parser = command.Parser("benchmark", __doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all")
-    parser.add_argument(
-        "--configs", nargs="+", choices=CONFIGS, help="for steps; default: all but digits_vit",
-        default=tuple(name for name in CONFIGS if name != "digits_vit"),
-    )  # fmt: skip
+    usual, purpose = (
+        [name for name in CONFIGS if name != "digits_vit"],
+        "for steps; default: all but digits_vit",
+    )
+    parser.add_argument("--configs", nargs="+", choices=CONFIGS, default=usual, help=purpose)
     parser.add_argument("--rounds", type=int, default=5, help="at least; default: %(default)s")
     parser.add_argument("--images", type=int, default=1000, help="for memory; default: %(default)s")
     parser.add_argument("--paths", type=int, default=40, help="for memory; default: %(default)s")

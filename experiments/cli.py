@@ -18,6 +18,7 @@ COMMANDS = {
 
 
 def dispatch(argv: command.Argv = None) -> None:
+    """Runs the command that the first argument names."""
     name, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in COMMANDS:
         importlib.import_module(f"{__package__}.{name}").main(rest)
@@ -31,4 +32,5 @@ def dispatch(argv: command.Argv = None) -> None:
 
 
 def main() -> None:
+    """The entry point."""
     command.run(dispatch)

@@ -29,9 +29,11 @@ class Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
+        """Raises, where argparse would print its usage and exit."""
         raise InputError(f"{message}. See {self.prog} --help.")
 
     def parse_with_overrides(self, argv: Argv) -> tuple[argparse.Namespace, dict[str, str]]:
+        """The flags, and the overrides by dotted key."""
         words = list(sys.argv[1:] if argv is None else argv)
         own, overrides = [], {}
         while words:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
     parser = command.Parser("demo", __doc__)
     parser.add_argument("--workdir", default="runs/demo", help="default: %(default)s")
     flags, overrides = parser.parse_with_overrides(argv)

@@ -17,6 +17,7 @@ from . import command
 
 
 def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
     parser = command.Parser("measure", __doc__)
     many: dict[str, Any] = {"nargs": "*", "action": "extend", "default": []}
     parser.add_argument("folders", nargs="*", help=argparse.SUPPRESS)

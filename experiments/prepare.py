@@ -15,6 +15,7 @@ from . import command
 
 
 def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
     parser = command.Parser("prepare", __doc__)
     parser.add_argument("--name", required=True, help="a TFDS name, such as cifar10")
     parser.add_argument("--data_dir", help="default: $TFDS_DATA_DIR, or ~/tensorflow_datasets")

@@ -16,6 +16,7 @@ from . import command
 
 
 def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
     parser = command.Parser("sweep", __doc__)
     parser.add_argument("--config", required=True, help="a study's file, or a shipped one's name")
     parser.add_argument("--base", help="a config to use as the base run, in place of the study's")

@@ -9,6 +9,7 @@ from . import command
 
 
 def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
     parser = command.Parser("train", __doc__)
     parser.add_argument("--config", required=True, help="a config file, or a shipped one's name")
     parser.add_argument("--workdir", help="the run folder, local or gs:// (default: under runs/)")

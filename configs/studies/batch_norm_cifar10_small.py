@@ -7,10 +7,16 @@ from ed_jax.studies import Variant, presets, study_config
 
 def get_config() -> ConfigDict:
     overrides = {
-        "model.name": "resnet", "model.stages": (1, 1), "model.width": 16, "model.stem": "imagenet",
-        "train.steps": 1500, "train.batch_size": 64, "optimizer.weight_decay": 0.05,
-        "eval.every": 0, "measure.num_paths": 64,
-    }  # fmt: skip
+        "model.name": "resnet",
+        "model.stages": (1, 1),
+        "model.width": 16,
+        "model.stem": "imagenet",
+        "train.steps": 1500,
+        "train.batch_size": 64,
+        "optimizer.weight_decay": 0.05,
+        "eval.every": 0,
+        "measure.num_paths": 64,
+    }
     variants = [presets.BASELINE] + [
         Variant(f"ED, {kind} statistics", {"ed.weight": 1.0, "ed.statistics": kind})
         for kind in ("batch", "stored")

@@ -10,10 +10,7 @@ from ed_jax.studies import Variant, presets, study_config
 
 
 def get_config() -> ConfigDict:
-    optimizer = {
-        "optimizer.learning_rate": (6e-3, 3e-3),
-        "optimizer.weight_decay": (0.5, 1.0, 2.0),
-    }
+    optimizer = {"optimizer.learning_rate": (6e-3, 3e-3), "optimizer.weight_decay": (0.5, 1.0, 2.0)}
     variants = [
         Variant("tuned baseline", presets.NO_REGULARIZER, optimizer),
         Variant("ed.weight=0", presets.NO_REGULARIZER),

@@ -17,6 +17,7 @@ MOVED: dict[str, str | list[str]] = {
     **_moved(
         "data", "data.transforms", "augment batches images loading randaugment shortcut workers"
     ),
+    "models.convolution": ["for_loops=models.convolution:for_scan"],
     **_moved("training", "runs", "checkpoints identity lock metrics recorder signals"),
     "training.checks": ["config._checks", "timetable=training._ed_variants:timetable"],
     "training.config": "config._overrides",

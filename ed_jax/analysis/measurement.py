@@ -36,6 +36,8 @@ class MeasuredData(NamedTuple):
 
 
 class ExamplePath(NamedTuple):
+    """One path's outputs, to be plotted."""
+
     alphas: np.ndarray
     outputs: np.ndarray
     images: np.ndarray | None  # The inputs at α = 0 and 1, if they can be shown.
@@ -43,6 +45,8 @@ class ExamplePath(NamedTuple):
 
 
 class Measurement(NamedTuple):
+    """What was found of one model or checkpoint."""
+
     name: str
     step: int
     estimate: EDEstimate
@@ -70,6 +74,7 @@ def whole_data(spec: DataSpec) -> MeasuredData:
 def open_data(
     config: Settings, pretrained: Pretrained | None, read: Callable[[DataSpec], MeasuredData]
 ) -> MeasuredData:
+    """Checks a config, and reads its data with `run_data` or `whole_data`."""
     _checks.check_config(config)
     # The model's classes are checked later, against all that the data has.
     spec = build_data_spec(config, pretrained)

@@ -28,6 +28,7 @@ def example(shape: Shape) -> tuple[jax.Array, jax.Array]:
 
 
 def ours(degree: int, alphas: jax.Array, outputs: jax.Array) -> jax.Array:
+    """The mean of `path_ed`."""
     return jax.vmap(functools.partial(ed_jax.path_ed, degree=degree))(alphas, outputs).mean()
 
 
@@ -67,6 +68,7 @@ def plain_torch(degree: int, alphas: jax.Array, outputs: jax.Array) -> Callable[
 
 
 def contenders(shape: Shape) -> dict[str, timing.Contender]:
+    """Each version's value and gradient, with PyTorch's if it is installed."""
     degree, arguments = shape[2], example(shape)
     found = {
         name: timing.jitted(jax.value_and_grad(functools.partial(f, degree), 1), *arguments)
@@ -78,6 +80,7 @@ def contenders(shape: Shape) -> dict[str, timing.Contender]:
 
 
 def compare(budget: timing.Budget, shapes: Sequence[Shape] = SHAPES) -> Iterator[timing.Row]:
+    """A row for each shape and version, with its value of ED."""
     for shape in shapes:
         found = contenders(shape)
         rows = timing.rows(str(shape), found, timing.race(found, budget))

@@ -13,6 +13,7 @@ from ed_jax.studies import tables
 
 
 def hardware() -> dict[str, str | int]:
+    """The processor, the devices and the versions that the figures are from."""
     details = pathlib.Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.+)", details.read_text() if details.exists() else "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -26,6 +27,8 @@ def hardware() -> dict[str, str | int]:
 
 
 def markdown(rows: Sequence[Row]) -> str:
+    """Timings as a table."""
+
     def number(value: float | None) -> str:
         return "" if value is None else f"{value:,.1f}"
 

@@ -73,6 +73,7 @@ def floor(config: Config) -> Config:
 
 
 def compare(budget: timing.Budget, names: Iterable[str]) -> Iterator[timing.Row]:
+    """A row for each of the named configs and each method."""
     # A short step's time varies by a fifth between rounds, and 5% takes many rounds to resolve.
     budget = dataclasses.replace(budget, seconds=15 * budget.seconds)
     for name in names:

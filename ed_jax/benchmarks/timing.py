@@ -42,6 +42,7 @@ def compile_timed(f: Any, *arguments: Any) -> tuple[Any, float, float | None]:
 
 
 def jitted(f: Callable[..., Any], *arguments: Any) -> Contender:
+    """A function, compiled for these arguments."""
     program, *cost = compile_timed(jax.jit(f), *arguments)
     return Contender(lambda: program(*arguments), *cost)
 

@@ -23,10 +23,8 @@ def compare(budget: timing.Budget) -> Iterator[timing.Row]:
     times: dict[str, list[float]] = {"bare step": [], "trainer": []}
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
-        settings = {
-            "data.path": str(_write_images(folder)), "data.train_examples": 0,
-            "train.steps": length, "optimizer.warmup_steps": 10, "measure.num_paths": 0,
-        }  # fmt: skip
+        settings: dict[str, object] = {"data.path": _write_images(folder), "data.train_examples": 0}
+        settings |= {"train.steps": length, "optimizer.warmup_steps": 10, "measure.num_paths": 0}
         for number in range(budget.rounds):
             workdir = folder / f"run_{number}"
             training.train_and_evaluate(

@@ -8,8 +8,9 @@ from ed_jax.config._settings import Settings
 
 _INTRODUCTION = """# Config keys
 
-`make keys` writes this page. [Configs](configs.md) says how keys are set and how they combine. Those marked † only
-say how to run an experiment, and may change when it [resumes](running.md#resuming).
+`make keys` writes this page. [Configs](configs.md) says how keys are set and how they combine.
+Those marked † only say how to run an experiment, and may change when it
+[resumes](running.md#resuming).
 """
 
 

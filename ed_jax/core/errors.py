@@ -11,11 +11,13 @@ class InputError(ValueError):
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Requires one of `choices`, which the message lists."""
     if value not in choices:
         raise InputError(f"{name} is {value!r}; choose one of: {', '.join(choices)}.")
 
 
 def check_integer(name: str, value: Any, minimum: int) -> None:
+    """Requires an integer, and no bool, of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import Any
 
 import numpy as np
 
@@ -128,10 +129,8 @@ def open_catalog(spec: DataSpec) -> Catalog:
             return folders.open_folders(path)
     else:
         files = [path]
-    return npz.open_npz(
-        files, str(path), num_classes=spec.num_classes, layout=spec.layout,
-        pixel_range=spec.pixel_range,
-    )  # fmt: skip
+    pixels: dict[str, Any] = {"layout": spec.layout, "pixel_range": spec.pixel_range}
+    return npz.open_npz(files, str(path), num_classes=spec.num_classes, **pixels)
 
 
 def _split(catalog: Catalog, spec: DataSpec) -> tuple[dict[str, Source], tuple[str, ...]]:

@@ -135,10 +135,11 @@ def _objectnet_classes(mappings: epath.Path) -> Mapping[str, list[int]]:
         labels, overlap, lines = (
             storage.read_json(mappings / f"{name}.json")
             for name in (
-                "folder_to_objectnet_label", "objectnet_to_imagenet_1k",
+                "folder_to_objectnet_label",
+                "objectnet_to_imagenet_1k",
                 "pytorch_to_imagenet_2012_id",
             )
-        )  # fmt: skip
+        )
         names = storage.read_text(mappings / "imagenet_to_label_2012_v2").split("\n")
         numbers = {names[line].strip(): int(number) for number, line in lines.items()}
         return {

@@ -35,11 +35,14 @@ class ArraySource:
         return self.inputs[index], int(label) if isinstance(label, np.integer) else label
 
     def describe(self, index: int) -> str:
+        """The example's number."""
         return f"example {index} of {self.origin}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subset:
+    """Some of a source's examples."""
+
     source: Source
     indices: np.ndarray
 
@@ -50,11 +53,14 @@ class Subset:
         return self.source[int(self.indices[index])]
 
     def describe(self, index: int) -> str:
+        """As the whole source does."""
         return self.source.describe(int(self.indices[index]))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Relabelled:
+    """A source with its classes numbered anew."""
+
     source: Source
     labels: tuple[int, ...]  # The new label for each old one.
 
@@ -66,6 +72,7 @@ class Relabelled:
         return content, self.labels[label]
 
     def describe(self, index: int) -> str:
+        """As the source does."""
         return self.source.describe(index)
 
 
@@ -90,11 +97,8 @@ class Catalog:
     notes: tuple[str, ...] = ()
 
 
-_SPLIT_NAMES = {
-    "train": "train", "training": "train",
-    "validation": "validation", "val": "validation", "valid": "validation", "dev": "validation",
-    "test": "test", "testing": "test",
-}  # fmt: skip
+_SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLIT_NAMES |= dict.fromkeys(("validation", "val", "valid", "dev"), "validation")
 
 
 def standard_split_name(name: str) -> str | None:
@@ -103,6 +107,7 @@ def standard_split_name(name: str) -> str | None:
 
 
 def select(source: Source, indices: np.ndarray) -> Source:
+    """The examples at `indices`. Arrays stay arrays."""
     if isinstance(source, ArraySource):
         return ArraySource(source.inputs[indices], source.labels[indices], source.origin)
     return Subset(source, indices)

@@ -86,6 +86,7 @@ class Bert(nn.Module):
 
     @nn.compact
     def embed(self, tokens: jax.Array) -> Embedded:
+        """From ids, segments and a mask, `[n, 3, length]`, to where paths are drawn."""
         ids, segments, mask = tokens[:, 0], tokens[:, 1], tokens[:, 2]
         table = functools.partial(nn.Embed, features=self.width, embedding_init=_INIT)
         vectors = (
@@ -104,19 +105,20 @@ class Bert(nn.Module):
         x = nn.Dropout(self.dropout, deterministic=not train, name="embedding_dropout")(x)
         block = nn.remat(BertBlock) if self.remat else BertBlock
         for i in range(self.depth):
-            x = block(
-                self.num_heads, self.mlp_dim, self.dropout, train, self.dtype, self.activation,
-                self.epsilon, first_only and i == self.depth - 1, name=f"block_{i}",
-            )(x, bias)  # fmt: skip
+            options = self.dropout, train, self.dtype, self.activation, self.epsilon
+            last = first_only and i == self.depth - 1
+            x = block(self.num_heads, self.mlp_dim, *options, last, name=f"block_{i}")(x, bias)
         return x
 
     @nn.compact
     def pool(self, points: Embedded, train: bool = False) -> jax.Array:
+        """The first token's features."""
         first = self.encode(points, train, first_only=True)[:, 0].astype(jnp.float32)
         return jnp.tanh(nn.Dense(self.width, kernel_init=_INIT, name="pooler")(first))
 
     @nn.compact
     def classify(self, points: Embedded, train: bool = False) -> jax.Array:
+        """The logits."""
         x = self.pool(points, train)
         x = nn.Dropout(self.dropout, deterministic=not train, name="head_dropout")(x)
         return nn.Dense(self.num_classes, kernel_init=_INIT, name="head")(x)

@@ -12,6 +12,7 @@ _INIT = nn.initializers.normal(0.02)
 
 
 def unit_length(x: jax.Array) -> jax.Array:
+    """Each row over its norm."""
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
@@ -43,6 +44,7 @@ class ClipClassifier(nn.Module):
 
     @nn.compact
     def features(self, images: jax.Array, train: bool = False) -> jax.Array:
+        """The images in the space that they share with texts."""
         if images.shape[1:] != (self.image_size, self.image_size, 3):
             raise InputError(
                 f"This CLIP takes RGB images of {self.image_size}×{self.image_size}, but each "
@@ -56,10 +58,8 @@ class ClipClassifier(nn.Module):
         x = nn.LayerNorm(self.epsilon, self.dtype, name="first_norm")(x)
         block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
         for i in range(self.depth):
-            x = block(
-                self.num_heads, self.mlp_dim, self.dropout, train, self.dtype, self.activation,
-                self.epsilon, name=f"block_{i}",
-            )(x)  # fmt: skip
+            options = self.dropout, train, self.dtype, self.activation, self.epsilon
+            x = block(self.num_heads, self.mlp_dim, *options, name=f"block_{i}")(x)
         x = nn.LayerNorm(self.epsilon, jnp.float32, name="final_norm")(x[:, 0])
         return nn.Dense(self.feature_dim, use_bias=False, name="projection")(x)
 
@@ -84,10 +84,8 @@ class ClipText(nn.Module):
         x = nn.Embed(self.vocab_size, self.width, name="word_embedding")(ids)
         x += positions[:, : ids.shape[1]]
         for i in range(self.depth):
-            x = EncoderBlock(
-                self.num_heads, self.mlp_dim, 0.0, False, jnp.float32, self.activation,
-                self.epsilon, causal=True, name=f"block_{i}",
-            )(x)  # fmt: skip
+            fields = self.num_heads, self.mlp_dim, 0.0, False, jnp.float32, self.activation
+            x = EncoderBlock(*fields, self.epsilon, causal=True, name=f"block_{i}")(x)
         x = x[jnp.arange(len(x)), jnp.argmax(ids == self.end_token, axis=1)]
         x = nn.LayerNorm(self.epsilon, name="final_norm")(x)
         return nn.Dense(self.feature_dim, use_bias=False, name="projection")(x)

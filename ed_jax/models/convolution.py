@@ -16,7 +16,7 @@ _convolve = functools.partial(
 )
 
 
-def for_loops() -> Callable[..., jax.Array] | None:
+def for_scan() -> Callable[..., jax.Array] | None:
     """The `conv_general_dilated` for a plain 2D `nn.Conv`. It allows no forward-mode derivative."""
     return _reverse_only if jax.default_backend() == "cpu" else None
 

@@ -19,7 +19,7 @@ class Impala(nn.Module):
       channels: of each stage, which is a convolution, a max-pool and `blocks` residual blocks.
       width: of the dense layer after them.
       patch_size: above 1, patches are first embedded linearly, which makes the rest cheaper.
-      in_loop: use `convolution.for_loops`.
+      in_loop: use `convolution.for_scan`.
     """
 
     num_actions: int
@@ -42,7 +42,7 @@ class Impala(nn.Module):
                 patches(x, size)
             )
             x = nn.relu(rows).reshape(len(x), x.shape[1] // size, x.shape[2] // size, -1)
-        convolve = convolution.for_loops() if self.in_loop else None
+        convolve = convolution.for_scan() if self.in_loop else None
         for stage, channels in enumerate(self.channels):
             conv = functools.partial(
                 nn.Conv, channels, (3, 3), dtype=self.dtype, conv_general_dilated=convolve

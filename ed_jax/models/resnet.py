@@ -16,14 +16,14 @@ def _conv(
 ) -> nn.Conv:
     # "SAME" would pad one side only at stride 2.
     init = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
-    return nn.Conv(
-        features, (size, size), stride, size // 2, use_bias=False, kernel_init=init,
-        dtype=parent.dtype, name=name,
-        conv_general_dilated=convolution.for_loops() if parent.in_loop else None,
-    )  # fmt: skip
+    conv = functools.partial(nn.Conv, use_bias=False, kernel_init=init, dtype=parent.dtype)
+    general = convolution.for_scan() if parent.in_loop else None
+    return conv(features, (size, size), stride, size // 2, name=name, conv_general_dilated=general)
 
 
 class BasicBlock(nn.Module):
+    """Two 3×3 convolutions and a shortcut."""
+
     features: int
     stride: int
     momentum: float
@@ -56,7 +56,7 @@ class ResNet(nn.Module):
       momentum: the share of BatchNorm's stored statistics that a training pass keeps.
       remat: recompute each block in the backward pass, to save memory.
       dtype: of the computation. Parameters, statistics and logits are always float32.
-      in_loop: use `convolution.for_loops`.
+      in_loop: use `convolution.for_scan`.
     """
 
     num_classes: int

@@ -30,6 +30,7 @@ class Transformer(nn.Module):
 
     @nn.compact
     def embed(self, ids: jax.Array) -> jax.Array:
+        """From token ids to where paths are drawn."""
         if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise InputError(
                 f"model.name=transformer takes token ids [n, length], not {ids.dtype}"
@@ -41,6 +42,7 @@ class Transformer(nn.Module):
 
     @nn.compact
     def classify(self, x: jax.Array, train: bool = False) -> jax.Array:
+        """The logits."""
         if self.width % self.num_heads:
             raise InputError(
                 f"model.width={self.width} must be a multiple of model.num_heads={self.num_heads}."
@@ -50,9 +52,7 @@ class Transformer(nn.Module):
         block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
         mlp_dim = round(self.mlp_ratio * self.width)
         for i in range(self.depth):
-            x = block(
-                self.num_heads, mlp_dim, self.dropout, train, self.dtype, causal=True,
-                name=f"block_{i}",
-            )(x)  # fmt: skip
+            fields = self.num_heads, mlp_dim, self.dropout, train, self.dtype
+            x = block(*fields, causal=True, name=f"block_{i}")(x)
         x = nn.LayerNorm(dtype=jnp.float32, name="final_norm")(x[:, -1])
         return nn.Dense(self.num_classes, name="head")(x)

@@ -52,10 +52,8 @@ class ViT(nn.Module):
         block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
         mlp_dim = round(self.mlp_ratio * self.width)
         for i in range(first_block, self.depth):
-            x = block(
-                self.num_heads, mlp_dim, self.dropout, train, self.dtype, self.activation,
-                self.epsilon, name=f"block_{i}",
-            )(x)  # fmt: skip
+            options = self.dropout, train, self.dtype, self.activation, self.epsilon
+            x = block(self.num_heads, mlp_dim, *options, name=f"block_{i}")(x)
         x = nn.LayerNorm(self.epsilon, jnp.float32, name="final_norm")(x)
         x = x[:, 0] if self.pool == "token" else x.mean(axis=1)
         return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(x)

@@ -14,16 +14,27 @@ from ed_jax.pretrained.files import ModelFiles, Weights
 Settings = dict[str, Any]
 _TIMM_STAGES = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3)}
 _ACTIVATIONS = {
-    "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh", "quick_gelu": "quick_gelu", "relu": "relu",
-}  # fmt: skip
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+}
 # transformers' name for each field of our models. A file leaves out those at their default.
 _FIELDS = {
-    "width": "hidden_size", "depth": "num_hidden_layers", "num_heads": "num_attention_heads",
-    "mlp_dim": "intermediate_size", "epsilon": "layer_norm_eps", "activation": "hidden_act",
-    "patch_size": "patch_size", "image_size": "image_size", "vocab_size": "vocab_size",
-    "max_length": "max_position_embeddings", "num_segments": "type_vocab_size",
-}  # fmt: skip
+    "width": "hidden_size",
+    "depth": "num_hidden_layers",
+    "num_heads": "num_attention_heads",
+    "mlp_dim": "intermediate_size",
+    "epsilon": "layer_norm_eps",
+    "activation": "hidden_act",
+    "patch_size": "patch_size",
+    "image_size": "image_size",
+    "vocab_size": "vocab_size",
+    "max_length": "max_position_embeddings",
+    "num_segments": "type_vocab_size",
+}
 
 
 class ImageFormat(NamedTuple):
@@ -37,6 +48,8 @@ class ImageFormat(NamedTuple):
 
 
 class Architecture(NamedTuple):
+    """The model that a checkpoint is for, and how to convert its weights."""
+
     kind: str  # A value of `model.name`.
     model: nn.Module  # With the checkpoint's own number of classes.
     convert: Callable[[Weights, Any], convert.Tree]
@@ -48,6 +61,7 @@ class UnsupportedError(Exception):
 
 
 def read_architecture(files: ModelFiles) -> Architecture:
+    """From a checkpoint's `config.json`."""
     settings = files.json("config.json")
     if not settings:
         raise InputError(f"{files.name} has no config.json; give a folder from save_pretrained().")
@@ -65,6 +79,7 @@ def read_architecture(files: ModelFiles) -> Architecture:
 
 
 def clip_text_tower(files: ModelFiles) -> models.ClipText:
+    """The other half of a CLIP, which makes its zero-shot head."""
     settings = files.json("config.json")
     text = _tower(settings, "text")
     fields = _fields(models.ClipText, text)

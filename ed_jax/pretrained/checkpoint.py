@@ -25,19 +25,24 @@ _OPTIONAL = ("head", "pooler")
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
+    """A checkpoint's files, with their architecture."""
+
     files: ModelFiles
     architecture: Architecture
 
     @property
     def kind(self) -> str:
+        """A value of `model.name`."""
         return self.architecture.kind
 
     @property
     def model(self) -> nn.Module:
+        """With the checkpoint's own number of classes."""
         return self.architecture.model
 
     @property
     def images(self) -> ImageFormat | None:
+        """How its images are preprocessed, or None for text."""
         return self.architecture.images
 
     def variables(self) -> Tree:
@@ -57,6 +62,7 @@ class Pretrained:
         return variables
 
     def converted(self, convert: Callable[[Weights, Any], Tree], model: nn.Module) -> Tree:
+        """The weights under the names of `model`."""
         try:
             tree = convert(self.files.weights(), model)
         except KeyError as error:

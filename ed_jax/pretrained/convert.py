@@ -67,6 +67,8 @@ def _patch_embedding(weights: Weights, name: str) -> Tree:
 
 
 def resnet(weights: Weights, model: models.ResNet) -> Tree:
+    """From timm's names and layouts."""
+
     def layers(prefix: str, names: dict[str, str]) -> tuple[Tree, Tree]:
         params = {ours: _layer(weights, prefix + theirs) for ours, theirs in names.items()}
         statistics = {
@@ -88,6 +90,7 @@ def resnet(weights: Weights, model: models.ResNet) -> Tree:
 
 
 def vit(weights: Weights, model: models.ViT) -> Tree:
+    """From transformers' names and layouts."""
     weights = {name.removeprefix("vit."): x for name, x in weights.items()}
     params = {
         "patch_embedding": _patch_embedding(weights, "embeddings.patch_embeddings.projection"),
@@ -101,6 +104,8 @@ def vit(weights: Weights, model: models.ViT) -> Tree:
 
 
 def bert(weights: Weights, model: models.Bert) -> Tree:
+    """From transformers' names and layouts, old or new."""
+
     def modern(name: str) -> str:
         return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
 
@@ -121,6 +126,7 @@ def bert(weights: Weights, model: models.Bert) -> Tree:
 
 
 def clip_image(weights: Weights, model: models.ClipClassifier) -> Tree:
+    """The image tower, from transformers' names and layouts."""
     embeddings = "vision_model.embeddings"
     params = {
         "patch_embedding": _patch_embedding(weights, f"{embeddings}.patch_embedding"),
@@ -135,6 +141,7 @@ def clip_image(weights: Weights, model: models.ClipClassifier) -> Tree:
 
 
 def clip_text(weights: Weights, model: models.ClipText) -> Tree:
+    """The text tower, likewise."""
     embeddings = "text_model.embeddings"
     params = {
         "word_embedding": {"embedding": weights[f"{embeddings}.token_embedding.weight"]},

@@ -20,6 +20,7 @@ Weights = dict[str, np.ndarray]  # Under PyTorch's names, and in its layouts.
 
 
 def require(module: str) -> types.ModuleType:
+    """Imports a module of the `pretrained` extra, or says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -55,6 +56,7 @@ class ModelFiles:
         return content
 
     def weight_files(self) -> list[epath.Path]:
+        """The files that hold the weights. None is a pickle."""
         if path := self.find("model.safetensors"):
             return [path]
         shards = sorted(
@@ -70,6 +72,7 @@ class ModelFiles:
         return [path for path in paths if path]
 
     def weights(self) -> Weights:
+        """Every array in them, by name."""
         weights: Weights = {}
         for path in self.weight_files():
             read = _read_flax if path.suffix == ".msgpack" else _read_safetensors

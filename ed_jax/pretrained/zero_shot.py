@@ -39,6 +39,7 @@ def read_templates(path: str) -> tuple[str, ...]:
 
 
 def prompts_for(names: Sequence[str], templates: Sequence[str]) -> tuple[tuple[str, ...], ...]:
+    """For each name, every template with its `{}` filled."""
     return tuple(tuple(template.replace("{}", name) for template in templates) for name in names)
 
 

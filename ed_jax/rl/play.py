@@ -30,12 +30,8 @@ class Collector:
             seen = self._observations
             actions, log_probabilities, values = map(np.asarray, act(seen, time))
             observations, rewards, terminated, truncated, _ = self._pool.step(actions)
-            steps.append(
-                Rollout(
-                    seen, actions, log_probabilities, values, rewards, terminated, truncated,
-                    ~self._ended,
-                )
-            )  # fmt: skip
+            outcome = rewards, terminated, truncated, ~self._ended
+            steps.append(Rollout(seen, actions, log_probabilities, values, *outcome))
             self._observations = np.asarray(observations, self._dtype)
             self._ended = terminated | truncated
             self._returns += rewards
@@ -74,6 +70,7 @@ def episode_returns(game: Game, split: str, choose: Choose, count: int, seed: in
 
 
 def random_policy(game: Game, seed: int) -> Choose:
+    """Chooses actions uniformly."""
     rng = np.random.default_rng(seed)
     return lambda observations, time: rng.integers(game.num_actions, size=len(observations))
 

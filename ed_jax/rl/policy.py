@@ -33,6 +33,7 @@ def forward(model: nn.Module, params: PyTree, points: jax.Array) -> tuple[jax.Ar
 
 
 def log_probabilities(logits: jax.Array, actions: jax.Array) -> jax.Array:
+    """Of the action in each row."""
     return jnp.take_along_axis(jax.nn.log_softmax(logits), actions[:, None], axis=1)[:, 0]
 
 

@@ -31,6 +31,7 @@ class TrainedPolicy:
 
     @property
     def apply(self) -> policy.Actor:
+        """`apply(params, points)`: the actions' logits."""
         return policy.Actor(self.model)
 
 

@@ -69,6 +69,7 @@ class Transitions(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="plan")
 def init_state(plan: UpdatePlan, key: jax.Array, observations: jax.Array) -> TrainState:
+    """The state before the first rollout, replicated on every device."""
     params = plan.model.init(key, policy.preprocess(observations))["params"]
     statistics = {name: jnp.zeros(()) for name in returns.RewardStatistics._fields}
     variables = {"params": params, "reward_statistics": statistics}
@@ -130,15 +131,11 @@ def update(
 
 
 def _transitions(plan: UpdatePlan, rollout: Rollout) -> Transitions:
-    advantages = returns.gae(
-        rollout.rewards, rollout.values, rollout.terminated, rollout.truncated,
-        gamma=plan.gamma, gae_lambda=plan.gae_lambda,
-    )  # fmt: skip
-    values = rollout.values[:-1]
-    steps = Transitions(
-        rollout.observations, rollout.actions, rollout.log_probabilities, values, advantages,
-        values + advantages, rollout.valid.astype(values.dtype),
-    )  # fmt: skip
+    outcome = rollout.rewards, rollout.values, rollout.terminated, rollout.truncated
+    advantages = returns.gae(*outcome, gamma=plan.gamma, gae_lambda=plan.gae_lambda)
+    values, weights = rollout.values[:-1], rollout.valid.astype(rollout.values.dtype)
+    choices = rollout.observations, rollout.actions, rollout.log_probabilities
+    steps = Transitions(*choices, values, advantages, values + advantages, weights)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), steps)
 
 

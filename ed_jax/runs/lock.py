@@ -19,6 +19,8 @@ RENEW_EVERY = 5.0
 
 
 class FolderBusyError(InputError):
+    """Another run holds the folder."""
+
     def __init__(self, folder: epath.Path) -> None:
         super().__init__(f"Another run is using {folder}; stop it, or choose another --workdir.")
 

@@ -41,6 +41,7 @@ class MetricsLog:
         self._events = _Events(workdir / "tensorboard", start_step) if tensorboard else None
 
     def write(self, row: Row) -> None:
+        """Appends a row."""
         self.rows.append(row)
         if self._events:
             self._events.write(row)
@@ -62,6 +63,7 @@ class MetricsLog:
             self._events.upload()
 
     def close(self) -> None:
+        """Flushes, and releases the files."""
         self.flush()
         if self._events:
             self._events.close()

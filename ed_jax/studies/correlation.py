@@ -31,6 +31,8 @@ PREDICTORS = {
 
 
 class Model(NamedTuple):
+    """One member of a pool."""
+
     name: str
     settings: tuple[Any, ...]  # Its hyperparameters.
     results: Mapping[str, Any]
@@ -38,10 +40,12 @@ class Model(NamedTuple):
 
     @property
     def gap(self) -> float:
+        """Training accuracy less test accuracy."""
         return float(self.results["train_accuracy"] - self.results["test_accuracy"])
 
     @property
     def fits(self) -> bool:
+        """Whether it fits its training set."""
         return bool(self.results["train_accuracy"] >= FITTED)
 
 

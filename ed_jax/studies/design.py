@@ -80,11 +80,13 @@ def study_config(
 
 
 def combinations(values: Mapping[str, Sequence[Any]] | None) -> list[dict[str, Any]]:
+    """Every point of a grid."""
     values = values or {}
     return [dict(zip(values, point, strict=True)) for point in itertools.product(*values.values())]
 
 
 def describe(values: Overrides) -> str:
+    """As `key=value, key=value`."""
     return ", ".join(
         f"{k}={v:g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()
     )
@@ -107,6 +109,7 @@ class Study:
         return [self._absolute(point) for point in combinations(variant.choose)]
 
     def run_config(self, variant: Variant, choice: Overrides, seed: int) -> Config:
+        """The config of one run."""
         return override(self.base, {**self._absolute(variant.overrides), **choice, "seed": seed})
 
     def _absolute(self, values: Overrides) -> dict[str, Any]:

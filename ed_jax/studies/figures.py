@@ -1,6 +1,7 @@
 """The plots of a finished study."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from etils import epath
 from matplotlib.axes import Axes
@@ -35,11 +36,10 @@ def gain_against_cost(study: Study, outcomes: Sequence[Outcome]) -> Figure:
     for number, outcome in enumerate(outcomes):
         baseline = baseline_of(outcome, outcomes)
         summary = summarize(outcome, baseline, metric)
-        ax.errorbar(
-            outcome.flops / baseline.flops, unit(metric) * summary.difference,
-            unit(metric) * summary.std, marker="osD^v"[number % 5], ls="", elinewidth=0.6,
-            color=f"C{(number + number // 10) % 10}", label=plots.literal(outcome.name),
-        )  # fmt: skip
+        cost, gain = outcome.flops / baseline.flops, unit(metric) * summary.difference
+        style: Any = {"marker": "osD^v"[number % 5], "color": f"C{(number + number // 10) % 10}"}
+        style |= {"ls": "", "elinewidth": 0.6, "label": plots.literal(outcome.name)}
+        ax.errorbar(cost, gain, unit(metric) * summary.std, **style)
     ax.axhline(0, color="0.6", ls="--", lw=1)
     ax.set(xlabel="Step FLOPs, relative to the baseline", ylabel=f"Gain: {title(metric)}")
     ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small")

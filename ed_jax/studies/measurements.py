@@ -16,6 +16,7 @@ _MAX_LABELS = 10
 
 
 def write_records(found: Sequence[Measurement], folder: epath.Path) -> None:
+    """Writes `measurements.json`."""
     storage.write_json(folder / FILE, [_record(measurement) for measurement in found])
 
 
@@ -23,10 +24,8 @@ def write_report(found: Sequence[Measurement], path: ExamplePath, folder: epath.
     """Writes the plots, and returns the tables. `path` is the first model's."""
     figures = {"spectrum": _spectra(found)}
     figures["path"], (ax,) = plots.new_axes(1, 6.5, 4.6)
-    plots.plot_path(
-        path.alphas, path.outputs, config=found[0].estimate.config, images=path.images,
-        names=path.names, ax=ax,
-    )  # fmt: skip
+    (alphas, outputs, images, names), config = path, found[0].estimate.config
+    plots.plot_path(alphas, outputs, config=config, images=images, names=names, ax=ax)
     text = _table(found)
     last = {measurement.name: measurement for measurement in found}
     if len(last) < len(found):

@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import FAST_ED, Config
 from ed_jax.studies.design import Times, Variant, combinations, describe, study_config
-from ed_jax.training import FAST_ED
 
 # Every variant starts from here, whatever the base run has switched on.
 NO_REGULARIZER = {"ed.weight": 0.0, "sam.rho": 0.0, "mixup.alpha": 0.0, "jacobian.weight": 0.0}
@@ -79,23 +77,20 @@ def ablations() -> list[Variant]:
     ]
 
 
+_ONE_NODE = {"ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2}
 # Ways to add only a quarter to a step's work. Fewer points make it noisier, and it wants less λ.
 CHEAPER_FORMS: dict[str, dict[str, Any]] = {
     "fewer paths": {"ed.path_fraction": 1 / 8},
-    "one node": {"ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2},
+    "one node": _ONE_NODE,
     "every 4th step": {"ed.every": 4},
     "first quarter": {"ed.stop_fraction": 0.25},
     "last quarter": {"ed.start_fraction": 0.75},
     "second half, one node": {"ed.start_fraction": 0.5, "ed.num_nodes": 3, "ed.degree": 2},
     "from block 1": {"ed.path_fraction": 1 / 4, "ed.first_block": 1},
-    "one node, no PCA": {
-        "ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2, "ed.pca_dim": 0,
-    },
-    "one node, the midpoint": {
-        "ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2, "ed.nodes": "chebyshev",
-    },
+    "one node, no PCA": _ONE_NODE | {"ed.pca_dim": 0},
+    "one node, the midpoint": _ONE_NODE | {"ed.nodes": "chebyshev"},
     "task on half the batch": dict(FAST_ED),
-}  # fmt: skip
+}
 
 
 def cheaper_forms(*names: str, ed_weights: Sequence[float]) -> list[Variant]:
@@ -113,7 +108,7 @@ def weights() -> list[Variant]:
     return [BASELINE, *(Variant(f"λ={x:g}", NO_REGULARIZER | {"ed.weight": x}) for x in values)]
 
 
-def shortcut(base: str, overrides: dict[str, Any]) -> ConfigDict:
+def shortcut(base: str, overrides: dict[str, Any]) -> Config:
     """The baseline and ED with a digit above each image, tested with either half shuffled."""
     return study_config(
         base,
@@ -123,7 +118,7 @@ def shortcut(base: str, overrides: dict[str, Any]) -> ConfigDict:
     )
 
 
-def text(overrides: dict[str, Any]) -> ConfigDict:
+def text(overrides: dict[str, Any]) -> Config:
     """The baseline, mixup and ED on `glue_bert`, chosen by the task's own validation score."""
     return study_config(
         "glue_bert",
@@ -133,7 +128,7 @@ def text(overrides: dict[str, Any]) -> ConfigDict:
     )
 
 
-def procgen(base: str) -> ConfigDict:
+def procgen(base: str) -> Config:
     """PPO and PPO with ED on the paper's four games, with three trials each."""
     variants = []
     for game in ("Dodgeball", "FruitBot", "Jumper", "StarPilot"):
@@ -147,15 +142,22 @@ def procgen(base: str) -> ConfigDict:
 
 # What makes a pool of `cifar10_vit_small` runs fit a CPU.
 SMALL_POOL: dict[str, Any] = {
-    "data.train_examples": 2000, "data.validation_fraction": 0.0, "train.epochs": 40.0,
-    "optimizer.warmup_steps": 50, "measure.num_nodes": 32, "measure.degree": 15,
-    "measure.examples": 256, "measure.batch_size": 64, "checkpoint.every": 0,
-}  # fmt: skip
+    "data.train_examples": 2000,
+    "data.validation_fraction": 0.0,
+    "train.epochs": 40.0,
+    "optimizer.warmup_steps": 50,
+    "measure.num_nodes": 32,
+    "measure.degree": 15,
+    "measure.examples": 256,
+    "measure.batch_size": 64,
+    "checkpoint.every": 0,
+}
 
 
 def optimizer_grid(
     rates: Sequence[float], decays: Sequence[float], batch_sizes: Sequence[int]
 ) -> dict[str, Sequence[Any]]:
+    """A grid for `correlation`."""
     return {
         "train.batch_size": batch_sizes,
         "optimizer.learning_rate": rates,
@@ -168,7 +170,7 @@ def correlation(
     grid: Mapping[str, Sequence[Any]],
     pools: Mapping[str, dict[str, Any]],
     overrides: dict[str, Any] | None = None,
-) -> ConfigDict:
+) -> Config:
     """A model for each point of the grid in each pool, with every predictor measured.
 
     A pool's overrides apply to all its models. Regularisers that it does not set are off.

@@ -34,6 +34,7 @@ def write_report(study: Study, outcomes: Sequence[Outcome], folder: epath.Path) 
 
 
 def markdown(study: Study, outcomes: Sequence[Outcome]) -> str:
+    """The study's table, and that of its trials."""
     context = [m for m in ("train_accuracy", "train_return", "ed") if m not in study.metrics]
     header = ["Variant", "Chosen"]
     for metric in study.metrics:

@@ -21,15 +21,18 @@ class Summary(NamedTuple):
 
 
 def baseline_of(outcome: Outcome, outcomes: Sequence[Outcome]) -> Outcome:
+    """The row that a row is compared with."""
     return next((other for other in outcomes if other.name == outcome.baseline), outcomes[0])
 
 
 def by_seed(outcome: Outcome, metric: str) -> dict[int, float]:
+    """A metric of each run that finished."""
     finished = {run.seed: run.results.get(metric) for run in outcome.runs if run.results}
     return {seed: value for seed, value in finished.items() if value is not None}
 
 
 def summarize(outcome: Outcome, baseline: Outcome, metric: str) -> Summary:
+    """A metric over seeds, and its paired difference from the baseline's."""
     values, reference = by_seed(outcome, metric), by_seed(baseline, metric)
     paired = [values[seed] - reference[seed] for seed in values if seed in reference]
     difference, spread = _mean_and_std(paired)
@@ -51,6 +54,7 @@ def unit(metric: str) -> float:
 
 
 def title(metric: str) -> str:
+    """A metric's heading in tables and plots."""
     if metric == "ed":
         return "ED"
     words = metric.replace("_", " ").capitalize()

@@ -23,11 +23,14 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
 
 
 def escape(text: str) -> str:
+    """Text that Markdown shows as it is."""
     markup = r"[\\|*`<>$&~]|(?<![^\W_])_|_(?![^\W_])|\](?=\()"
     return re.sub(markup, lambda match: "\\" + match[0], " ".join(text.split()))
 
 
 def to_csv(rows: Sequence[dict[str, Any]]) -> str:
+    """With a column for every key that a row has."""
+
     def cell(value: Any) -> Any:
         if isinstance(value, float):
             return "" if math.isnan(value) else f"{value:.6g}"

@@ -37,6 +37,7 @@ def adapt_config(config: Any, pretrained: Pretrained) -> Any:
 
 
 def build_tokenizer(config: Settings, pretrained: Pretrained | None) -> Tokenizer | None:
+    """A BERT's own, or None for any other model."""
     if not pretrained or not isinstance(pretrained.model, models.Bert):
         return None
     if not 8 <= config.data.max_length <= pretrained.model.max_length:
@@ -58,6 +59,7 @@ class StartingPoint:
     def of(
         cls, config: Settings, pretrained: Pretrained, classes: Sequence[str]
     ) -> "StartingPoint":
+        """For data with these classes."""
         if pretrained.kind != "clip":
             return cls(pretrained)
         if config.data.num_classes > len(classes):

@@ -87,7 +87,7 @@ def load_run(
     stored, own = dataset["fingerprint"], config.model.name not in MODELS
     if own and model is None:
         raise InputError(
-            f"{folder} holds a model of its author's own ({config.model.name!r}), and opening a run "
+            f"{folder} holds a user's own model ({config.model.name!r}), and opening a run "
             "imports no code. Pass that model: model= in Python, or --model=package.module:factory."
         )
     if stored.get("the task") != (task and task.__name__):

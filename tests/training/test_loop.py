@@ -141,10 +141,11 @@ def test_a_checkpoint_from_four_devices_restores_on_fewer(finished, copy, device
         experiment.problem.dataset.splits["train"],
         dict(batch_size=48, seed=0, steps=range(8, 9)),
     )
-    assert_same(*(
-        next(loading.train_batches(source, experiment.problem.pipeline, sharding.by_row(mesh), **options))
+    batches = (
+        loading.train_batches(source, experiment.problem.pipeline, sharding.by_row(mesh), **options)
         for mesh in meshes
-    ))  # fmt: skip
+    )
+    assert_same(*map(next, batches))
     experiment.run(storage.as_path(copy), progress=False)
     assert_same(training.load_run(copy).variables, training.load_run(finished).variables, atol=1e-4)
 

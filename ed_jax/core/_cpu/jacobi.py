@@ -38,12 +38,11 @@ def eigh(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
     entries = _take(matrices.reshape(size * size, -1), rows * size + columns)
     negligible = jnp.finfo(entries.dtype).eps / 2 * entries[diagonal].sum(axis=0, keepdims=True)
 
+    def play(state: State, indices: _Round) -> tuple[State, None]:
+        return _rotate(state, indices, negligible), None
+
     def sweep(carry: tuple[int, State]) -> tuple[int, State]:
-        state, _ = jax.lax.scan(
-            lambda state, indices: (_rotate(state, indices, negligible), None),
-            carry[1], _tournament(size),
-        )  # fmt: skip
-        return carry[0] + 1, state
+        return carry[0] + 1, jax.lax.scan(play, carry[1], _tournament(size))[0]
 
     def unfinished(carry: tuple[int, State]) -> jax.Array:
         large = (jnp.abs(carry[1][0]) > negligible) & (rows != columns)[:, None]

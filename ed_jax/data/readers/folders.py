@@ -13,14 +13,15 @@ from ed_jax.core.errors import InputError
 from ed_jax.data.sources import Catalog, fixed_order, standard_split_name
 
 # HEIC is listed so that such photos are reported as unreadable, and not left out in silence.
-IMAGE_SUFFIXES = (
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff",
-    ".ppm", ".pgm", ".avif", ".heic",
-)  # fmt: skip
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
+_OTHER_SUFFIXES = (".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
+IMAGE_SUFFIXES = (*_JPEG_SUFFIXES, *_OTHER_SUFFIXES, ".heic")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FolderSource:
+    """Image files, read as bytes when they are asked for."""
+
     root: str
     files: np.ndarray  # Relative paths, as bytes: an array copies quickly to each worker.
     labels: np.ndarray
@@ -32,6 +33,7 @@ class FolderSource:
         return epath.Path(self.describe(index)).read_bytes(), int(self.labels[index])
 
     def describe(self, index: int) -> str:
+        """The file's path."""
         return f"{self.root}/{os.fsdecode(self.files[index])}"
 
 

@@ -10,6 +10,8 @@ from ed_jax.data.readers import tables
 
 
 class GlueTask(NamedTuple):
+    """The layout of one task's TSV files."""
+
     header: tuple[str, ...]  # Empty for none.
     width: int
     columns: tuple[int, ...]  # Of the texts, and last of the label.
@@ -24,11 +26,14 @@ TASKS = {
         ("index", "sentence1", "sentence2", "label"), 4, (1, 2, 3), _ENTAILMENT, _ENTAILMENT
     ),
     "mrpc": GlueTask(
-        ("Quality", "#1 ID", "#2 ID", "#1 String", "#2 String"), 5, (3, 4, 0), ("0", "1"),
+        ("Quality", "#1 ID", "#2 ID", "#1 String", "#2 String"),
+        5,
+        (3, 4, 0),
+        ("0", "1"),
         ("not_equivalent", "equivalent"),
     ),
     "cola": GlueTask((), 4, (3, 1), ("0", "1"), ("unacceptable", "acceptable"), "matthews"),
-}  # fmt: skip
+}
 
 
 def find_folder(root: epath.Path, name: str) -> epath.Path:

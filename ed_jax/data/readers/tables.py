@@ -28,6 +28,8 @@ Record = tuple[int, list[str]]  # The line on which a row starts, and its cells.
 
 
 class Row(NamedTuple):
+    """One example of a table, with its line in the file."""
+
     line: int
     texts: tuple[str, ...]
     label: str

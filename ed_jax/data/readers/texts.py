@@ -18,11 +18,14 @@ _SPREADSHEET_ERROR = re.compile(r"#(n/a|div/0!|value!|ref!|name\?|num!|null!)")
 
 
 class Tokenizer(Protocol):
+    """What turns texts into a model's inputs."""
+
     def encode(self, texts: Sequence[Sequence[str]], /) -> tuple[np.ndarray, int]:
         """The tokens of each example, and the number of examples that were cut."""
 
 
 def open_texts(path: str, name: str, columns: tables.Columns, tokenizer: Tokenizer) -> Catalog:
+    """A GLUE task, or a user's tables of texts."""
     if len(columns.texts) > 2:
         raise InputError("data.text_columns takes one name, or two with a comma between them.")
     if not path and not name:

@@ -21,6 +21,7 @@ _MAX_DECODED_BYTES = 256 * 2**20
 
 
 def default_data_dir() -> epath.Path:
+    """Where TFDS itself would look."""
     return storage.as_path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
 
 
@@ -44,6 +45,7 @@ def find_prepared(root: epath.Path, name: str) -> epath.Path | None:
 
 
 def require_prepared(name: str) -> epath.Path:
+    """A data set's folder there, or an error that says how to prepare it."""
     root = default_data_dir()
     if prepared := find_prepared(root, name):
         return prepared
@@ -116,6 +118,7 @@ class RecordSource:
         return image, label
 
     def describe(self, index: int) -> str:
+        """The record's number."""
         return f"record {index} of {self.origin}"
 
 

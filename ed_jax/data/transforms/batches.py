@@ -50,6 +50,7 @@ class Batches:
     threads: int = 1
 
     def needs_host_work(self, train: bool) -> bool:
+        """Whether examples must be read one by one, and not sliced from an array."""
         source = self.source
         return not isinstance(source, ArraySource) or self.pipeline.changes(
             source.inputs.shape[1:], train
@@ -60,6 +61,7 @@ class Batches:
         return math.ceil(len(self.source) / self.batch_size)
 
     def positions(self, number: int) -> np.ndarray:
+        """Where this host's rows of a batch lie in the stream of examples."""
         return number * self.batch_size + self.rows.astype(np.int64)
 
     def for_training(self, seed: int, step: int) -> HostBatch:

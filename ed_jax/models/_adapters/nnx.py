@@ -12,7 +12,8 @@ from ed_jax.models._adapters.base import Adapter, Variables, nested, parameters,
 
 
 def _variables(model: nnx.Module) -> Variables:
-    _, params, *_, rest = nnx.split(model, nnx.Param, nnx.RngState, nnx.Intermediate, ...)
+    params = nnx.state(model, nnx.Param)
+    rest = nnx.state(model, nnx.Not((nnx.Param, nnx.RngState, nnx.Intermediate)))
     return {
         name: nested(traverse_util.flatten_dict(nnx.to_pure_dict(state)))
         for name, state in (("params", params), ("batch_stats", rest))
