@@ -5,12 +5,11 @@
 It passes a mean return of 475, of at most 500.
 """
 
-from ml_collections import ConfigDict
-
 from ed_jax import rl
+from ed_jax.config import Config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = rl.default_config()
     config.env.update(name="CartPole-v1", num_envs=32)
     config.model.update(name="mlp", width=64)

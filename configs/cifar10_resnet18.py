@@ -5,12 +5,10 @@
 Sized for a GPU, and never run to its end. The recipe is the usual one, and λ is untuned.
 """
 
-from ml_collections import ConfigDict
-
-from ed_jax.training import default_config
+from ed_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
     config.data.update(name="cifar10", num_classes=10, image_size=32, validation_fraction=0.04)
     config.data.update(mean=(0.4914, 0.4822, 0.4465), std=(0.2470, 0.2435, 0.2616))

@@ -6,12 +6,10 @@ Six minutes on two cores. docs/results.md has the accuracy to expect, and how th
 were chosen.
 """
 
-from ml_collections import ConfigDict
-
-from ed_jax.training import default_config
+from ed_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
     config.data.update(name="cifar10", num_classes=10, image_size=32, train_examples=10_000)
     config.data.update(mean=(0.4914, 0.4822, 0.4465), std=(0.2470, 0.2435, 0.2616))

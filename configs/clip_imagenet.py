@@ -7,12 +7,10 @@ The recipe is WiSE-FT's, and ed.weight is a starting point. It has never been ru
 CLIP weights. See docs/fine_tuning.md.
 """
 
-from ml_collections import ConfigDict
-
-from ed_jax.training import default_config
+from ed_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
     config.data.update(name="imagenet2012", num_classes=1000, image_size=224)
     config.data.update(test_split="validation", validation_fraction=0.01)

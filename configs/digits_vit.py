@@ -6,12 +6,10 @@ Under a minute on a CPU. docs/results.md has the accuracy to expect, and how the
 were chosen.
 """
 
-from ml_collections import ConfigDict
-
-from ed_jax.training import default_config
+from ed_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
     config.data.name = "digits"
     config.model.update(name="vit", patch_size=2, width=32, depth=2, num_heads=2, mlp_ratio=2.0)

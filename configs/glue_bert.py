@@ -8,12 +8,10 @@ batch and the length are the usual ones for GLUE; ed.weight is a starting point.
 taken only a few steps here. See docs/fine_tuning.md.
 """
 
-from ml_collections import ConfigDict
-
-from ed_jax.training import default_config
+from ed_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
     config.data.update(name="glue/mrpc", max_length=128)
     config.model.update(name="bert", pretrained="google-bert/bert-base-uncased", dropout=0.1)

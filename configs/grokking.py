@@ -6,12 +6,10 @@ It tracks ED in embedding space, sharpness and the L2 norm, and plots them in cu
 penalty is off. docs/predictors.md has the result and the time to expect.
 """
 
-from ml_collections import ConfigDict
-
-from ed_jax.training import default_config
+from ed_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
     config.data.update(name="modular_division", num_classes=97)
     config.data.update(test_fraction=0.5, validation_fraction=0.4)  # 30% remain for training.

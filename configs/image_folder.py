@@ -6,12 +6,10 @@ DIR holds the class folders, or train/ and test/ folders that do. See docs/data.
 starting point: choose the length and ed.weight on the validation accuracy.
 """
 
-from ml_collections import ConfigDict
-
-from ed_jax.training import default_config
+from ed_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
     config.data.update(image_size=128, central_fraction=0.875)
     config.augment.update(inception_crop=True, min_area=0.35, flip=True)

@@ -7,12 +7,10 @@ paper reports 74.4% without ED and 75.0% with it for its "strong" recipe, which 
 this one. Its λ is unknown to us, and ours is untuned.
 """
 
-from ml_collections import ConfigDict
-
-from ed_jax.training import default_config
+from ed_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
     config.data.update(name="imagenet2012", num_classes=1000)
     config.data.update(test_split="validation", validation_fraction=0.01)

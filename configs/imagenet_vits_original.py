@@ -6,12 +6,10 @@ Never run to its end. The paper reports 71.4% without ED and 72.8% with it for i
 recipe, which we take to be this one.
 """
 
-from ml_collections import ConfigDict
-
-from ed_jax.training import load_config
+from ed_jax.config import Config, load_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = load_config("imagenet_vits")
     config.model.update(pool="token", positions="learned")
     config.train.batch_size = 4096

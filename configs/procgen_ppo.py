@@ -6,12 +6,11 @@
 docs/rl.md has the install, and a size for a CPU.
 """
 
-from ml_collections import ConfigDict
-
 from ed_jax import rl
+from ed_jax.config import Config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = rl.default_config()
     config.ed.weight = 0.03
     return config

@@ -5,12 +5,11 @@
 docs/results.md has the speed and the return to expect on StarPilot.
 """
 
-from ml_collections import ConfigDict
-
 from ed_jax import rl
+from ed_jax.config import Config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = rl.default_config()
     config.env.num_envs = 32
     config.model.update(patch_size=4, channels=(16, 32), blocks=1, width=128)

@@ -58,10 +58,8 @@ def test_only_the_release_tests_use_released_paths():
         assert not [name for name in imports(file) if f"{name}.".startswith(tuple(gone))], file
 
 
-def test_one_file_of_the_library_knows_config_dict():
-    files = [
-        f for f in SOURCE if f.is_relative_to(ROOT / "ed_jax") and "ConfigDict" in f.read_text()
-    ]
+def test_one_file_knows_config_dict():
+    files = [f for f in SOURCE if "ConfigDict" in f.read_text()]
     assert files == [ROOT / "ed_jax/config/_overrides.py"]
 
 

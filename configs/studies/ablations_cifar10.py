@@ -1,9 +1,8 @@
 """One change to the penalty at a time, at the paper's size: ViT-Tiny on CIFAR-10, for GPUs."""
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import Config
 from ed_jax.studies import presets, study_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     return study_config("cifar10_vit_tiny", variants=presets.ablations())

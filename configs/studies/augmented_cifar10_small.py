@@ -2,12 +2,11 @@
 
 import dataclasses
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import Config
 from ed_jax.studies import presets, study_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     overrides = {"augment.flip": True, "augment.pad": 2, "train.steps": 10_000, "eval.every": 2000}
     # Over this many steps, the base run's rate and decay would keep the model from overfitting.
     optimizer = {"optimizer.learning_rate": 3e-3, "optimizer.weight_decay": 0.125}

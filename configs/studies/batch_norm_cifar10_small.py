@@ -1,11 +1,10 @@
 """Which BatchNorm statistics should path points use? A small ResNet on 10,000 CIFAR-10 images."""
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import Config
 from ed_jax.studies import Variant, presets, study_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     overrides = {
         "model.name": "resnet",
         "model.stages": (1, 1),

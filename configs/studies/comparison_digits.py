@@ -1,10 +1,9 @@
 """ED against its rivals on `digits_vit`, with 5 seeds. About half an hour of one CPU core."""
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import Config
 from ed_jax.studies import presets, study_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     variants, overrides = presets.comparison(ed_weights=(3.0, 10.0, 30.0)), {"eval.every": 0}
     return study_config("digits_vit", variants=variants, overrides=overrides, seeds=range(5))

@@ -1,11 +1,10 @@
 """Does ED predict the gap? 27 fine-tunes of CLIP on ImageNet. Never run at this size."""
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import Config
 from ed_jax.studies import presets
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     grid = {
         "optimizer.learning_rate": (3e-6, 1e-5, 3e-5),
         "optimizer.weight_decay": (0.01, 0.1, 1.0),

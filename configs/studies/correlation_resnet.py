@@ -1,11 +1,10 @@
 """Does ED predict the gap? 27 ResNet-18s with and without mixup on CIFAR-10. Never run."""
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import Config
 from ed_jax.studies import presets
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     grid = presets.optimizer_grid((0.03, 0.1, 0.3), (1e-5, 1e-4, 5e-4), (128, 256, 512))
     pools = {"ResNet": {}, "ResNet with mixup": {"mixup.alpha": 1.0}}
     radii = {

@@ -1,11 +1,10 @@
 """Does ED predict the gap? 27 small ResNets on 2,000 CIFAR-10 images."""
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import Config
 from ed_jax.studies import presets
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     grid = presets.optimizer_grid((2e-3, 6e-3, 2e-2), (0.01, 0.1, 1.0), (32, 64, 128))
     overrides = presets.SMALL_POOL | {
         "model.name": "resnet",

@@ -1,11 +1,10 @@
 """Does ED predict the gap? 27 ViT-Tinys with and without mixup on CIFAR-10. It has not been run."""
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import Config
 from ed_jax.studies import presets
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     grid = presets.optimizer_grid((3e-4, 1e-3, 2e-3), (0.005, 0.05, 0.5), (128, 256, 512))
     pools = {"ViT": {}, "ViT with mixup": {"mixup.alpha": 1.0}}
     radii = {

@@ -5,10 +5,9 @@
 The usual recipe trains MRPC for longer: add --config.train.epochs=5.
 """
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import Config
 from ed_jax.studies import presets
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     return presets.text({})

@@ -3,12 +3,11 @@
 python -m experiments.sweep --config=glue_small --config.data.name=glue/rte
 """
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import Config
 from ed_jax.studies import presets
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     return presets.text(
         {
             "model.pretrained": "google/bert_uncased_L-2_H-128_A-2",

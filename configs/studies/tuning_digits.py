@@ -4,12 +4,11 @@ The first row is the best that the model does without ED, and the second is the 
 `ed.weight=0`. The first and the last have eight trials each. About half an hour of one CPU core.
 """
 
-from ml_collections import ConfigDict
-
+from ed_jax.config import Config
 from ed_jax.studies import Variant, presets, study_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     optimizer = {
         "optimizer.learning_rate": (1e-2, 3e-3),
         "optimizer.weight_decay": (0.5, 1.0, 2.0, 4.0),

@@ -126,7 +126,8 @@ class PPOTrainer(Trainer):
             "env_steps": run.step * self.size,
             **self._returns(self._chooser(run.state), "test"),
         }
-        chance = self._returns(play.random_policy(self.game, MEASURE_SEED), "train", "test")
+        random = play.random_policy(self.game, MEASURE_SEED)
+        chance = self._returns(lambda *seen: random(*signals.polled(seen)), "train", "test")
         results |= {f"random_{name}": value for name, value in chance.items()}
         if speeds := [row["steps_per_second"] for row in (run.log.rows if run.log else ())]:
             results["steps_per_second"] = statistics.median(speeds)

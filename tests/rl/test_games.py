@@ -1,6 +1,7 @@
 """PPO on the real games. These need the `rl` extra and Qt."""
 
 import json
+import os
 import signal
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 from helpers import assert_same, finish, flags, logged_steps, snapshot, start, wait_for
 
 from ed_jax import rl, training
-from ed_jax.rl import envs, play
+from ed_jax.core import measure
+from ed_jax.rl import envs, play, policy, update
 from ed_jax.runs.metrics import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -108,3 +110,33 @@ def test_an_unknown_game_gets_a_suggestion(tmp_path):
     output = finish(start(arguments), 2)
     assert "Did you mean starpilot?" in output and "dodgeball" in output
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "call", "message"),
+    [
+        (policy, "act", 3, "before the first step"),
+        (update, "update", 2, "Saved step 1"),
+        (play, "episode_returns", 1, "Saved step 2"),
+        (measure, "_read", 1, "Saved step 2"),
+        (play, "random_policy", 2, "Saved step 2"),
+    ],
+)
+def test_a_stop_takes_effect_in_every_phase(owner, name, call, message, tmp_path, monkeypatch):
+    keys = {"train.steps": 2, "env.num_envs": 4, "ed.weight": 0, "eval.episodes": 2}
+    config = training.override(training.load_config("cartpole_ppo"), keys)
+    calls, original = [], getattr(owner, name)
+
+    def signalling(*args):
+        calls.append(1)
+        if len(calls) == call:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return original(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, signalling)
+        with pytest.raises(training.Interrupted, match=message):
+            rl.train_and_evaluate(config, tmp_path, progress=False)
+    assert len(calls) == call and not (tmp_path / "results.json").exists()
+    assert rl.train_and_evaluate(config, tmp_path, progress=False)["step"] == 2
+    assert logged_steps(tmp_path) == [2]

@@ -93,6 +93,17 @@ def test_settings_that_do_not_suit_text(name, overrides, message, reviews):
         SupervisedTrainer.build(config_of(name, reviews | overrides))
 
 
+def test_a_pretrained_model_decides_the_keys_of_its_architecture(tmp_path):
+    vit = checkpoints.write(tmp_path / "vit", "vit_tiny")
+    keys = {"model.pretrained": vit, "model.depth": 12, "ed.first_block": 1}
+    keys["data.path"] = write_photos(tmp_path / "photos")
+    model = SupervisedTrainer.build(config_of("digits_vit", keys)).config.model
+    stated = json.loads((tmp_path / "vit/config.json").read_text())
+    assert (model.depth, model.width) == (stated["num_hidden_layers"], stated["hidden_size"])
+    with pytest.raises(InputError, match=r"below model\.depth"):
+        SupervisedTrainer.build(config_of("digits_vit", keys | {"ed.first_block": 2}))
+
+
 @pytest.fixture
 def tiny_clip(tmp_path):
     return QUICK | {
