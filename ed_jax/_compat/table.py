@@ -28,7 +28,7 @@ MOVED: dict[str, str | list[str]] = {
     "training.fine_tuning": "tasks.fine_tuning",
     "training.hosts": ["runs.hosts", "together=runs.hosts:on_all_hosts"],
     "training.image_task": ["tasks.image_task", "_compat.tasks"],
-    "training.loop": ["_compat.experiment", "runs.recorder"],
+    "training.loop": ["_compat.experiment", "_compat.step", "runs.recorder"],
     "training.measurement": "analysis.measurement",
     "training.microbatches": ["deal=training.microbatches:split_microbatches"],
     "training.objective": [

@@ -30,8 +30,10 @@ class _Released(tasks.Classification):
 
     def __post_init__(self) -> None:
         stages = ("init", "prepare", "embed", "predict", "predict_training")
-        vars(self).update({name: getattr(self.inner, name) for name in stages})
-        vars(self).update(model=None, _num_outputs=self.inner.num_classes)
+        vars(self).update(
+            {name: getattr(self.inner, name) for name in stages if hasattr(self.inner, name)}
+        )
+        vars(self).update(model=None, _num_outputs=getattr(self.inner, "num_classes", 0))
 
     def in_float32(self) -> "_Released":
         return _Released(self.inner.in_float32())

@@ -79,3 +79,12 @@ def test_moved_modules_are_the_same_objects_and_unknown_names_still_fail():
     assert loading is moved and training.defaults.is_ppo(rl.default_config())
     with pytest.raises(ImportError):
         from ed_jax.training import nothing  # noqa: F401
+
+
+def test_evaluating_needs_only_the_methods_that_it_calls():
+    class Echo:
+        prepare = staticmethod(lambda inputs: inputs)
+        embed = predict = staticmethod(lambda variables, inputs: inputs)
+
+    batch = {"inputs": np.eye(3), "labels": np.array([0, 1, 1]), "mask": np.ones(3, bool)}
+    assert evaluation.evaluate(Echo(), {}, [batch])["accuracy"] == 2 / 3

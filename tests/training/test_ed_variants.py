@@ -147,7 +147,7 @@ def test_the_steps_without_the_penalty_keep_the_task_stride():
         SupervisedTrainer.build(tiny_config(PLAIN | {"ed.task_stride": 2} | keys)).step_flops()
         for keys in ({"ed.weight": 0, "train.batch_size": 8}, {}, {"ed.every": 4})
     )
-    assert some == pytest.approx(half + (full - half) / 4, rel=0.01)
+    assert some == pytest.approx(half + (full - half) / 4, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -299,7 +299,7 @@ def test_an_interrupted_extension_is_not_taken_for_finished(copy, monkeypatch):
         (_evaluation, "_totals", 2, 6),
         (measure, "_read", 1, 6),
         (measure, "_read", 3, 12),
-        (_evaluation, "_totals", 45, 12),  # The test set.
+        (SupervisedTrainer, "test_scores", 1, 12),
     ],
 )
 def test_a_stop_does_not_wait_for_an_evaluation(
