@@ -85,7 +85,8 @@ def run(main: Callable[[Argv], None], argv: Argv = None) -> NoReturn:
     try:
         main(argv)
     except KeyboardInterrupt as stop:
-        _exit(str(stop) or "Interrupted.", 128 + getattr(stop, "signal", 2))
+        busy = getattr(stop.__cause__, "busy", False)
+        _exit(str(stop) or "Interrupted.", 128 + getattr(stop, "signal", 2), at_once=busy)
     except Exception as error:
         explained = None if _debugging() else _explain(error)
         if explained is None:
@@ -116,10 +117,10 @@ def _debugging() -> bool:
     return bool(os.environ.get("ED_JAX_DEBUG"))
 
 
-def _exit(message: str, status: int) -> NoReturn:
+def _exit(message: str, status: int, at_once: bool = False) -> NoReturn:
     print(message, file=sys.stderr, flush=True)
-    if status < 128 and jax.distributed.is_initialized():
-        # A normal exit would wait for hosts that may themselves be waiting for this one.
+    if at_once or (status < 128 and jax.distributed.is_initialized()):
+        # A normal exit would wait for abandoned work, or for hosts that wait for this one.
         sys.stdout.flush()
         os._exit(status)
     sys.exit(status)

@@ -195,4 +195,4 @@ def recording(
                 run._save()
             checkpoints.wait()
             done = f"Saved step {run.step}" if run.step else "Stopped before the first step"
-            raise Interrupted(f"{done}. The same command resumes.", stop.args[0]) from None
+            raise Interrupted(f"{done}. The same command resumes.", stop.args[0]) from stop

@@ -18,7 +18,9 @@ _polls = itertools.count(1)
 
 
 class StopRequested(BaseException):
-    """Raised by `poll`, with the signal's number."""
+    """Raised by `poll`, with the signal's number. `busy` says that a device is still computing."""
+
+    busy = False
 
 
 def poll() -> None:
@@ -35,8 +37,12 @@ def polled(value: Any) -> Any:
 
 def poll_until_ready(array: jax.Array) -> None:
     """Waits for a long computation, unless the run is to stop. For a single host."""
-    while not polled(array).is_ready():
-        time.sleep(0.001)
+    try:
+        while not polled(array).is_ready():
+            time.sleep(0.001)
+    except StopRequested as stop:
+        stop.busy = True
+        raise
 
 
 @contextlib.contextmanager
