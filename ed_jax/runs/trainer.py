@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from ed_jax import storage
 from ed_jax.config._checks import method_config
 from ed_jax.config._overrides import flatten
+from ed_jax.core.errors import InputError
 from ed_jax.runs import hosts, recorder, run_folder
 from ed_jax.runs.checkpoints import TrainState, saved_steps
 from ed_jax.runs.metrics import Row
@@ -109,6 +110,8 @@ class Trainer(abc.ABC):
 
     def run(self, folder: epath.Path, progress: bool, callbacks: Sequence[Callback] = ()) -> Scores:
         """Trains or resumes, and returns the content of `results.json`."""
+        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+            raise InputError("callbacks= takes a list of functions, each fn(step, metrics).")
         state = self.first_state(resuming=folder.is_dir() and bool(saved_steps(folder)))
         with recorder.recording(folder, self, state, progress) as run:
             steps = self.train(run.state, run.start)

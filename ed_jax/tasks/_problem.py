@@ -126,6 +126,8 @@ class Problems:
             dataset = datasets.load_dataset(spec)
         else:
             catalog, width, digest = open_objects(self.data, task.read_targets, spec.num_classes)
+            if "test" not in catalog.splits and spec.test_split == "test":
+                spec = dataclasses.replace(spec, test_split="")  # Or validation would be taken.
             dataset = datasets._from_catalog(catalog, spec, width)
             dataset.fingerprint["the data"] = digest
         if self.task is None:
@@ -136,6 +138,13 @@ class Problems:
 def _check_model(task: Task, example: np.ndarray, config: Settings) -> None:
     """Traces both modes on a batch of two."""
     inputs = jax.ShapeDtypeStruct((2, *example.shape[1:]), example.dtype)
+    channels_first = example.ndim == 4 and example.shape[1] in (1, 3) and example.shape[3] > 4
+    moved = config.augment.pad or config.augment.flip
+    if channels_first and (moved or config.model.name in ("vit", "resnet", "clip")):
+        raise InputError(
+            f"The images have shape {list(example.shape[1:])}, but the built-in models and "
+            "augment.* take [height, width, channels]; move the channels last."
+        )
     with explaining(f"Models take a whole batch, and calling this one on {list(inputs.shape)}"):
         variables = task._shapes(inputs)
         points = jax.eval_shape(Embed(task), variables, inputs)

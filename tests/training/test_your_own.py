@@ -201,6 +201,23 @@ def test_float_images_go_in_as_they_are_and_pixels_are_normalised():
         np.testing.assert_allclose(task.prepare(jnp.asarray(images)), expected, atol=1e-5)
 
 
+def test_given_splits_keep_their_roles_and_channels_first_is_not_misread():
+    splits = build(
+        data={"train": (X[:200], Y[:200]), "val": (X[200:], Y[200:])}
+    ).problem.dataset.splits
+    np.testing.assert_array_equal(splits["validation"].inputs, X[200:])
+    assert len(splits["train"]) + len(splits["test"]) == 200
+    with pytest.raises(InputError, match="channels last"):
+        build(QUICK | {"model.name": "resnet"}, model=None, data=(np.ones((240, 3, 8, 8)), Y))
+
+
+@pytest.mark.slow
+def test_a_pytorch_data_set_is_read_by_workers(tmp_path):
+    torch = pytest.importorskip("torch")
+    source = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    assert train(tmp_path / "a", QUICK | {"data.workers": 1}, data=source) == train(tmp_path / "b")
+
+
 def test_token_ids_are_joined_after_the_models_embedding(tmp_path):
     ids = 3 * Y[:, None] + RNG.integers(3, size=(240, 5))
     keys = {"train.steps": 30, "optimizer.learning_rate": 0.1, "measure.predictors": "final"}
@@ -264,6 +281,7 @@ def test_a_run_opens_only_with_its_own_model(finished):
         (dict(penalties={"loss": lambda c: 0.0}), "rename"),
         (dict(penalties=[len]), r"\{name: fn\}"),
         (dict(optimizer=optax.adam), "optax transformation"),
+        (dict(callbacks=print), "list of functions"),
         (dict(task=len), "subclass"),
         (dict(data=(X, Y[:-1])), "same length"),
         (dict(data=X), "such pairs"),
