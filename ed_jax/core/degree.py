@@ -1,7 +1,7 @@
 """The effective degree of one path."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from ed_jax.core._cpu import fused
 from ed_jax.core._cpu.batched import with_batched_gradient
+from ed_jax.core._sharding import automatic
 from ed_jax.core.bases import basis_matrix
 from ed_jax.core.config import _KERNELS, check_enough_nodes
 from ed_jax.core.errors import InputError, check_choice, check_integer, check_number
@@ -116,7 +117,8 @@ def path_ed(
     check_integer("pca_dim", pca_dim, 0)
     check_number("damping", damping)
     check_choice("kernel", kernel, _KERNELS)
-    return _path_ed(design, outputs, float(damping), int(pca_dim), bool(normalize), kernel)
+    settings: Any = {"damping": float(damping), "pca_dim": int(pca_dim), "kernel": kernel}
+    return automatic(_path_ed, design, outputs, normalize=bool(normalize), **settings)
 
 
 # Jitted, so that calls outside `jit` do not compile the branches again each time.

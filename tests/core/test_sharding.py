@@ -93,6 +93,19 @@ def test_the_model_gets_points_that_are_sharded_like_its_batch():
     assert seen[1] == (P("data", None, "model"), P("data", None))
 
 
+@pytest.mark.parametrize("kernel", ["auto", "plain"])
+def test_paths_mapped_over_an_explicit_axis(kernel):
+    def mean_ed(outputs, alphas):
+        ed = functools.partial(ed_jax.path_ed, degree=2, kernel=kernel)
+        return jax.vmap(ed)(alphas, outputs).mean()
+
+    paths = X.reshape(4, 4, 8), np.tile(np.linspace(0, 1, 4, dtype=np.float32), (4, 1))
+    run, mesh = jax.jit(jax.value_and_grad(mean_ed)), make_mesh(data=4)
+    expected = run(*paths)
+    with jax.set_mesh(mesh):
+        assert_close(run(*put(mesh, paths, "data")), expected)
+
+
 def test_the_halves_of_the_penalty_work_on_explicit_axes():
     def eds(x, labels):
         paths = ed_jax.sample_paths(x, key(), targets=labels)
