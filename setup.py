@@ -28,6 +28,7 @@ setup(
     entry_points={"console_scripts": ["ed-jax = ed_jax.experiments.cli:main"]},
     install_requires=[
         "absl-py",
+        "charset-normalizer>=3",
         "chex>=0.1.91",
         "etils[epath]>=1.13",
         "flax>=0.12.8",
@@ -41,6 +42,8 @@ setup(
         "optax>=0.2.9",
         "orbax-checkpoint>=0.12",
         "pillow>=11",
+        "pyarrow>=18",
+        "python-calamine>=0.3",
         "scikit-learn",
         "scipy>=1.16",
         "tensorboardX",
@@ -68,6 +71,7 @@ setup(
             "jax<0.12.2",  # With 0.12.2, flax 0.12.12 cannot import NNX, which the tests use.
             "mypy",
             "nbclient",
+            "openpyxl",
             "pytest",
             "pytest-xdist",
             "ruff",

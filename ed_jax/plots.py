@@ -17,6 +17,20 @@ from ed_jax.core.degree import effective_degree, fit_path
 from ed_jax.core.estimate import EDEstimate
 
 Rows = Sequence[Mapping[str, Any]]
+_PERCENT = ("accuracy", "f1", "matthews", "average_precision", "calibration_error", "confidence")
+_SPELLING = dict(ed="ED", f1="F1", matthews="Matthews", rmse="RMSE", mae="MAE", r2="R²")
+
+
+def _score_words(name: str) -> str:
+    return " ".join(_SPELLING.get(word, word) for word in name.split("_"))
+
+
+def _score_title(name: str) -> str:
+    return _score_words(name)[0].upper() + _score_words(name)[1:]
+
+
+def _format_score(name: str, value: float) -> str:
+    return format(value, ".2%" if name.endswith(_PERCENT) else ".4g")
 
 
 def new_axes(
@@ -62,18 +76,18 @@ def plot_metric(rows: Rows, name: str, *, ax: Axes | None = None, **style: Any) 
     return ax
 
 
-def training_figure(rows: Rows) -> Figure:
-    """A run's loss, accuracy and ED, and the rival predictors if it tracked them."""
+def training_figure(rows: Rows, *, score: str = "accuracy") -> Figure:
+    """A run's loss, main score and ED, and the rival predictors if it tracked them."""
     panels = {
         "Loss": {
             "task_loss": "training batches",
             "train_loss": "train",
             "validation_loss": "validation",
         },
-        "Accuracy": {
-            "accuracy": "training batches",
-            "train_accuracy": "train",
-            "validation_accuracy": "validation",
+        _score_title(score): {
+            "task_loss" if score == "loss" else score: "training batches",
+            f"train_{score}": "train",
+            f"validation_{score}": "validation",
         },
         "Effective degree": {"ed_penalty": "penalty", "ed": "measured"},
     }

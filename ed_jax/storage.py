@@ -1,6 +1,7 @@
 """Whole-file reads and writes that are safe on a disk and in a bucket."""
 
-import codecs
+import contextlib
+import io
 import json
 import math
 import os
@@ -48,26 +49,34 @@ def is_hidden(name: str) -> bool:
 
 def read_text(path: epath.Path) -> str:
     """A user's text file, in UTF-8, UTF-16 or Windows-1252, with its line ends as `\\n`."""
+    _check_file(path, MAX_TEXT_BYTES)
+    data = path.read_bytes()
+    return io.TextIOWrapper(io.BytesIO(data), _encoding_of(data, path)).read()
+
+
+def _check_file(path: epath.Path, limit: float) -> None:
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no file {path}; check its spelling.")
-    if path.stat().length > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over the limit of 1 GiB for a text file; use a part of it.")
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        # Any valid multi-byte character shows that the rest was meant to be UTF-8 too.
-        guess = data.decode("utf-8", "ignore")
-        encoding = "cp1252" if guess.isascii() else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-        bad = data.index(0) if "\0" in text else None
-    except UnicodeDecodeError as error:
-        bad = error.start
-    if bad is not None:
-        line = data.count(b"\n", 0, bad) + 1
-        raise InputError(f"{path}, line {line}: not readable as text; save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if path.stat().length > limit:
+        raise InputError(f"{path} is over the limit of {limit / 2**30:.3g} GiB; use a part of it.")
+
+
+def _encoding_of(data: bytes, path: epath.Path) -> str:
+    import charset_normalizer
+
+    # Left to itself, it takes some valid UTF-8 with few accents for Windows-1252.
+    with contextlib.suppress(UnicodeDecodeError):
+        if "\0" not in data.decode():
+            return "utf-8-sig"
+    found = charset_normalizer.from_bytes(data, cp_isolation=["utf_16", "cp1252"]).best()
+    if found is None or "\0" in str(found):
+        raise InputError(f"{path} is not readable as text; save the file as UTF-8.")
+    return found.encoding
+
+
+def _memory_share() -> float:
+    """The bytes that data may fill: a quarter of the machine's memory."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 4
 
 
 def write_whole(path: epath.Path, content: str | bytes) -> None:

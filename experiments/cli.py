@@ -8,7 +8,8 @@ import ed_jax
 from . import command
 
 COMMANDS = {
-    "train": "train a classifier or a policy, or resume its run",
+    "train": "train a model or a policy, or resume its run",
+    "compare": "find out whether ED helps on your problem",
     "measure": "measure the ED of checkpoints or of pretrained models",
     "sweep": "run a study, and write its table",
     "demo": "train on digits with and without ED, and show the difference",

@@ -37,7 +37,7 @@ def check_config(config: Settings, *, labels: bool = True) -> None:
     if config.data.train_examples == 1:
         raise InputError("data.train_examples must be 0, or at least 2.")
     if config.ed.weight:
-        _check_penalty(config, labels)
+        _check_penalty(config, labels and getattr(config, "task", "") in ("", "classification"))
     if config.measure.num_paths:
         method_config(config, "measure")
     elif config.measure.predictors != "off":

@@ -21,6 +21,7 @@ CUSTOM = "custom"  # The name of a model or of data that is passed in Python.
 ARCHITECTURE = ("width", "depth", "patch_size", "num_heads", "mlp_ratio", "pool", "positions")
 ARCHITECTURE_KEYS = tuple(f"model.{name}" for name in (*ARCHITECTURE, "stages", "stem"))
 INT32 = 2**31 - 1
+TASKS, DECIMALS = ("classification", "regression", "multilabel"), ("auto", "point", "comma")
 DTYPES, SCHEDULES = ("float32", "bfloat16"), ("cosine", "constant")
 
 
@@ -32,6 +33,7 @@ class Data(Section):
     test_split: str = key("test", "Likewise.")
     validation_fraction: float = key(0.1, "Held out if the data has no such split.", below=1)
     test_fraction: float = key(0.2, "Likewise.", below=1)
+    stratify: bool = key(False, "Hold out each class, or range of values, in proportion.")
     train_examples: int = key(0, "Train on a fixed random subset of this size; 0 is all.")
     num_classes: int = key(0, "The head's width; 0 follows the data.")
     layout: str = key("auto", "`NHWC` or `NCHW`, for arrays whose shape leaves it open.")
@@ -43,7 +45,12 @@ class Data(Section):
     std: tuple[float, ...] = key((0.5,), "Likewise.")
     interpolation: str = key("bilinear", "For resizing.", choices=("bilinear", "bicubic"))
     text_columns: str = key("", "A table's columns of text. A comma parts a pair.")
-    label_column: str = key("", "Its column of labels, if the name is unusual.")
+    label_column: str = key("", "Its column of labels. Commas part several targets.")
+    feature_columns: str = key("", "Its only columns of features, which are never taken for ids.")
+    ignore_columns: str = key("", "Columns to leave out.")
+    categorical_columns: str = key("", "Columns to one-hot, whatever they hold.")
+    decimal: str = key("auto", "Its decimal mark.", choices=DECIMALS, operational=True)
+    standardize: bool = key(False, "Standardise arrays of features, as a table's always are.")
     max_length: int = key(128, "Tokens for each example.")
     class_names: str = key("", "Words for the classes in CLIP's prompts.", operational=True)
     extra_tests: str = key("", "Further test sets.", operational=True)
@@ -108,7 +115,9 @@ class Method(Section):
     pca_dim: int = key(3, "Principal axes for each path; 0 is no PCA.")
     basis: str = key("chebyshev", "Or `legendre`.")
     nodes: str = key("random_cosine", "Or `chebyshev`, `uniform`.")
-    output: str = key("softmax", "Or `sigmoid`, `raw`.")
+    output: str = key(
+        "softmax", "Or `sigmoid`, `raw`. For another `task`, `softmax` means its own."
+    )
     normalize: bool = key(False, "Divide by the sum of the coefficients' sizes.")
 
 
@@ -191,6 +200,7 @@ class Common(Section):
 class Settings(Common):
     """A supervised run."""
 
+    task: str = key("classification", "What is learnt.", choices=TASKS)
     init_from: str = key("", "A run folder whose last weights start this run.")
     data: Data = Data()
     augment: Augment = Augment()

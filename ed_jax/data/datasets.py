@@ -1,23 +1,28 @@
 """From a name or a location to training, validation and test splits."""
 
 import dataclasses
+import json
 import re
 from typing import Any
 
 import numpy as np
+from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data import sources
+from ed_jax.data import _targets, sources
+from ed_jax.data._targets import Scaling
 from ed_jax.data.readers import tables, texts
-from ed_jax.data.sources import Catalog, Source
+from ed_jax.data.readers._table_files import table_suffix
+from ed_jax.data.sources import ArraySource, Catalog, Source
 
 
 @dataclasses.dataclass(frozen=True)
 class DataSpec:
     """Which data to read and how to split it. The fields are the config's `data.*` keys.
 
-    With a `tokenizer` the data is text.
+    With a `tokenizer` the data is text. `encoding` is a run's `Dataset.encoding` as JSON, to be
+    used in place of one from this data's training split.
     """
 
     name: str = ""
@@ -35,6 +40,14 @@ class DataSpec:
     text_columns: str = ""
     label_column: str = ""
     tokenizer: texts.Tokenizer | None = None
+    task: str = "classification"
+    stratify: bool = False
+    standardize: bool = False
+    feature_columns: str = ""
+    ignore_columns: str = ""
+    categorical_columns: str = ""
+    decimal: str = "auto"
+    encoding: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +62,8 @@ class Dataset:
       notes: choices made on the user's behalf, to be shown.
       scores: what is reported of each split.
       main_score: the one by which settings are chosen.
+      encoding: what was taken from the training split: how a table's `columns` are encoded, and
+        the mean and scale of standardised `inputs` and `targets`.
     """
 
     splits: dict[str, Source]
@@ -58,12 +73,15 @@ class Dataset:
     notes: tuple[str, ...]
     scores: tuple[str, ...] = ("accuracy", "loss")
     main_score: str = "accuracy"
+    encoding: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def load_dataset(spec: DataSpec) -> Dataset:
     """Reads, checks and splits the data at a location."""
     catalog = open_catalog(spec)
     found = len(catalog.class_names)
+    if spec.task != "classification":
+        return _from_catalog(catalog, spec, found)
     if 0 < spec.num_classes < found:
         raise InputError(
             f"Labels are out of range: {catalog.origin} has {found} classes, but data.num_classes "
@@ -79,19 +97,52 @@ def load_dataset(spec: DataSpec) -> Dataset:
 
 def _from_catalog(catalog: Catalog, spec: DataSpec, num_outputs: int) -> Dataset:
     splits, notes = _split(catalog, spec)
+    splits, encoding, said = _encode(catalog, splits, spec)
+    if catalog.class_names and spec.task != "regression":
+        said += _targets.describe_classes(splits, catalog.class_names)
     if spec.shortcut:
         from ed_jax.data.transforms.shortcut import add_shortcut
 
         splits = add_shortcut(splits)
     fingerprint = {name: sources.fingerprint(source) for name, source in splits.items()}
-    scores = Dataset.scores + (("f1", "matthews") if spec.tokenizer else ())
-    names, notes = catalog.class_names, catalog.notes + notes
-    return Dataset(splits, names, num_outputs, fingerprint, notes, scores, catalog.main_score)
+    if units := Scaling.stored(encoding, "targets"):  # Standardised, all units look alike.
+        fingerprint["the targets' units"] = " ".join(f"{x:.6g}" for x in units.mean + units.scale)
+    scores = Dataset.scores + (("f1", "matthews") if spec.tokenizer or catalog.encode else ())
+    names, notes = catalog.class_names, (*catalog.notes, *said, *notes)
+    return Dataset(
+        splits, names, num_outputs, fingerprint, notes, scores, catalog.main_score, encoding
+    )
+
+
+def _encode(
+    catalog: Catalog, splits: dict[str, Source], spec: DataSpec
+) -> tuple[dict[str, Source], dict[str, Any], list[str]]:
+    """Applies whatever must be learnt from the training split alone."""
+    stored = json.loads(spec.encoding or "{}")
+    splits, encoding, notes = catalog.encode(splits, stored) if catalog.encode else (splits, {}, [])
+    train: Any = next(iter(splits.values()))
+    whole = isinstance(train, ArraySource)
+    train = train if whole else sources.sample(train, _targets.MAX_READ)
+    inputs, targets = (Scaling.stored(stored, name) for name in ("inputs", "targets"))
+    if spec.task != "classification" and np.ndim(train[0][1]) != 1:
+        raise InputError(f"{catalog.origin} has one class an example; unset task={spec.task}.")
+    if spec.task == "regression":
+        targets = targets or Scaling.of(_targets.labels_of(train))
+    if spec.standardize and not (catalog.encode or spec.encoding) and _are_features(train[0][0]):
+        rows = train.inputs if whole else np.stack([train[i][0] for i in range(len(train))])
+        inputs, notes = Scaling.of(rows), ["The features are standardised."]
+    scalings = {"inputs": inputs, "targets": targets}
+    encoding |= {name: scaling._asdict() for name, scaling in scalings.items() if scaling}
+    return {k: _targets.scaled(x, inputs, targets) for k, x in splits.items()}, encoding, notes
+
+
+def _are_features(example: Any) -> bool:
+    return isinstance(example, np.ndarray) and example.ndim == 1
 
 
 def open_catalog(spec: DataSpec) -> Catalog:
     """Tells from what lies at `spec.path` whether it is text, arrays, TFDS or image folders."""
-    from ed_jax.data.readers import digits, folders, modular, npz, tfds
+    from ed_jax.data.readers import _tabular, digits, folders, modular, npz, tfds
 
     if spec.path and not storage.as_path(spec.path).exists():
         raise InputError(
@@ -100,7 +151,7 @@ def open_catalog(spec: DataSpec) -> Catalog:
     if spec.tokenizer:
         names = tuple(name.strip() for name in spec.text_columns.split(",") if name.strip())
         columns = tables.Columns(names, spec.label_column)
-        return texts.open_texts(spec.path, spec.name, columns, spec.tokenizer)
+        return texts.open_texts(spec.path, spec.name, columns, spec.tokenizer, spec=spec)
     if not spec.path:
         if spec.name == "modular_division":
             return modular.open_division(spec.num_classes or 97)
@@ -110,14 +161,14 @@ def open_catalog(spec: DataSpec) -> Catalog:
             raise InputError("That run's data was passed in Python; pass it again, or give --data.")
         if not spec.name:
             raise InputError(
-                "No data: set --config.data.path to a folder of images by class, to .npz arrays "
-                "or to a TFDS directory."
+                "No data: set --config.data.path to a table, to a folder of images by class, to "
+                ".npz arrays or to a TFDS directory."
             )
         return tfds.open_tfds(tfds.require_prepared(spec.name))
 
     path = storage.as_path(spec.path)
-    if path.suffix.lower() in tables.SUFFIXES:
-        raise InputError(f"{path} is read as texts, which need a BERT; use --config=glue_bert.")
+    if _holds_tables(path):
+        return _tabular.open_features(path, spec)
     if path.is_dir():
         if prepared := tfds.find_prepared(path, spec.name):
             return tfds.open_tfds(prepared)
@@ -130,7 +181,15 @@ def open_catalog(spec: DataSpec) -> Catalog:
     else:
         files = [path]
     pixels: dict[str, Any] = {"layout": spec.layout, "pixel_range": spec.pixel_range}
-    return npz.open_npz(files, str(path), num_classes=spec.num_classes, **pixels)
+    return npz.open_npz(files, str(path), num_classes=spec.num_classes, task=spec.task, **pixels)
+
+
+def _holds_tables(path: epath.Path) -> bool:
+    if not path.is_dir():
+        return bool(table_suffix(path))
+    children = storage.visible_children(path)
+    other = any(child.is_dir() or child.suffix.lower() == ".npz" for child in children)
+    return any(map(table_suffix, children)) and not other and not (path / "features.json").exists()
 
 
 def _split(catalog: Catalog, spec: DataSpec) -> tuple[dict[str, Source], tuple[str, ...]]:
@@ -147,7 +206,7 @@ def _split(catalog: Catalog, spec: DataSpec) -> tuple[dict[str, Source], tuple[s
     if test_name:
         test = _open_split(catalog, test_name, "test_split")
     else:
-        train, test = _hold_out(train, spec.test_fraction, "test_fraction")
+        train, test = _hold_out(train, spec, "test_fraction")
         notes.append(f"{len(test):,} examples are held out of training to test on.")
 
     held_out = {"test": test}
@@ -156,22 +215,25 @@ def _split(catalog: Catalog, spec: DataSpec) -> tuple[dict[str, Source], tuple[s
         name = spec.validation_split or "validation"
         held_out = {"validation": _open_split(catalog, name, "validation_split"), **held_out}
     elif spec.validation_fraction:
-        train, validation = _hold_out(train, spec.validation_fraction, "validation_fraction")
+        train, validation = _hold_out(train, spec, "validation_fraction")
         held_out = {"validation": validation, **held_out}
     if len(train) < 2:
         raise InputError(f"The training split of {catalog.origin} has 1 example; it needs two.")
     return {"train": sources.sample(train, spec.train_examples), **held_out}, tuple(notes)
 
 
-def _hold_out(source: Source, fraction: float, key: str) -> tuple[Source, Source]:
+def _hold_out(source: Source, spec: DataSpec, key: str) -> tuple[Source, Source]:
+    fraction = getattr(spec, key)
     count = max(round(fraction * len(source)), 1)
     if len(source) - count < 2:
         raise InputError(
             f"{len(source)} examples are too few to hold out data.{key}={fraction:g} and train "
             "on the rest; add data, or lower it."
         )
-    order = sources.fixed_order(len(source))
-    kept, held = np.sort(order[:-count]), np.sort(order[-count:])
+    held = sources.fixed_order(len(source))[-count:]
+    if spec.stratify and (len(source) <= _targets.MAX_READ or isinstance(source, ArraySource)):
+        held = _targets.stratified(_targets.labels_of(source), count)
+    kept, held = np.delete(np.arange(len(source)), held), np.sort(held)
     return sources.select(source, kept), sources.select(source, held)
 
 

@@ -87,6 +87,8 @@ class Catalog:
       class_names: in the order of the labels.
       main_score: the score by which its makers judge a model.
       notes: what its reader chose or changed, to be shown.
+      encode: for inputs that depend on the training split. `encode(splits, stored encoding)`
+        returns the final splits, their `Dataset.encoding`, and further notes.
     """
 
     origin: str
@@ -95,6 +97,7 @@ class Catalog:
     class_names: tuple[str, ...]
     main_score: str = "accuracy"
     notes: tuple[str, ...] = ()
+    encode: Callable[..., Any] | None = None
 
 
 _SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}

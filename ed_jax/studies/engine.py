@@ -1,15 +1,13 @@
 """Runs a study. Its only state is its run folders, each named by its experiment's hash."""
 
-import json
 import math
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
 
-from ed_jax import storage
+from ed_jax import plots, storage
 from ed_jax.config._key import declared
 from ed_jax.config._overrides import schema_of
 from ed_jax.core.errors import InputError
@@ -18,22 +16,13 @@ from ed_jax.runs.averages import DivergedError
 from ed_jax.runs.lock import FolderBusyError
 from ed_jax.runs.recorder import Callback
 from ed_jax.runs.trainer import Trainer
+from ed_jax.studies import _scores
+from ed_jax.studies._scores import DIVERGED_FILE, Run, validation_score
 from ed_jax.studies._trainers import build_trainer
 from ed_jax.studies.design import Study, Variant, describe
 from ed_jax.training._user import UserParts
 
-DIVERGED_FILE = "diverged.json"
-PERCENT = ("accuracy", "f1", "matthews")  # The scores that are shown so.
-
-
-class Run(NamedTuple):
-    """A finished run. `results` is None if it diverged."""
-
-    choice: dict[str, Any]
-    seed: int
-    folder: str
-    results: dict[str, Any] | None
-    main_score: str = "accuracy"
+PERCENT = plots._PERCENT  # The scores that are shown so.
 
 
 class Outcome(NamedTuple):
@@ -137,7 +126,7 @@ class Sweep:
                 [get(variant, candidate, seed) for seed in self.study.tuning_seeds]
                 for candidate in self.study.candidates(variant)
             ]
-            best = max(groups, key=_merit)
+            best = max(groups, key=_scores.merit)
             choice, trials = best[0].choice, [run for group in groups for run in group]
             if validation_score(best) == -math.inf:
                 return choice, trials, []
@@ -155,9 +144,14 @@ class Sweep:
             )
         if variant.pool and "predictor_settings" not in experiment.reporting:
             raise InputError("A correlation study needs measure.predictors=final.")
+        if variant.pool and "test_accuracy" not in known:
+            raise InputError("A correlation study predicts the gap in accuracy; use a classifier.")
         for metric in self.study.metrics:
             if metric not in known:
-                raise InputError(f"The runs do not report {metric}, only: {', '.join(known)}.")
+                raise InputError(
+                    f"The runs do not report {metric}, only: {', '.join(known)}. "
+                    "Name others in study_config(metrics=...)."
+                )
 
     def _folder(self, experiment: Trainer) -> epath.Path:
         return self.workdir / "runs" / run_folder.experiment_hash(experiment)
@@ -172,16 +166,8 @@ class Sweep:
 
     def _recall(self, variant: Variant, choice: dict[str, Any], seed: int) -> Run:
         experiment = self._build(variant, choice, seed)
-        folder = self._folder(experiment)
-        if experiment.programs and (folder / run_folder.CONFIG_FILE).exists():
-            run_folder._check_reusable(folder, experiment)  # Its name says nothing of the code.
-        if (folder / DIVERGED_FILE).exists():
-            return Run(choice, seed, f"runs/{folder.name}", None)
-        if (file := self._results_file(experiment)).exists():
-            results = storage.read_json(file)
-            wanted = json.loads(storage.to_json(experiment.reporting))
-            if all(results.get(name) == value for name, value in wanted.items()):
-                return Run(choice, seed, f"runs/{folder.name}", results, experiment.main_score)
+        if run := _scores.read_run(experiment, self._results_file(experiment), choice, seed):
+            return run
         raise _UnfinishedError
 
     def _finish(self, variant: Variant, choice: dict[str, Any], seed: int) -> Run:
@@ -204,17 +190,5 @@ class Sweep:
                     storage.write_json(self._results_file(experiment), results)
                 score = experiment.main_score
                 split = "validation" if f"validation_{score}" in results else "train"
-                shown = format(results[f"{split}_{score}"], ".2%" if score in PERCENT else ".4g")
+                shown = plots._format_score(score, results[f"{split}_{score}"])
                 self._say(f"{title}: {split} {score} {shown}")
-
-
-def validation_score(runs: Sequence[Run]) -> float:
-    """The mean validation score. A setting that diverged on any seed loses to all others."""
-    scores = [run.results[f"validation_{run.main_score}"] for run in runs if run.results]
-    return statistics.fmean(scores) if len(scores) == len(runs) else -math.inf
-
-
-def _merit(runs: Sequence[Run]) -> float:
-    score = validation_score(runs)
-    lower = math.isfinite(score) and (runs[0].results or {}).get("lower_is_better")
-    return -score if lower else score

@@ -8,7 +8,7 @@ from typing import Any
 from etils import epath
 
 from ed_jax import plots, storage
-from ed_jax.studies import correlation, tables
+from ed_jax.studies import _scores, correlation, tables
 from ed_jax.studies.design import Study, describe
 from ed_jax.studies.engine import PERCENT, Outcome, validation_score
 from ed_jax.studies.figures import figure, gain_against_cost, learning_curves
@@ -60,9 +60,13 @@ def markdown(study: Study, outcomes: Sequence[Outcome]) -> str:
         scores = {title(m): f"{unit(m) * majority[m]:.2f}" for m in study.metrics if m in majority}
         rows.append(["majority class", *(scores.get(name, "") for name in rows[0][1:])])
     reference = "each row's baseline" if any(o.baseline for o in outcomes) else "the first row"
+    samples = [_scores.sample(o.runs, metric) for o in outcomes for metric in study.metrics]
+    known = [sample.left_out is not None for sample in samples if len(sample.values)]
+    covered = "the seeds and the examples" if any(known) else "the seeds only"
+    partly = " (the seeds only, where a run stored no jackknife)" * (any(known) and not all(known))
     text = tables.markdown(rows) + (
         f"\nMean ± standard deviation over seeds {', '.join(map(str, study.seeds))}. Differences "
-        f"from {reference} are paired by seed, with t-intervals.\n"
+        f"from {reference} are paired, and their intervals cover {covered}{partly}.\n"
     )
     if absent := results.get("absent_tests"):
         text += f"\nAbsent test sets, without which there is no mean: {', '.join(absent)}.\n"
@@ -74,21 +78,32 @@ def markdown(study: Study, outcomes: Sequence[Outcome]) -> str:
         text += "\n" + tables.markdown(
             [["Variant", f"{score} of each trial, seeds {seeds}"], *tuned]
         )
+    for outcome in (outcome for outcome in outcomes if outcome.trials):
+        groups = itertools.groupby(outcome.trials, key=lambda run: run.choice)
+        if doubt := _scores.doubt([list(runs) for _, runs in groups]):
+            text += f"\nFor {tables.escape(outcome.name)}: {doubt}.\n"
     return text
 
 
 def _spread(summary: Summary, metric: str) -> str:
     if not summary.values:
         return ""
-    mean = f"{unit(metric) * summary.mean:.2f}"
-    return mean if math.isnan(summary.std) else f"{mean} ± {unit(metric) * summary.std:.2f}"
+    mean, std = unit(metric) * summary.mean, unit(metric) * summary.std
+    shape = f".{_decimals(mean)}f"
+    return f"{mean:{shape}}" if math.isnan(std) else f"{mean:{shape}} ± {std:{shape}}"
+
+
+def _decimals(size: float) -> int:
+    """Two, or as many as show two digits of something small."""
+    return min(max(1 - math.floor(math.log10(abs(size))), 2), 12) if abs(size) > 0 else 2
 
 
 def _change(summary: Summary, metric: str) -> str:
     mean, margin = unit(metric) * summary.difference, unit(metric) * summary.margin
     if math.isnan(margin):
         return "" if math.isnan(mean) else f"{mean:+.2f}"
-    return f"{mean:+.2f} [{mean - margin:+.2f}, {mean + margin:+.2f}]"
+    shape = f"+.{_decimals(margin)}f"
+    return f"{mean:{shape}} [{mean - margin:{shape}}, {mean + margin:{shape}}]"
 
 
 def _trials(outcome: Outcome) -> str:
@@ -139,6 +154,7 @@ def _run_rows(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
                 # Rejected trials show no test score, which would invite choosing on it.
                 if name.endswith((*PERCENT, "loss", "return_stderr", f"_{run.main_score}"))
                 or name in ("ed", "ed_stderr", "steps_per_second")
+                or name.endswith(("_mae", "_r2"))
                 if reported or not name.startswith("test")
             }
             which = {"variant": outcome.name, "setting": describe(run.choice), "seed": run.seed}

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-import scipy.stats
-
+from ed_jax import plots
+from ed_jax.studies import _scores
 from ed_jax.studies.engine import PERCENT, Outcome
 
 
@@ -17,7 +16,7 @@ class Summary(NamedTuple):
     mean: float
     std: float  # With n − 1 in the denominator.
     difference: float  # The mean over seeds of this variant minus the baseline.
-    margin: float  # Half the width of that difference's 95% t-interval.
+    margin: float  # Half the width of that difference's 95% interval, over seeds and examples.
 
 
 def baseline_of(outcome: Outcome, outcomes: Sequence[Outcome]) -> Outcome:
@@ -33,19 +32,10 @@ def by_seed(outcome: Outcome, metric: str) -> dict[int, float]:
 
 def summarize(outcome: Outcome, baseline: Outcome, metric: str) -> Summary:
     """A metric over seeds, and its paired difference from the baseline's."""
-    values, reference = by_seed(outcome, metric), by_seed(baseline, metric)
-    paired = [values[seed] - reference[seed] for seed in values if seed in reference]
-    difference, spread = _mean_and_std(paired)
-    count = len(paired)
-    margin = (
-        scipy.stats.t.ppf(0.975, count - 1) * spread / math.sqrt(count) if count > 1 else math.nan
-    )
-    return Summary(values, *_mean_and_std(list(values.values())), difference, float(margin))
-
-
-def _mean_and_std(values: Sequence[float]) -> tuple[float, float]:
-    mean = float(np.mean(values)) if values else math.nan
-    return mean, float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
+    values = _scores.sample(outcome.runs, metric)
+    std = float(values.values.std(ddof=1)) if len(values.values) > 1 else math.nan
+    gap = _scores.difference(outcome.runs, baseline.runs, metric)
+    return Summary(by_seed(outcome, metric), values.mean, std, gap.mean, gap.margin)
 
 
 def unit(metric: str) -> float:
@@ -55,9 +45,4 @@ def unit(metric: str) -> float:
 
 def title(metric: str) -> str:
     """A metric's heading in tables and plots."""
-    if metric == "ed":
-        return "ED"
-    words = metric.replace("_", " ").capitalize()
-    return words.replace(" f1", " F1").replace(" matthews", " Matthews") + (
-        " (%)" if unit(metric) == 100 else ""
-    )
+    return plots._score_title(metric) + (" (%)" if unit(metric) == 100 else "")

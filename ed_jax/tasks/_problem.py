@@ -9,20 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ed_jax import storage
 from ed_jax.config._checks import check_config
 from ed_jax.config._overrides import fields_of, override
-from ed_jax.config._settings import CUSTOM, MODELS, Settings
-from ed_jax.core.errors import InputError
+from ed_jax.config._settings import CUSTOM, MODELS, TASKS, Settings
+from ed_jax.core.errors import InputError, check_choice
 from ed_jax.data import datasets
 from ed_jax.data.datasets import Dataset, DataSpec
 from ed_jax.data.extra_tests import ExtraTest, open_extra_tests
 from ed_jax.data.readers._objects import open_objects
+from ed_jax.data.readers._table_files import table_suffix
 from ed_jax.data.transforms.batches import example_input
 from ed_jax.data.transforms.images import ImagePipeline
 from ed_jax.models._adapters import Adapter, adapt, explaining, import_factory
 from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.tasks import fine_tuning
-from ed_jax.tasks.building import build_task
+from ed_jax.tasks.building import _TASKS, build_task
 from ed_jax.tasks.classification import Classification
 from ed_jax.tasks.task import Embed, Task
 
@@ -51,8 +53,12 @@ class Problems:
     """
 
     def __init__(self, model: Any = None, data: Any = None, task: Any = None) -> None:
+        self.name, task = (task, None) if isinstance(task, str) else (None, task)
         if task is not None and not (isinstance(task, type) and issubclass(task, Task)):
-            raise InputError(f"task= takes a subclass of ed_jax.tasks.Task, not {task!r}.")
+            raise InputError(
+                f"task= takes a subclass of ed_jax.tasks.Task, or one of {', '.join(TASKS)}; "
+                f"not {task!r}."
+            )
         self.model, self.data, self.task = model, data, task
         self.load: Callable[[DataSpec], Dataset] = functools.cache(self._load)
         self._adapt = functools.cache(self._adapted)
@@ -64,12 +70,22 @@ class Problems:
             values["model.name"] = self.model if isinstance(self.model, str) else CUSTOM
         if self.data is not None:
             values |= {"data.name": CUSTOM, "data.path": ""}
-        config = override(config, values)
-        labels = issubclass(self.task or Classification, Classification)
+        config = override(config, values | ({"task": self.name} if self.name else {}))
+        check_choice("task", config.task, TASKS)
+        if self.task and config.task != "classification":
+            raise InputError(f"Your own task takes the place of task={config.task}; unset that.")
+        kind = self._kind(config.task)
+        outputs = [name for name in ("ed", "measure") if getattr(config, name).output == "softmax"]
+        config = override(config, {f"{name}.output": kind.output for name in outputs})
+        labels = issubclass(kind, Classification)
         check_config(config, labels=labels)
-        if not labels and (config.measure.predictors != "off" or config.train.label_smoothing):
+        if config.train.label_smoothing and kind.training_targets is Task.training_targets:
+            raise InputError("train.label_smoothing needs classes; unset it.")
+        images = config.model.name in ("vit", "resnet") and not config.model.pretrained
+        if images and table_suffix(storage.as_path(config.data.path)):
             raise InputError(
-                "measure.predictors and train.label_smoothing need classes; unset them."
+                f"{config.data.path} is a table, and a {config.model.name} takes images. Use "
+                "--config=tabular, or for texts, which need a BERT, --config=glue_bert."
             )
         if not config.model.pretrained:
             return config, None
@@ -91,7 +107,7 @@ class Problems:
         example = example_input(list(dataset.splits.values()), pipeline)[None]
         if self.data is not None and example.dtype != np.uint8:  # They are no raw pixels.
             config = override(config, {"data.mean": 0.0, "data.std": 1.0})
-        task = self.build_task(config, dataset.num_classes, example, pretrained)
+        task = self.build_task(config, dataset.num_classes, example, pretrained, dataset.encoding)
         listing, root = config.data.extra_tests, config.data.extra_path
         tests = open_extra_tests(listing, root, dataset.class_names, spec)
         for source in (test.source for test in tests.values() if test):
@@ -104,14 +120,23 @@ class Problems:
         return config, Problem(task, dataset, pipeline, example, start, tests)
 
     def build_task(
-        self, config: Settings, num_outputs: int, example: Any, pretrained: Pretrained | None
+        self,
+        config: Settings,
+        num_outputs: int,
+        example: Any,
+        pretrained: Pretrained | None,
+        encoding: Any,
     ) -> Task:
         """The task for inputs like the loader's `example`."""
         model, pixels = None, example.dtype == np.uint8 and example.ndim > 2
         if config.model.name not in MODELS:
             dtype = np.dtype(np.float32) if pixels else example.dtype
             model = self._adapt(config.model.name, num_outputs, (2, *example.shape[1:]), dtype)
-        return build_task(config, num_outputs, pretrained, model=model, task=self.task)
+        own = {"model": model, "task": self.task, "encoding": encoding}
+        return build_task(config, num_outputs, pretrained, **own)
+
+    def _kind(self, name: str) -> Any:
+        return self.task or _TASKS[name][0]
 
     def _adapted(self, name: str, num_outputs: int, shape: tuple[int, ...], dtype: Any) -> Adapter:
         source = name if self.model is None else self.model
@@ -121,7 +146,7 @@ class Problems:
         return adapt(source, num_outputs, jax.ShapeDtypeStruct(shape, dtype))
 
     def _load(self, spec: DataSpec) -> Dataset:
-        task = self.task or Classification
+        task = self._kind(spec.task)
         if self.data is None:
             dataset = datasets.load_dataset(spec)
         else:
@@ -130,8 +155,9 @@ class Problems:
                 spec = dataclasses.replace(spec, test_split="")  # Or validation would be taken.
             dataset = datasets._from_catalog(catalog, spec, width)
             dataset.fingerprint["the data"] = digest
-        if self.task is None:
-            return dataset
+        if self.task is None and spec.task == "classification":
+            scores = (*dataset.scores, "calibration_error", "confidence")
+            return dataclasses.replace(dataset, scores=scores)
         return dataclasses.replace(dataset, scores=task.score_names, main_score=task.main_score)
 
 
@@ -177,7 +203,8 @@ def _check_model(task: Task, example: np.ndarray, config: Settings) -> None:
 def build_data_spec(config: Settings, pretrained: Pretrained | None = None) -> DataSpec:
     """What the `data.*` keys say of reading and splitting."""
     tokenizer = fine_tuning.build_tokenizer(config, pretrained)
-    return DataSpec(**fields_of(DataSpec, config.data), tokenizer=tokenizer)
+    task = getattr(config, "task", DataSpec.task)
+    return DataSpec(**fields_of(DataSpec, config.data), tokenizer=tokenizer, task=task)
 
 
 def build_pipeline(config: Settings) -> ImagePipeline:

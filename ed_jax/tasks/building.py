@@ -1,5 +1,6 @@
 """Builds the model and the task that a config describes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -8,9 +9,20 @@ import jax.numpy as jnp
 from ed_jax import models
 from ed_jax.config._settings import Settings
 from ed_jax.core.errors import InputError
+from ed_jax.data._targets import Scaling
 from ed_jax.pretrained import Pretrained, open_pretrained
+from ed_jax.tasks._inputs import Images
+from ed_jax.tasks._multilabel import ImageMultilabel, TokenMultilabel
+from ed_jax.tasks._regression import ImageRegression, TokenRegression
 from ed_jax.tasks.image_task import ImageTask
 from ed_jax.tasks.token_task import TokenTask
+
+# For each value of the key `task`: that for images or features, and that for tokens.
+_TASKS: dict[str, tuple[Any, Any]] = {
+    "classification": (ImageTask, TokenTask),
+    "regression": (ImageRegression, TokenRegression),
+    "multilabel": (ImageMultilabel, TokenMultilabel),
+}
 
 
 def build_task(
@@ -20,22 +32,29 @@ def build_task(
     *,
     model: Any = None,
     task: Any = None,
+    encoding: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`pretrained` stands for `model.pretrained`, and a user's adapted `model` for `model.*`."""
+    """`pretrained` stands for `model.pretrained`, and a user's adapted `model` for `model.*`.
+
+    `encoding` is the data set's, which holds the units of regression's targets.
+    """
     if pretrained is None and config.model.pretrained:
         pretrained = open_pretrained(config.model.pretrained)
     model = model or _build_model(config.model, num_classes, pretrained)
     tokens = isinstance(model, models.Bert | models.Transformer) or getattr(model, "tokens", False)
-    task, data, augmentation = (
-        task or (TokenTask if tokens else ImageTask),
+    task = task or _TASKS[getattr(config, "task", "classification")][tokens]
+    data, augmentation, scaling = (
         config.data,
         config.augment,
+        Scaling.stored(encoding or {}, "targets"),
     )
-    if issubclass(task, ImageTask):
-        return task(model, num_classes, data.mean, data.std, augmentation.pad, augmentation.flip)
+    units = {"scale": scaling.scale} if scaling else {}
+    if issubclass(task, Images):
+        images = data.mean, data.std, augmentation.pad, augmentation.flip
+        return task(model, num_classes, *images, **units)
     if augmentation.pad or augmentation.flip:
         raise InputError(f"{task.__name__} does not apply augment.pad or augment.flip; unset them.")
-    return task(model, num_classes)
+    return task(model, num_classes, **units)
 
 
 def _build_model(settings: Any, num_classes: int, pretrained: Pretrained | None) -> nn.Module:

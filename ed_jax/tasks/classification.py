@@ -12,6 +12,7 @@ import optax
 from jax.typing import ArrayLike
 
 from ed_jax.core.errors import InputError
+from ed_jax.data import _targets
 from ed_jax.data.datasets import Dataset
 from ed_jax.tasks.task import Targets, Task
 
@@ -30,12 +31,15 @@ class Classification(Task):
         if targets[0].size != 1:
             raise InputError(
                 f"Each label has shape {list(targets.shape[1:])}; a classifier takes one class for "
-                "each example. For one-hot rows, pass y.argmax(-1)."
+                "each example. For one-hot rows, pass y.argmax(-1); or set task=regression or "
+                "task=multilabel."
             )
         if targets.dtype.kind == "U":
             names = tuple(np.unique(targets).tolist())
             encode: Any = functools.partial(_number_names, names=names)
         else:
+            if not num_outputs:
+                _targets.refuse_measurements(targets.astype(float), "The data")
             encode = functools.partial(_check_numbers, count=num_outputs or _MAX_CLASSES)
             names = tuple(map(str, range(encode(targets).max() + 1)))
         if len(np.unique(targets)) < 2 or 0 < num_outputs < len(names):
@@ -58,26 +62,37 @@ class Classification(Task):
         return {"accuracy": jnp.mean(outputs.argmax(1) == targets.argmax(1))}
 
     def metrics(self, outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
-        """The loss, and the actual, predicted and correct classes as one-hot rows."""
-        actual, predicted = jax.nn.one_hot(
-            jnp.stack([targets, outputs.argmax(1)]), outputs.shape[1]
-        )
-        loss = optax.softmax_cross_entropy_with_integer_labels(outputs, targets)
+        """The loss, the actual and the predicted class, and the latter's probability."""
         return {
-            "loss": loss,
-            "actual": actual,
-            "predicted": predicted,
-            "correct": actual * predicted,
+            "loss": optax.softmax_cross_entropy_with_integer_labels(outputs, targets),
+            "actual": targets,
+            "predicted": outputs.argmax(1),
+            "confidence": jax.nn.softmax(outputs).max(1),
+            "classes": jnp.full(len(outputs), outputs.shape[1]),
         }
 
-    def scores(self, totals: Mapping[str, Any], count: int) -> dict[str, float]:
-        """The mean loss, and `class_scores`."""
-        counts = (totals[name] for name in ("actual", "predicted", "correct"))
-        return {"loss": float(totals["loss"]) / count, **class_scores(*counts)}
+    def scores(self, metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
+        """The mean loss and confidence, the calibration error, and `class_scores`."""
+        rest = dict(metrics)
+        actual, predicted, width = (rest.pop(name) for name in ("actual", "predicted", "classes"))
+        right = actual == predicted
+        counts = (np.bincount(x, None, width[0]) * 1.0 for x in (actual, predicted, actual[right]))
+        error = _calibration_error(rest["confidence"], right)
+        return super().scores(rest) | class_scores(*counts) | {"calibration_error": error}
+
+    def constant_outputs(self, targets: np.ndarray) -> np.ndarray:
+        """The logarithms of the classes' counts."""
+        return np.log(np.bincount(targets, minlength=self.num_outputs) + 0.5)
 
     def reference_scores(self, dataset: Dataset) -> dict[str, Any]:
-        """For texts, whose classes are seldom balanced, those of `majority_scores`."""
+        """For texts and tables, whose classes are seldom balanced, those of `majority_scores`."""
         return {"majority_class": majority_scores(dataset)} if "f1" in dataset.scores else {}
+
+
+def _calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> float:
+    """The mean gap between confidence and accuracy, in bins of equal width (Guo et al. 2017)."""
+    which = np.minimum(np.nan_to_num(confidence) * bins, bins - 1).astype(int)
+    return float(np.abs(np.bincount(which, confidence - right)).sum() / len(right))
 
 
 def class_scores(
@@ -100,7 +115,7 @@ def class_scores(
 def majority_scores(dataset: Dataset) -> dict[str, float]:
     """The test scores of always naming the most frequent training class."""
     train, test = (
-        np.bincount([s[i][1] for i in range(len(s))], minlength=dataset.num_classes).astype(float)
+        np.bincount(_targets.labels_of(s), minlength=dataset.num_classes).astype(float)
         for s in (dataset.splits["train"], dataset.splits["test"])
     )
     chosen = np.eye(len(train))[train.argmax()]
@@ -120,6 +135,6 @@ def _check_numbers(labels: np.ndarray, count: int) -> np.ndarray:
     if wrong.size:
         raise InputError(
             f"The label {wrong[0]:g} is no class: those are whole numbers in 0..{count - 1}, or "
-            "names. Check data.num_classes, or for other targets pass a task=."
+            "names. Check data.num_classes, or for measurements set task=regression."
         )
     return values.astype(np.int32)

@@ -36,11 +36,12 @@ class Task(abc.ABC):
       score_names: what is reported of each split: `loss`, and names from `metrics`.
       main_score: the one by which a study chooses settings.
       lower_is_better: for that score.
+      output: what ED fits of the outputs, in place of the default `softmax`.
       method: the model's method that `predict` calls.
     """
 
     score_names: tuple[str, ...] = ("loss",)
-    main_score, lower_is_better, method = "loss", True, "__call__"
+    main_score, lower_is_better, output, method = "loss", True, "softmax", "__call__"
     model: Any
 
     def __init__(self, model: Any, num_outputs: int) -> None:
@@ -75,12 +76,16 @@ class Task(abc.ABC):
         return {}
 
     def metrics(self, outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
-        """Each example's figures `[n, ...]`, which an evaluation sums. One must be `loss`."""
+        """Each example's figures `[n, ...]`, which an evaluation keeps. One must be `loss`."""
         return {"loss": self.loss(outputs, self.training_targets(targets, 0.0))}
 
-    def scores(self, totals: Mapping[str, Any], count: int) -> dict[str, float]:
-        """From the sums of `metrics` over `count` examples. By default, their means."""
-        return {name: float(total) / count for name, total in totals.items()}
+    def scores(self, metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
+        """From the `metrics` of all of a split's examples. By default, their means."""
+        return {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
+
+    def constant_outputs(self, targets: np.ndarray) -> np.ndarray | None:
+        """The best outputs for a model that ignores its input, given the training targets."""
+        return None
 
     def reference_scores(self, dataset: Dataset) -> dict[str, Any]:
         """Entries for `results.json` that put its scores in proportion."""

@@ -1,30 +1,57 @@
 """The scores of a model on data."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ed_jax.data import sources
 from ed_jax.data.extra_tests import Groups
 from ed_jax.data.transforms.loading import Batch
 from ed_jax.runs import signals
 from ed_jax.tasks.task import Embed, Task, Variables
+from ed_jax.training import sharding
+
+JACKKNIFE_FILE = "jackknife.json"
+_JACKKNIFE_GROUPS = 50
 
 
-@functools.partial(jax.jit, static_argnames=("task", "groups"))
-def _totals(task: Task, variables: Variables, batch: Batch, groups: Groups) -> tuple[Any, Any]:
-    outputs, mask = task.predict(variables, Embed(task)(variables, batch["inputs"])), batch["mask"]
+@functools.partial(jax.jit, static_argnames=("task", "groups", "mesh"))
+def _metrics(task: Task, variables: Variables, batch: Batch, groups: Groups, mesh: Any) -> Any:
+    outputs = task.predict(variables, Embed(task)(variables, batch["inputs"]))
     outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
     if groups:
         widest = max(map(len, groups))
         outputs = outputs[:, np.array([np.resize(group, widest) for group in groups])].max(axis=2)
-    metrics = task.metrics(outputs, batch["labels"])
-    return jax.tree.map(
-        lambda x: x.sum(0, where=mask.reshape(-1, *[1] * (x.ndim - 1))), metrics
-    ), mask.sum()
+    found = task.metrics(outputs, batch["labels"]), batch["mask"]
+    return jax.lax.with_sharding_constraint(found, sharding.replicated(mesh)) if mesh else found
+
+
+def example_metrics(
+    task: Task, variables: Variables, batches: Iterable[Any], groups: Groups = ()
+) -> dict[str, np.ndarray]:
+    """`Task.metrics` of every example in masked batches, on every host.
+
+    `groups` maps the logits to a test set's classes, as `ExtraTest` describes.
+    """
+    parts = []
+    for batch in batches:
+        local = getattr(batch["mask"], "is_fully_addressable", True)
+        mesh = None if local else batch["mask"].sharding.mesh
+        parts.append(_metrics(task, variables, batch, groups, mesh))
+        jax.block_until_ready(parts[-2:-1])  # Keeps unprocessed batches from piling up.
+        signals.poll()
+    metrics, mask = jax.tree.map(lambda *x: np.concatenate(x), *jax.device_get(parts))
+    return {name: values[mask.astype(bool)] for name, values in metrics.items()}
+
+
+def summarize(task: Task, metrics: Mapping[str, Any], scores: Sequence[str]) -> dict[str, Any]:
+    """The `scores`, and the number of `examples`."""
+    found = task.scores(metrics)
+    return {**{name: found[name] for name in scores}, "examples": len(metrics["loss"])}
 
 
 def evaluate(
@@ -35,15 +62,21 @@ def evaluate(
     scores: Sequence[str] = ("accuracy", "loss"),
     groups: Groups = (),
 ) -> dict[str, Any]:
-    """The `scores` and the number of `examples`, over masked batches.
+    """`summarize` of `example_metrics`."""
+    return summarize(task, example_metrics(task, variables, batches, groups), scores)
 
-    `groups` maps the logits to a test set's classes, as `ExtraTest` describes.
+
+def jackknife(
+    task: Task, metrics: Mapping[str, np.ndarray], scores: Sequence[str]
+) -> dict[str, list[float]]:
+    """Each score without each of 50 groups of examples, which are the same for every run.
+
+    Their spread tells how much a score, or a difference between runs, owes to the sample.
     """
-    parts = []
-    for batch in batches:
-        parts.append(_totals(task, variables, batch, groups))
-        jax.block_until_ready(parts[-2:-1])  # Keeps unprocessed batches from piling up.
-        signals.poll()
-    totals, count = jax.tree.map(lambda *x: np.sum(x, 0, np.float64), *jax.device_get(parts))
-    found = task.scores(totals, round(count))
-    return {**{name: found[name] for name in scores}, "examples": round(count)}
+    count = len(metrics["loss"])
+    groups = sources.fixed_order(count) % _JACKKNIFE_GROUPS
+    found = [
+        task.scores({name: values[groups != group] for name, values in metrics.items()})
+        for group in (np.unique(groups) if count > 1 else ())
+    ]
+    return {name: [own[name] for own in found] for name in scores}

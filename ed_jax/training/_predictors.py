@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from jax.typing import ArrayLike
 
 from ed_jax import measures
@@ -20,6 +19,7 @@ from ed_jax.core.measure import measure_ed
 from ed_jax.data import sources
 from ed_jax.data.transforms.batches import Unaugmented
 from ed_jax.runs import signals
+from ed_jax.tasks.classification import Classification
 from ed_jax.tasks.task import Embed, Predict, Task, Variables
 
 # Every checkpoint of every run on the same data is measured on the same paths.
@@ -69,7 +69,7 @@ def all_predictors(
 ) -> dict[str, float]:
     """ED's four forms and every rival, with standard errors. `estimate` is one of the forms."""
     found: dict[str, float] = {}
-    for output, normalize in itertools.product(("softmax", "raw"), (False, True)):
+    for output, normalize in itertools.product(dict.fromkeys((task.output, "raw")), (False, True)):
         config = dataclasses.replace(estimate.config, output=output, normalize=normalize)
         known = config == estimate.config
         form = estimate if known else task_ed(task, variables, data, config, **options)
@@ -90,7 +90,7 @@ def _rivals(
     keys = jax.random.split(jax.random.key(MEASURE_SEED), count)
 
     found = {"l2_norm": float(measures.l2_norm(variables["params"]))}
-    by_class = np.argsort(labels, kind="stable").reshape(count, size)
+    by_class = np.argsort(labels.reshape(len(labels), -1)[:, 0], kind="stable").reshape(count, size)
     local = [
         jax.device_get(_local(task, variables, inputs[rows], labels[rows], signals.polled(key)))
         for rows, key in zip(by_class, keys, strict=True)
@@ -123,10 +123,10 @@ def _local(
     task: Task, variables: Variables, inputs: jax.Array, labels: jax.Array, key: jax.Array
 ) -> dict[str, jax.Array]:
     points, f = Embed(task)(variables, inputs), functools.partial(task.predict, variables)
-    return {
-        "jacobian_norm": measures.jacobian_norms(f, points, key),
-        "mixup_accuracy": measures.mixup_hits(f, points, labels),
-    }
+    found = {"jacobian_norm": measures.jacobian_norms(f, points, key)}
+    if isinstance(task, Classification):
+        found["mixup_accuracy"] = measures.mixup_hits(f, points, labels)
+    return found
 
 
 @functools.partial(jax.jit, static_argnames=("task", "normalize"))
@@ -146,6 +146,6 @@ def _sharpness(
         moved = {**variables, "params": params}
         logits = task.predict(moved, Embed(task)(moved, inputs))
         logits = measures.normalize_logits(logits) if normalize else logits
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+        return task.metrics(logits, labels)["loss"].mean()
 
     return measures.sharpness(loss, variables["params"], key, radius, adaptive=adaptive)

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from etils import epath
 from jax.sharding import Mesh
+from matplotlib.figure import Figure
 
 from ed_jax import plots, storage
 from ed_jax.config._checks import check_divisible
@@ -31,8 +32,7 @@ from ed_jax.runs.recorder import Recorder, Scores, Steps
 from ed_jax.runs.trainer import Trainer, _describe_ed
 from ed_jax.tasks._problem import Problem
 from ed_jax.tasks.task import Variables
-from ed_jax.training import _predictors, _step, sharding
-from ed_jax.training._evaluation import evaluate
+from ed_jax.training import _evaluation, _predictors, _step, sharding
 from ed_jax.training._user import UserParts
 from ed_jax.training.trained import inherit_variables
 
@@ -41,6 +41,7 @@ class SupervisedTrainer(Trainer):
     """Trains a `Task` on batches of examples."""
 
     schema = Settings
+    reads_test = True  # A trial that only serves to choose a setting does not.
 
     @classmethod
     def build(cls, config: Any, parts: UserParts | None = None, mesh: Mesh | None = None) -> Any:
@@ -67,6 +68,7 @@ class SupervisedTrainer(Trainer):
         own, self.programs = parts.identify(self.task, self._batch_shapes())
         start = problem.start.fingerprint() if problem.start else {}
         self.fingerprint, self.main_score = dataset.fingerprint | start | own, dataset.main_score
+        self._latest: dict[str, dict[str, np.ndarray]] = {}  # Each split's last example metrics.
         self.predictors = None
         if config.measure.predictors != "off":
             self.predictors = _predictors.PredictorSettings.of(config)
@@ -85,8 +87,14 @@ class SupervisedTrainer(Trainer):
         self.metrics += [f"test_{name}_accuracy" for name in (*tests, "extra_mean") if tests]
         self.shown = ("task_loss", "ed_penalty", f"validation_{self.task.main_score}")
         sizes = ", ".join(f"{len(source):,} {name}" for name, source in dataset.splits.items())
-        outputs = f"{dataset.num_classes} {'classes' if dataset.class_names else 'output(s)'}"
-        self.introduction = " ".join([f"Data: {sizes}; {outputs}.", *dataset.notes])
+        classes = dataset.class_names and config.task != "regression"
+        outputs = f"{dataset.num_classes} {'classes' if classes else 'output(s)'}"
+        notes = [f"Data: {sizes}; {outputs}.", *dataset.notes]
+        if self.steps * config.train.batch_size < len(dataset.splits["train"]):
+            notes.append("The run is too short to see every example; train.epochs sets its length.")
+        if config.optimizer.warmup_steps >= self.steps and parts.optimizer is None:
+            notes.append("The run ends within optimizer.warmup_steps, below its full rate.")
+        self.introduction = "\n".join(notes)
         if self.absent_tests:
             self.introduction += f"\nAbsent test sets: {', '.join(self.absent_tests)}."
 
@@ -132,9 +140,20 @@ class SupervisedTrainer(Trainer):
 
     def final_scores(self, run: Recorder) -> Scores:
         variables, early = run.state.variables, run.step < self.steps
+        names = self.problem.dataset.scores
         results = self.measured(variables) if early and self.predictors else {}
-        results |= self.test_scores(variables) | self.task.reference_scores(self.problem.dataset)
-        if self.config.eval.interpolation_steps:
+        if self.reads_test:
+            results |= self.test_scores(variables)
+            results |= self.task.reference_scores(self.problem.dataset)
+        if hosts.is_leader():
+            left_out = {
+                f"{split}_{name}": values
+                for split, metrics in self._latest.items()
+                if split != "train"
+                for name, values in _evaluation.jackknife(self.task, metrics, names).items()
+            }
+            storage.write_whole(run.folder / _evaluation.JACKKNIFE_FILE, storage.to_json(left_out))
+        if self.config.eval.interpolation_steps and self.reads_test:
             assert self.problem.start
             first = self.problem.start.fill(self.first_state(resuming=True).variables)
             rows = self.along_interpolation(first, variables)
@@ -154,7 +173,8 @@ class SupervisedTrainer(Trainer):
             pipeline = dataclasses.replace(self.problem.pipeline, border=border)
             by_row = sharding.by_row(self.mesh)
             batches = loading.evaluation_batches(source, pipeline, by_row, batch_size=size)
-            found = evaluate(self.task, variables, batches, scores=names, groups=groups)
+            self._latest[split] = _evaluation.example_metrics(self.task, variables, batches, groups)
+            found = _evaluation.summarize(self.task, self._latest[split], names)
             scores |= {f"{split}_{name}": value for name, value in found.items()}
         return scores
 
@@ -205,26 +225,31 @@ class SupervisedTrainer(Trainer):
             "input_dtype": str(example.dtype),
             "num_classes": dataset.num_classes,
             "class_names": dataset.class_names,
-        }
+        } | ({"encoding": dataset.encoding} if dataset.encoding else {})
 
     def save_extras(self, folder: epath.Path) -> None:
         if self.problem.start:
             self.problem.start.save_description(folder)
 
-    figure = staticmethod(plots.training_figure)
+    def figure(self, rows: list[Row]) -> Figure:
+        return plots.training_figure(rows, score=self.task.main_score)
 
     def summary(self, results: Scores) -> str:
         score, ed = self.task.main_score, _describe_ed(results)
         scores = ", ".join(
-            f"{name.removesuffix(f'_{score}')} {value:{'.2%' if score == 'accuracy' else '.4g'}}"
+            f"{name.removesuffix(f'_{score}')} {plots._format_score(score, value)}"
             for name, value in results.items()
             if name.endswith(f"_{score}") and name != "mixup_accuracy"
         )
-        if "test_f1" in results:
+        if "test_r2" in results:
+            ed = f" Test MAE {results['test_mae']:.4g}, R² {results['test_r2']:.3f}.{ed}"
+        elif "test_matthews" in results:
             ed = f" Test F1 {results['test_f1']:.2%}, Matthews {results['test_matthews']:.3f}.{ed}"
+        elif "test_f1" in results:
+            ed = f" Test F1 {results['test_f1']:.2%}.{ed}"
         if self.absent_tests:
             ed += f" Absent test sets: {', '.join(self.absent_tests)}."
-        return f"{score.capitalize()} after {results['step']:,} steps: {scores}.{ed}"
+        return f"{plots._score_title(score)} after {results['step']:,} steps: {scores}.{ed}"
 
     def step_flops(self) -> float:
         return _step.step_flops(self.plan, self._batch_shapes(), self.hyperparameters)

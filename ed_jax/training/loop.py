@@ -22,7 +22,7 @@ def train_and_evaluate(
     optimizer: Any = None,
     penalties: Mapping[str, Callable[[Context], Any]] | None = None,
     callbacks: Sequence[Callback] = (),
-    task: type[Task] | None = None,
+    task: str | type[Task] | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Trains, or resumes, the experiment that a config describes. See docs/your_own.md.
@@ -38,7 +38,7 @@ def train_and_evaluate(
       penalties: `{name: fn}`. `fn(context)` returns a scalar, which is added to the loss and
         logged under that name.
       callbacks: `fn(step, metrics)`, called at each evaluation. Returning True ends the run.
-      task: a subclass of `ed_jax.tasks.Task`, in place of classification.
+      task: in place of the key `task`: one of its values, or a subclass of `ed_jax.tasks.Task`.
       progress: whether to print the folder and the data's sizes, and show a progress bar.
 
     Returns:

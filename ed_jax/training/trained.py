@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ed_jax import storage
 from ed_jax.config import Config, default_config, flatten, override
 from ed_jax.config._overrides import resolve
 from ed_jax.config._settings import MODELS
+from ed_jax.core._outputs import activate
 from ed_jax.core.errors import InputError
+from ed_jax.data._targets import Scaling
 from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.runs import _programs, checkpoints, run_folder
 from ed_jax.tasks import fine_tuning
@@ -36,6 +39,7 @@ class TrainedRun:
     class_names: tuple[str, ...] = dataclasses.field(repr=False)
     input_shape: tuple[int, ...] = ()
     pretrained: Pretrained | None = dataclasses.field(default=None, repr=False)
+    encoding: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def model(self) -> Any:
@@ -55,7 +59,15 @@ class TrainedRun:
         """
         tokenizer = fine_tuning.build_tokenizer(resolve(self.config), self.pretrained)
         inputs = tokenizer(images) if tokenizer and isinstance(images, Sequence) else images
+        if scaling := Scaling.stored(self.encoding, "inputs"):
+            inputs = scaling.apply(inputs)
         return self.task.embed(self.variables, self.task.prepare(jnp.asarray(inputs)))
+
+    def predict(self, inputs: Any) -> np.ndarray:
+        """Probabilities, or values in the targets' own units, for what `preprocess` takes."""
+        outputs = self.apply(self.variables, self.preprocess(inputs))
+        scaling = Scaling.stored(self.encoding, "targets")
+        return scaling.undo(outputs) if scaling else np.asarray(activate(outputs, self.task.output))
 
     @property
     def apply(self) -> Predict:
@@ -90,12 +102,13 @@ def load_run(
             f"{folder} holds a user's own model ({config.model.name!r}), and opening a run "
             "imports no code. Pass that model: model= in Python, or --model=package.module:factory."
         )
-    if stored.get("the task") != (task and task.__name__):
+    if stored.get("the task") != getattr(task, "__name__", None):
         raise InputError(f"{folder} was trained with task={stored.get('the task')}; pass the same.")
     pretrained = open_pretrained(folder / fine_tuning.FOLDER) if config.model.pretrained else None
     example = jax.ShapeDtypeStruct((1, *dataset["input_shape"]), dataset["input_dtype"])
     problems, width = Problems(model, task=task), dataset["num_classes"]
-    built = problems.build_task(resolve(config), width, example, pretrained).in_float32()
+    encoding = dataset.get("encoding", {})
+    built = problems.build_task(resolve(config), width, example, pretrained, encoding).in_float32()
     if own:
         shapes, programs = identify_model(built, example)
         changed = _programs.changed(record["programs"], _programs.in_this_environment(programs))
@@ -105,7 +118,9 @@ def load_run(
         folder, step, checkpoints.placed(built._shapes(example), sharding)
     )
     class_names = tuple(dataset["class_names"])
-    return TrainedRun(config, step, built, variables, class_names, example.shape[1:], pretrained)
+    return TrainedRun(
+        config, step, built, variables, class_names, example.shape[1:], pretrained, encoding
+    )
 
 
 def load_pretrained(

@@ -1,11 +1,12 @@
 """`.npz` files as users save them, and how data is split."""
 
+import os
+
 import numpy as np
 import pytest
 
 from ed_jax import InputError
 from ed_jax.data.datasets import DataSpec, load_dataset
-from ed_jax.data.readers import npz
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.integers(0, 256, (40, 6, 8, 3), np.uint8), np.arange(40) % 4
@@ -115,7 +116,7 @@ def test_damaged_files_are_named(tmp_path):
 
 
 def test_arrays_past_the_memory_limit_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(npz.os, "sysconf", lambda name: 64)
+    monkeypatch.setattr(os, "sysconf", lambda name: 64)
     with pytest.raises(InputError, match="which stream"):
         load(tmp_path, dict(images=X, labels=Y))
 

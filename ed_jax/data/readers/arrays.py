@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ed_jax.core.errors import InputError, check_choice
+from ed_jax.data import _targets
 
 _CHANNELS = (1, 3, 4)
 _MAX_CLASSES = 1_000_000
@@ -58,7 +59,7 @@ def _flat_labels(labels: np.ndarray, count: int, where: str) -> np.ndarray:
     if labels.ndim != 1:
         raise InputError(
             f"{where}: the labels have shape {list(labels.shape)}; give one class for each "
-            "example, as [n], [n, 1] or one-hot rows."
+            "example, as [n], [n, 1] or one-hot rows. Or set task=regression or task=multilabel."
         )
     return labels
 
@@ -125,13 +126,16 @@ def unify_labels(
             return numbers, tuple(names.tolist())
         shards = [shard.astype(float) for shard in words]
     limit = num_classes or _MAX_CLASSES
+    if not num_classes and np.isfinite(everything := np.concatenate(shards).astype(float)).all():
+        _targets.refuse_measurements(everything, wheres[0])
     for shard, where in zip(shards, wheres, strict=True):
         values = shard.astype(float)
         bad = ~((values >= 0) & (values < limit) & (values == np.round(values)))
         if bad.any():
             raise InputError(
                 f"{where}: label {shard[bad.argmax()]} of example {bad.argmax()} is out of range; "
-                f"labels must be whole numbers in 0..{limit - 1}. Mend it, or set data.num_classes."
+                f"labels must be whole numbers in 0..{limit - 1}. Mend it, or set "
+                "data.num_classes or task=regression."
             )
     count = max(int(shard.max()) for shard in shards) + 1
     return [shard.astype(np.int32) for shard in shards], tuple(map(str, range(count)))

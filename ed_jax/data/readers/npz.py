@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import os
 import re
 import zipfile
 import zlib
@@ -12,7 +11,9 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from ed_jax import storage
 from ed_jax.core.errors import InputError
+from ed_jax.data import _targets
 from ed_jax.data.readers import arrays
 from ed_jax.data.sources import ArraySource, Catalog, standard_split_name
 
@@ -31,6 +32,7 @@ def open_npz(
     num_classes: int = 0,
     layout: str = "auto",
     pixel_range: tuple[float, ...] = (),
+    task: str = "classification",
 ) -> Catalog:
     """Reads arrays into memory. A key, or else a file's name, says which split it belongs to."""
     _check_memory(files, origin)
@@ -42,7 +44,12 @@ def open_npz(
             for split, keys in _find_keys(file, archive.files).items():
                 inputs, labels = archive[keys["inputs"]], archive[keys["labels"]]
                 where = f"{file} ({keys['inputs']}, {keys['labels']})"
-                shards[split].append((where, *arrays.check_pair(inputs, labels, where, layout)))
+                if task == "classification":
+                    inputs, labels = arrays.check_pair(inputs, labels, where, layout)
+                else:
+                    labels = _targets.as_rows(labels, task, where)
+                    inputs, _ = arrays.check_pair(inputs, labels[:, 0], where, layout)
+                shards[split].append((where, inputs, labels))
     if len(files) == 1 and len(shards) == 1:  # A lone file is all the data, whatever its name.
         shards = {"train": shards.popitem()[1]}
     if None in shards:
@@ -56,7 +63,12 @@ def open_npz(
         *(s for part in shards.values() for s in part), strict=True
     )
     clean_inputs = iter(arrays.unify_inputs(all_inputs, wheres, pixel_range))
-    numbers, class_names = arrays.unify_labels(all_labels, wheres, num_classes)
+    if task == "classification":
+        numbers, class_names = arrays.unify_labels(all_labels, wheres, num_classes)
+    elif len(widths := {labels.shape[1] for labels in all_labels}) == 1:
+        numbers, class_names = list(all_labels), tuple(map(str, range(widths.pop())))
+    else:
+        raise InputError(f"The splits of {origin} differ in their number of targets; mend them.")
     clean_labels = iter(numbers)
     splits = {
         str(name): ArraySource(
@@ -93,7 +105,7 @@ def _check_memory(files: Sequence[epath.Path], origin: str) -> None:
     for file in files:
         with _open(file) as archive:
             size += sum(entry.file_size for entry in archive.zip.infolist())
-    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 4
+    limit = storage._memory_share()
     if size > limit:
         raise InputError(
             f"{origin} unpacks to {size / 2**30:.1f} GiB, and arrays may fill a quarter of "

@@ -1,0 +1,153 @@
+"""What holds for targets, whichever reader they come from."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ed_jax.core.errors import InputError
+from ed_jax.data import sources
+from ed_jax.data.sources import ArraySource, Source, Subset
+
+MAX_TAGS = 10_000
+MAX_READ = 50_000  # Of a source that holds no array of its labels.
+_MAX_LISTED = 20
+
+
+class Scaling(NamedTuple):
+    """The mean and the standard deviation of each column, by which it is standardised."""
+
+    mean: tuple[float, ...]
+    scale: tuple[float, ...]
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Scaling":
+        """A constant column keeps its scale."""
+        scale = np.where(np.ptp(rows, axis=0) > 0, rows.std(axis=0, dtype=np.float64), 1)
+        return cls(tuple(rows.mean(axis=0, dtype=np.float64).tolist()), tuple(scale.tolist()))
+
+    @classmethod
+    def stored(cls, encoding: Mapping[str, Any], name: str) -> "Scaling | None":
+        """From a `Dataset.encoding`."""
+        return cls(**{k: tuple(x) for k, x in encoding[name].items()}) if name in encoding else None
+
+    def apply(self, rows: Any) -> np.ndarray:
+        return ((np.asarray(rows) - self.mean) / self.scale).astype(np.float32)
+
+    def undo(self, rows: Any) -> np.ndarray:
+        return np.asarray(rows, np.float64) * self.scale + self.mean
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Scaled:
+    source: Source
+    inputs: Scaling | None
+    targets: Scaling | None
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> Any:
+        x, y = self.source[index]
+        return _apply(self.inputs, x), _apply(self.targets, y)
+
+    def describe(self, index: int) -> str:
+        return self.source.describe(index)
+
+
+def scaled(source: Source, inputs: Scaling | None, targets: Scaling | None) -> Source:
+    """A source that is standardised."""
+    if isinstance(source, ArraySource):
+        x, y = _apply(inputs, source.inputs), _apply(targets, source.labels)
+        return ArraySource(x, y, source.origin)
+    return _Scaled(source, inputs, targets) if inputs or targets else source
+
+
+def _apply(scaling: Scaling | None, rows: Any) -> Any:
+    return scaling.apply(rows) if scaling else rows
+
+
+def known_labels(source: Any) -> np.ndarray | None:
+    """All of a source's labels, if it takes no reading to know them."""
+    if isinstance(source, Subset):
+        labels = known_labels(source.source)
+        return None if labels is None else labels[source.indices]
+    labels = getattr(source, "labels", None)
+    return labels if isinstance(labels, np.ndarray) else None
+
+
+def labels_of(source: Source) -> np.ndarray:
+    """All of a source's labels."""
+    known = known_labels(source)
+    return np.array([source[i][1] for i in range(len(source))]) if known is None else known
+
+
+def stratified(labels: np.ndarray, count: int) -> np.ndarray:
+    """`count` rows, evenly spaced in the order of their labels or first targets.
+
+    A class's only example is not taken. Stored runs depend on this choice, so it comes from no
+    library that is free to change it.
+    """
+    order = sources.fixed_order(len(labels))
+    if labels.ndim == 1:
+        shared = order[np.bincount(labels)[labels[order]] > 1]
+        order = shared if len(shared) > count else order
+    order = order[np.lexsort(labels[order].reshape(len(order), -1).T[::-1])]
+    return order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]
+
+
+def refuse_measurements(labels: np.ndarray, where: str, *, sparse: bool = True) -> None:
+    """Many different numbers are classes only if they count from 0 or 1, with few gaps.
+
+    With `sparse`, any whole numbers are classes if each has ten examples on average.
+    """
+    values = np.unique(labels)
+    whole = (values == values.round()).all()
+    counted = values[0] in (0, 1) and len(values) > 0.8 * values[-1]
+    if len(values) > 20 and not (
+        whole and (counted or (sparse and len(labels) >= 10 * len(values)))
+    ):
+        raise InputError(
+            f"{where} has {len(values):,} different labels from {values[0]:g} to {values[-1]:g}, "
+            "which look like measurements. Set task=regression; or, if they are classes, "
+            "data.num_classes."
+        )
+
+
+def as_rows(targets: np.ndarray, task: str, where: str) -> np.ndarray:
+    """An array's targets as `[n, outputs]`, for regression or for several labels at once."""
+    if targets.dtype.kind not in "biuf" or targets.ndim not in (1, 2):
+        raise InputError(
+            f"{where}: task={task} takes numbers [n] or [n, outputs], not "
+            f"{targets.dtype}{list(targets.shape)}."
+        )
+    rows = targets.reshape(len(targets), -1).astype(np.float64)
+    wrong = ~(np.isfinite(rows) if task == "regression" else np.isin(rows, (0, 1)))
+    if wrong.any():
+        wanted = "finite numbers" if task == "regression" else "a 0 or a 1 for each label"
+        raise InputError(
+            f"{where}: example {wrong.any(axis=1).argmax()} has the target {rows[wrong][0]:g}, "
+            f"and task={task} takes {wanted}; mend or remove it."
+        )
+    return rows if task == "regression" else rows.astype(np.float32)
+
+
+def describe_classes(splits: Mapping[str, Source], names: Sequence[str]) -> list[str]:
+    """The classes with their counts in training, and those that training lacks."""
+    counts = {
+        split: labels.sum(axis=0) if labels.ndim > 1 else np.bincount(labels, minlength=len(names))
+        for split, source in splits.items()
+        if (labels := known_labels(source)) is not None
+    }
+    if "train" not in counts:
+        return []
+
+    def few(parts: list[str]) -> str:
+        return ", ".join(parts[:_MAX_LISTED]) + (", …" if len(parts) > _MAX_LISTED else ".")
+
+    train, everywhere = counts["train"], sum(counts.values())
+    notes = ["In training: " + few([f"{name} ({train[i]:,.0f})" for i, name in enumerate(names)])]
+    if lacking := [name for i, name in enumerate(names) if everywhere[i] and not train[i]]:
+        notes.append(f"Training has no example of these held-out classes: {few(lacking)}")
+    return notes

@@ -1,0 +1,108 @@
+"""Labelled tables of features. Their rows are split first, and encoded afterwards."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from etils import epath
+
+from ed_jax.core.errors import InputError
+from ed_jax.data.readers import _features, _labels
+from ed_jax.data.readers._features import Column
+from ed_jax.data.readers._table import Table, plain
+from ed_jax.data.readers._table_files import find_splits, open_table
+from ed_jax.data.readers._table_parts import Header, NoHeaderError, count_filled
+from ed_jax.data.sources import ArraySource, Catalog
+
+if TYPE_CHECKING:
+    from ed_jax.data.datasets import DataSpec
+
+_USUAL_NAMES = (*_labels.USUAL_NAMES, "y")
+
+
+def open_labelled(
+    root: epath.Path, read: Callable[[epath.Path], tuple[Table, Sequence[int]]]
+) -> tuple[_labels.Labelled, tuple[str, ...]]:
+    """Each split's table and label columns, and a note on each file that has no labels."""
+    files = find_splits(root)
+    first = "train" if "train" in files else next(iter(files))
+    splits, notes = {first: read(files.pop(first))}, []
+    for split, file in files.items():
+        with contextlib.suppress(NoHeaderError):
+            if not _labels.hidden(*(found := read(file)), splits[first]):
+                splits[split] = found
+        if split not in splits:
+            table, indices = splits[first]
+            notes.append(
+                f"{file.name} has no labels in {table.names[indices[0]]}, and is not used."
+            )
+    return splits, tuple(notes)
+
+
+def open_features(root: epath.Path, spec: "DataSpec") -> Catalog:
+    """A table, or a folder with one for each split. Until `encode`, an input is a row's number."""
+
+    def fits(cells: list[str], first: bool) -> bool:
+        names, given = set(map(plain, cells)), _labels.listed(spec.label_column, cells)
+        labelled = set(map(plain, given)) <= names if given else names & set(_USUAL_NAMES)
+        return bool(labelled) and count_filled(cells) > 1
+
+    def read(file: epath.Path) -> tuple[Table, Sequence[int]]:
+        wanted = f"features and the column {spec.label_column or 'label or target'}"
+        header = Header(fits, wanted, "Set data.label_column to the column to predict.")
+        table = open_table(file, header, spec.decimal)
+        return table, _labels.find_labels(table, spec.label_column, _USUAL_NAMES)
+
+    splits, notes = open_labelled(root, read)
+    labels, names = _labels.read_labels(splits, spec.task, spec.num_classes)
+    tables = {table.origin: (table, indices) for table, indices in splits.values()}
+    rows = {s: ArraySource(np.arange(len(t)), labels[s], t.origin) for s, (t, _) in splits.items()}
+
+    def encode(sources: Any, stored: Any) -> tuple[Any, dict[str, Any], list[str]]:
+        train = sources["train"]
+        table, indices = tables[train.origin]
+        columns = [Column(**column) for column in stored.get("columns", ())]
+        columns = columns or _fit(table, indices, train.inputs, spec)
+        inputs: dict[str, np.ndarray] = {}
+        for origin, (own, _) in tables.items():
+            parts = {name: x.inputs for name, x in sources.items() if x.origin == origin}
+            inputs |= _features.encode(own, columns, parts) if parts else {}
+        encoded = {
+            name: ArraySource(inputs[name], x.labels, x.origin) for name, x in sources.items()
+        }
+        said = [f"Label: {', '.join(table.names[i] for i in indices)}."]
+        return (
+            encoded,
+            {"columns": [c._asdict() for c in columns]},
+            said + _features.describe(columns),
+        )
+
+    return Catalog(str(root), tuple(rows), rows.__getitem__, names, notes=notes, encode=encode)
+
+
+def _fit(table: Table, labels: Sequence[int], rows: np.ndarray, spec: "DataSpec") -> list[Column]:
+    wanted, ignored, categorical = (
+        {
+            table.find(name, f"data.{key}")
+            for name in _labels.listed(getattr(spec, key), table.names)
+        }
+        for key in ("feature_columns", "ignore_columns", "categorical_columns")
+    )
+    columns = []
+    for i, name in enumerate(table.names):
+        kind = "categorical" if i in categorical else "wanted" if i in wanted else ""
+        if i in labels:
+            continue
+        if i in ignored or (wanted and not kind):
+            columns.append(Column(name, "left out as asked"))
+        elif (column := _features.fit_column(table, i, rows, kind)).width and not name:
+            raise InputError(f"Column {i + 1} of {table.origin} has no name; give it one.")
+        elif name or "constant" not in column.use:
+            columns.append(column)
+    if not any(column.width for column in columns):
+        raise InputError(
+            f"{table.origin} has no column to learn from. {' '.join(_features.describe(columns))} "
+            "For texts, use --config=glue_bert; to keep a column, name it in data.feature_columns."
+        )
+    return columns

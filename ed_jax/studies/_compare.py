@@ -1,0 +1,303 @@
+"""Does ED help on this problem? Tunes it and its rivals, and repeats them over fresh seeds."""
+
+import functools
+import json
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ed_jax import plots, storage
+from ed_jax.config import Config, load_config, override
+from ed_jax.config._overrides import schema_of
+from ed_jax.core.errors import InputError, check_choice
+from ed_jax.data import _targets, sources
+from ed_jax.runs import run_folder
+from ed_jax.runs.averages import DivergedError
+from ed_jax.runs.metrics import read_metrics
+from ed_jax.studies import _comparison_report as report
+from ed_jax.studies import _scores, _verdict
+from ed_jax.studies._budget import Budget
+from ed_jax.studies._methods import METHODS, RIVALS, ed_search, first_search
+from ed_jax.studies._scores import Run
+from ed_jax.studies._search import FIRST_TRIALS, Search, search_together
+from ed_jax.training import _evaluation
+from ed_jax.training._trainer import SupervisedTrainer
+from ed_jax.training._user import UserParts
+
+# A comparison needs each run's last scores only.
+_LEAN = {"eval.every": 0, "eval.interpolation_steps": 0, "eval.train_examples": 1000}
+_LEAN |= {"measure.num_paths": 0, "log.tensorboard": False, "checkpoint.keep": 1}
+_SECONDS_FILE = "seconds.json"
+
+
+def compare(
+    model: Any = None,
+    data: Any = None,
+    workdir: storage.PathLike | None = None,
+    *,
+    config: Config | str | None = None,
+    task: Any = None,
+    optimizer: Any = None,
+    penalties: Any = None,
+    rivals: Sequence[str] = ("weight_decay", "mixup"),
+    trials: int = 6,
+    seeds: int = 5,
+    runs: int | None = None,
+    minutes: float | None = None,
+    progress: bool = True,
+    command: str = "",
+) -> dict[str, Any]:
+    """Finds out whether ED helps on a problem, or resumes doing so. See docs/compare.md.
+
+    `model`, `data`, `task`, `optimizer` and `penalties` are as for `training.train_and_evaluate`.
+
+    Args:
+      workdir: the comparison's folder; by default one under `runs/`.
+      config: the recipe, or its name; by default `tabular`: 1,000 steps of AdamW.
+      rivals: of `weight_decay`, `mixup`, `sam`, `asam`, `jacobian` and `label_smoothing`.
+      trials: the most strengths that a method may try.
+      seeds: how often each method's choice is repeated.
+      runs: a budget, which lowers `trials` and `seeds` to fit.
+      minutes: another, for the time that the runs take.
+      progress: whether to print the plan, each run, and the report.
+      command: the line that trains with `config`, to which the report adds the chosen keys.
+
+    Returns:
+      The content of `comparison.json`.
+    """
+    if config is None and isinstance(model, Config):
+        model, config = None, model
+    if config is None:  # A user's own model gets the inputs as they are.
+        config = override(load_config("tabular"), {"data.standardize": model is None})
+    config = load_config(config) if isinstance(config, str) else config
+    if "variants" in config or schema_of(config) is not SupervisedTrainer.schema:
+        raise InputError("compare takes the config of one supervised run; for others, use sweep.")
+    say = functools.partial(print, flush=True) if progress else lambda line: None
+    parts = UserParts(model, data, optimizer, penalties, task)
+    rivals = [rivals] if isinstance(rivals, str) else rivals
+    comparison = _Comparison(config, parts, rivals, workdir, say)
+    costs = {name: METHODS[name].cost for name in comparison.methods}
+    found = comparison.run(Budget(costs, trials, seeds, runs, minutes))
+    found["train"] = report.training_line(found, command)
+    found, folder = json.loads(storage.to_json(found)), comparison.workdir
+    storage.write_whole(folder / "comparison.png", plots.to_png(report.figure(found)))
+    storage.write_whole(folder / "comparison.md", text := report.markdown(found))
+    storage.write_json(folder / "comparison.json", found)
+    say(f"\n{text}\nWritten to {folder / 'comparison'}.md, .json and .png")
+    return found
+
+
+class _Comparison:
+    """Building it checks every method's settings, and writes nothing."""
+
+    def __init__(
+        self,
+        config: Config,
+        parts: UserParts,
+        rivals: Sequence[str],
+        workdir: Any,
+        say: Callable[[str], None],
+    ) -> None:
+        for name in rivals:
+            check_choice("A rival", name, RIVALS)
+        self._config = override(config, {**_LEAN, "measure.predictors": "off", "ed.weight": 0})
+        self._parts, self._say, self.notes = parts, say, list[str]()
+        self.base = base = self._build({})
+        if "validation" not in base.problem.dataset.splits:
+            raise InputError("compare chooses on validation data; set data.validation_fraction.")
+        self.methods = [
+            name for name in dict.fromkeys(["baseline", "ed", *rivals]) if self._applies(name)
+        ]
+        for name in self.methods[1:]:
+            self._build({METHODS[name].key: 0.1})
+        default = f"runs/compare-{config.name}-{run_folder.experiment_hash(base)}"
+        self.workdir = storage.as_path(workdir or default)
+        if self.workdir.exists() and not self.workdir.is_dir():
+            raise InputError(f"--workdir {self.workdir} is a file; name a folder.")
+        self._searches: dict[str, Search] = {}
+        self._trials: dict[str, dict[float, Run]] = {name: {} for name in self.methods}
+        self._shared: dict[str, Any] = {}
+
+    def _applies(self, name: str) -> bool:
+        reason = ""
+        if self._parts.replaces(METHODS[name].key):
+            reason = "your own optimizer has its own settings"
+        elif name == "mixup":
+            labels = self.base._batch_shapes()["labels"]
+            rows = jax.eval_shape(self.base.task.training_targets, labels, 0.0)
+            reason = "" if rows.ndim == 2 else "the task's targets are no rows to blend"
+        if reason:
+            self.notes.append(f"The search for {METHODS[name].key} is left out: {reason}.")
+        return name == "baseline" or not reason
+
+    def run(self, budget: Budget) -> dict[str, Any]:
+        self._budget, count = budget, len(self.methods)
+        trials, seeds = budget.plan()
+        least, most = (count * (n + seeds) for n in (min(FIRST_TRIALS, trials), trials))
+        titles = ", ".join(METHODS[name].title for name in self.methods)
+        self._say(
+            f"Comparison folder: {self.workdir}\n{self.base.introduction}\n"
+            f"It takes {f'{least} to ' * (least < most)}{most} runs of {self.base.steps:,} steps. "
+            f"Each of {titles} has up to {trials} trials, and then {seeds} fresh seeds."
+        )
+        self._tune()
+        choices = {name: self._choice(name) for name in self.methods}
+        runs: dict[str, list[Run]] = {name: [] for name in self.methods}
+        seeds = budget.plan()[1]
+        for repeat in range(seeds):
+            if repeat > 1 and not budget.allows({name: budget.count(name) + 1 for name in runs}):
+                break
+            for name, choice in choices.items():
+                if choice is not None:
+                    left = seeds - repeat
+                    runs[name].append(self._run(name, choice, self._config.seed + 1 + repeat, left))
+        return self._summary(choices, runs)
+
+    def _tune(self) -> None:
+        """The baseline goes first, and the others take over its learning rate."""
+
+        def trial(name: str, value: float) -> tuple[float, float]:
+            choice = self._overrides(name, value)
+            self._trials[name][value] = run = self._run(name, choice, self._config.seed)
+            return _scores.merit([run])
+
+        def limit() -> int:
+            return self._budget.plan()[0]
+
+        if self._parts.optimizer is None:
+            self._searches["baseline"] = first_search("baseline", self.base.config)
+            search_together(self._searches, trial, limit)
+            self._shared = self._choice("baseline") or {}
+        else:  # Its ED still tells where λ starts.
+            self._trials["baseline"][0] = self._run("baseline", {}, self._config.seed)
+        best = max(self._trials["baseline"].values(), key=lambda run: _scores.merit([run]))
+        trained = self.workdir / best.folder if best.results else None
+        self._searches["ed"] = ed_search(self._build(self._shared | {"ed.weight": 1.0}), trained)
+        for name in self.methods[2:]:
+            self._searches[name] = first_search(name, self._build(self._shared).config)
+        search_together(self._searches, trial, limit)
+        # Its further trials may have refined the rate. In the end only the methods may differ.
+        self._shared = self._choice("baseline") or {}
+
+    def _overrides(self, name: str, value: float) -> dict[str, Any]:
+        return self._shared | {METHODS[name].key: value, **METHODS[name].fixed}
+
+    def _choice(self, name: str) -> dict[str, Any] | None:
+        """None if every trial diverged."""
+        if (search := self._searches.get(name)) is None:
+            return {}
+        return None if search.failed else self._overrides(name, search.value(search.best))
+
+    def _build(self, values: dict[str, Any]) -> SupervisedTrainer:
+        return SupervisedTrainer.build(override(self._config, values), self._parts)
+
+    def _run(self, name: str, choice: dict[str, Any], seed: int, seeds_left: int = 0) -> Run:
+        """Trains or recalls a run. Without `seeds_left` it is a trial, and reads no test data."""
+        trainer = self._build(choice | {"seed": seed})
+        trainer.reads_test = bool(seeds_left)
+        folder = (
+            self.workdir
+            / ("runs" if seeds_left else "trials")
+            / run_folder.experiment_hash(trainer)
+        )
+        read = functools.partial(
+            _scores.read_run, trainer, folder / run_folder.RESULTS_FILE, choice, seed
+        )
+        if new := (run := read()) is None:
+            if not seeds_left:
+                self._budget.check()
+            start = time.monotonic()
+            try:
+                trainer.run(folder, progress=False)
+            except DivergedError as error:
+                storage.write_json(folder / _scores.DIVERGED_FILE, {"message": str(error)})
+            storage.write_json(folder / _SECONDS_FILE, time.monotonic() - start)
+            run = read()
+        assert run is not None
+        timed = (folder / _SECONDS_FILE).exists()  # A kill can come just before it is written.
+        self._budget.spend(
+            name,
+            storage.read_json(folder / _SECONDS_FILE) if timed else 0,
+            bool(run.results and timed),
+        )
+        if new:
+            self._say(report.progress_line(name, run, self._seconds_left(name, seeds_left)))
+        return run
+
+    def _seconds_left(self, name: str, seeds_left: int) -> float:
+        rounds = (
+            self._budget.count(name) + seeds_left - 1 if seeds_left else sum(self._budget.plan())
+        )
+        return self._budget.seconds_until(dict.fromkeys(self.methods, rounds))
+
+    def _summary(self, choices: dict[str, Any], runs: dict[str, list[Run]]) -> dict[str, Any]:
+        dataset, score = self.base.problem.dataset, self.base.main_score
+        scores = list(dict.fromkeys([score, *dataset.scores]))
+        arms = {name: _verdict.Arm(list(self._trials[name].values()), runs[name]) for name in runs}
+        costs = {name: self._cost(choices[name], runs[name]) for name in runs}
+        rows = []
+        for name, arm in arms.items():
+            search, method = self._searches.get(name), METHODS[name]
+            tried = sorted(self._trials[name].items()) if search else []
+            flops, seconds = costs[name] / costs["baseline"]
+            rows.append(
+                {
+                    "method": name,
+                    "key": method.key,
+                    "strength": (choices[name] or {}).get(method.key),
+                }
+                | _verdict.row(arm, arms["baseline"], scores)
+                | {"step_flops": flops, "step_time": seconds, "overrides": choices[name]}
+                | {"at_edge": bool(search and not search.failed and search.at_edge)}
+                | {"doubt": _scores.doubt([[run] for run in arm.trials])}
+                | {
+                    "trials": [
+                        {"strength": x, "score": _scores.validation_score([run])}
+                        for x, run in tried
+                    ]
+                }
+            )
+        constant = self._constant(scores)
+        found = _verdict.judge(arms, score, self.base.task.lower_is_better, constant) | {
+            "ed_weight": rows[1]["strength"],
+            "score": score,
+            "lower_is_better": self.base.task.lower_is_better,
+            "constant": constant and (constant.results or {})[f"test_{score}"],
+            "examples": {name: len(source) for name, source in dataset.splits.items()},
+            "seeds": sorted({run.seed for own in runs.values() for run in own}),
+            "runs": sum(map(self._budget.count, self.methods)),
+            "notes": self.notes,
+            "rows": rows,
+            "workdir": str(self.workdir),
+        }
+        return found | {"sentence": report.sentence(found)}
+
+    def _cost(self, choice: dict[str, Any] | None, runs: Sequence[Run]) -> np.ndarray:
+        """A step's arithmetic, and its median time in the logs."""
+        rows = (
+            row for run in runs if run.results for row in read_metrics(self.workdir / run.folder)
+        )
+        times = [1 / row["examples_per_second"] for row in rows]
+        if choice is None or not times:
+            return np.full(2, np.nan)
+        return np.array([self._build(choice).step_flops(), statistics.median(times)])
+
+    def _constant(self, scores: Sequence[str]) -> Run | None:
+        """The test scores of the best prediction that ignores the input."""
+        task, splits = self.base.task, self.base.problem.dataset.splits
+        outputs = task.constant_outputs(_targets.labels_of(sources.sample(splits["train"], 10_000)))
+        if outputs is None:
+            return None
+        targets = _targets.labels_of(splits["test"])
+        tiled = np.tile(outputs.astype(np.float32), (len(targets), 1))
+        metrics = jax.device_get(task.metrics(jax.numpy.asarray(tiled), jax.numpy.asarray(targets)))
+        found = (
+            _evaluation.summarize(task, metrics, scores),
+            _evaluation.jackknife(task, metrics, scores),
+        )
+        results, left_out = ({f"test_{name}": x for name, x in own.items()} for own in found)
+        return Run({}, 0, "", results, scores[0], left_out)

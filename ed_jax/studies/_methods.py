@@ -1,0 +1,82 @@
+"""The methods that `compare` can try, and where the search for each one's strength starts."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+from etils import epath
+
+from ed_jax.config._settings import Settings
+from ed_jax.runs import checkpoints
+from ed_jax.studies._search import Search
+from ed_jax.training._trainer import SupervisedTrainer
+
+
+class Method(NamedTuple):
+    """A way to train, whose strength is one config key.
+
+    Attributes:
+      bounds: the first value to try, the least and the greatest; unless they follow the problem.
+      cost: a step's time beside the baseline's, until it is measured.
+    """
+
+    title: str
+    key: str
+    bounds: tuple[float, float, float] = (1.0, 0.0, math.inf)
+    cost: float = 1.0
+    fixed: Mapping[str, Any] = {}
+
+
+METHODS = {
+    "baseline": Method("baseline", "optimizer.learning_rate"),
+    "ed": Method("ED", "ed.weight", cost=2),
+    "weight_decay": Method("weight decay", "optimizer.weight_decay"),
+    "mixup": Method("mixup", "mixup.alpha", (1.0, 0.01, 100.0)),
+    "sam": Method("SAM", "sam.rho", (0.1, 1e-3, 10.0), 2, {"sam.adaptive": False}),
+    "asam": Method("ASAM", "sam.rho", (1.0, 0.01, 100.0), 2, {"sam.adaptive": True}),
+    "jacobian": Method("Jacobian", "jacobian.weight", (0.1, 1e-5, 100.0), 3),
+    "label_smoothing": Method("label smoothing", "train.label_smoothing", (0.1, 1e-3, 0.6)),
+}
+RIVALS = tuple(METHODS)[2:]
+
+
+def first_search(name: str, config: Settings) -> Search:
+    """For any method but ED. `config` is the baseline's."""
+    rate = config.optimizer.learning_rate
+    if name == "baseline":
+        return Search(rate, rate / 1000, rate * 1000)
+    if name != "weight_decay":
+        return Search(*METHODS[name].bounds)
+    # Over a run, decay alone shrinks a weight by about exp(−decay × rate × steps).
+    rate /= 1 - config.optimizer.b1 if config.optimizer.name == "sgd" else 1
+    folds = 0.1 if config.model.pretrained or config.init_from else 10
+    start = _rounded(min(folds / (config.train.steps or 1), 0.03) / rate)
+    return Search(start, start / 1000, 1 / rate)
+
+
+def ed_search(trainer: SupervisedTrainer, baseline: epath.Path | None) -> Search:
+    """λ starts where the trained baseline's ED weighs as much as the untrained model's loss.
+
+    `trainer` has the penalty, and `baseline` is the folder of a finished run.
+    """
+
+    def first_step(state: checkpoints.TrainState) -> Any:
+        with contextlib.closing(trainer.train(state, 0)) as steps:
+            return jax.device_get(next(steps)[1])
+
+    untrained = trained = first_step(trainer.first_state())
+    if baseline:
+        state, step = trainer.first_state(resuming=True), checkpoints.choose_step(baseline)
+        variables = checkpoints.read_variables(baseline, step, state.variables)
+        trained = first_step(state._replace(variables=variables))
+    loss, ed = abs(float(untrained["task_loss"])), float(trained["ed_penalty"])
+    start = _rounded(loss / ed) if 0 < loss < math.inf and 0 < ed < math.inf else 1.0
+    return Search(start, start / 400, start * 4000)
+
+
+def _rounded(value: float) -> float:
+    """To 1 or 3 times a power of ten, so that another machine's rounding starts alike."""
+    decade, half = divmod(round(2 * math.log10(value)), 2)
+    return float(f"{1 + 2 * half}e{decade}")
