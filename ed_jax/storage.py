@@ -6,7 +6,10 @@ import json
 import math
 import os
 import pathlib
-from typing import Any
+import re
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
 
 from etils import epath
 
@@ -88,16 +91,35 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
         except FileNotFoundError:
             raise InputError(f"The bucket of {path} does not exist; check its spelling.") from None
         return
+    with _replacing(path) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def _replacing(path: epath.Path) -> Iterator[IO[bytes]]:
+    """A stream that takes the place of a file only once all of it is written."""
+    if is_remote(path):
+        with tempfile.NamedTemporaryFile() as staged:
+            yield staged
+            staged.flush()
+            epath.Path(staged.name).copy(path, overwrite=True)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = pathlib.Path(path.parent / f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _csv_cell(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe."""
+    formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if formula and not re.fullmatch(r"-[\d.]+(e[+-]\d+)?", value) else value
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

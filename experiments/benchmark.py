@@ -20,7 +20,7 @@ from ed_jax.core.errors import check_integer
 
 from . import command
 
-PARTS = ("memory", "head", "steps", "estimate", "trainer")
+PARTS = ("memory", "head", "steps", "estimate", "trainer", "tables")
 CONFIGS = tuple(BATCHES)
 
 
@@ -36,11 +36,13 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument("--rounds", type=int, default=5, help="at least; default: %(default)s")
     parser.add_argument("--images", type=int, default=1000, help="for memory; default: %(default)s")
     parser.add_argument("--paths", type=int, default=40, help="for memory; default: %(default)s")
+    parser.add_argument("--rows", type=int, default=10**6, help="for tables; default: %(default)s")
     parser.add_argument("--out", default="runs/benchmark.json", help="default: %(default)s")
     flags = parser.parse_args(argv)
     check_integer("--rounds", flags.rounds, 1)
     check_integer("--images", flags.images, 2)
     check_integer("--paths", flags.paths, 1)
+    check_integer("--rows", flags.rows, 100)
     command.set_up_process()
 
     import jax
@@ -56,6 +58,8 @@ def main(argv: command.Argv = None) -> None:
     # First, while this process holds no accelerator that the fresh ones need.
     if "memory" in flags.only:
         results["memory"] = _memory(flags.images, flags.paths)
+    if "tables" in flags.only:
+        results["tables"] = _tables(flags.rows)
     results["hardware"] = report.hardware()
     print(", ".join(f"{key}: {value}" for key, value in results["hardware"].items()), flush=True)
 
@@ -119,6 +123,27 @@ def _memory(images: int, paths: int) -> list[dict[str, Any]]:
         print(
             f"{row['paths']:>9,} paths: device buffers {row['buffers_mib']:.2f} MiB, "
             f"process peak {row['peak_mib']:.0f} MiB",
+            flush=True,
+        )
+    return rows
+
+
+def _tables(count: int) -> list[dict[str, Any]]:
+    """Loading a large table in each format, in fresh processes."""
+    from ed_jax.benchmarks import _tables
+    from ed_jax.benchmarks.process import in_fresh_process
+
+    rows: list[dict[str, Any]] = []
+    print(f"Loading {count:,} rows of {_tables.COLUMNS} columns; texts.tsv has a text and a label")
+    for name in _tables.FILES:
+        with tempfile.TemporaryDirectory() as folder:
+            path = _tables.write(pathlib.Path(folder, name), count)
+            row = in_fresh_process(functools.partial(_tables.load, path))
+        rows.append({"file": name, **row})
+        added = row["peak_mib"] - row["before_mib"]
+        print(
+            f"{name:>14}: {row['seconds']:.1f} s, and {added:,.0f} MiB more "
+            f"at the peak, for a file of {row['file_mib']:,.0f} MiB",
             flush=True,
         )
     return rows

@@ -10,8 +10,12 @@ from . import command
 COMMANDS = {
     "train": "train a model or a policy, or resume its run",
     "compare": "find out whether ED helps on your problem",
+    "predict": "write a run's predictions for new inputs to CSV",
+    "evaluate": "score a run on labelled data",
+    "export": "write a run's weights as safetensors",
     "measure": "measure the ED of checkpoints or of pretrained models",
     "sweep": "run a study, and write its table",
+    "configs": "list the shipped configs and studies",
     "demo": "train on digits with and without ED, and show the difference",
     "prepare": "download and prepare a TFDS data set",
     "benchmark": "measure speed and memory on this machine",

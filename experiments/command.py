@@ -7,8 +7,8 @@ import logging
 import os
 import platform
 import sys
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import jax
 
@@ -46,6 +46,28 @@ class Parser(argparse.ArgumentParser):
                 value = words.pop(0) if words and not words[0].startswith("--") else "true"
             overrides[key] = value
         return self.parse_args(own), overrides
+
+
+class RunParser(Parser):
+    """For a command that opens one run."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(command, description)
+        self.add_argument("--workdir", required=True, help="the run folder")
+        self.add_argument("--step", type=int, help="which checkpoint (default: the last)")
+        self.add_argument("--model", metavar="MODULE:FACTORY", help="import this for its model")
+
+
+def out_folder(command: str, flags: argparse.Namespace, overrides: Mapping[str, str]) -> Any:
+    """`--out`, or else a folder under `runs/` that the same request finds again."""
+    from ed_jax import storage
+    from ed_jax.runs import identity
+
+    request = {key: str(value) for key, value in {**vars(flags), **overrides}.items()}
+    folder = storage.as_path(flags.out or f"runs/{command}-{identity.short_hash(request)}")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file; name a folder.")
+    return folder
 
 
 def set_up_process() -> None:

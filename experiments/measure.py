@@ -10,7 +10,6 @@ See docs/predictors.md.
 import argparse
 from typing import Any
 
-from ed_jax import InputError
 from ed_jax.core.errors import check_number
 
 from . import command
@@ -41,17 +40,12 @@ def main(argv: command.Argv = None) -> None:
 
     from tqdm.auto import tqdm
 
-    from ed_jax import storage
     from ed_jax.analysis import measurement, selection
-    from ed_jax.runs import identity
     from ed_jax.studies import measurements
 
     overrides |= {"data.path": flags.data} if flags.data else {}
     overrides |= {"measure.predictors": "final"} if flags.predictors else {}
-    request = {key: str(value) for key, value in (vars(flags) | overrides).items()}
-    folder = storage.as_path(flags.out or f"runs/measure-{identity.short_hash(request)}")
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"--out {folder} is a file; name a folder.")
+    folder = command.out_folder("measure", flags, overrides)
     folders, every = flags.workdir + flags.folders, flags.all_checkpoints
     wanted = selection.find_models(
         folders, flags.pretrained, overrides, all_checkpoints=every, model=flags.model
@@ -65,6 +59,9 @@ def main(argv: command.Argv = None) -> None:
     found, path = [], None
     for name, config, data, load in tqdm(wanted, unit="model", disable=len(wanted) < 2):
         run, data = load(), data._replace(class_names=()) if flags.unlabelled else data
+        data, why = measurement._matched(run, data, config)
+        if why:
+            print(f"{name} has no scores, as the data has {why}. data.class_names can name them.")
         found.append(measurement.measure_model(name, run, data, config, **options))
         measurements.write_records(found, folder)
         path = path or measurement.example_path(run, data, config)

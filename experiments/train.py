@@ -1,4 +1,4 @@
-"""Trains a classifier or a policy, or resumes its run.
+"""Trains a model or a policy, or resumes its run.
 
     python -m experiments.train --config=configs/digits_vit.py --config.ed.weight=0
 
@@ -13,6 +13,7 @@ def main(argv: command.Argv = None) -> None:
     parser = command.Parser("train", __doc__)
     parser.add_argument("--config", required=True, help="a config file, or a shipped one's name")
     parser.add_argument("--workdir", help="the run folder, local or gs:// (default: under runs/)")
+    parser.add_argument("--dry_run", action="store_true", help="check and describe it, and stop")
     group = parser.add_argument_group("many hosts (detected on Slurm and Cloud TPU)")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
     group.add_argument("--num_processes", type=int)
@@ -30,6 +31,9 @@ def main(argv: command.Argv = None) -> None:
         flags.coordinator, flags.num_processes, flags.process_id, detect=not flags.single_host
     )
     trainer = hosts.on_all_hosts(lambda: build_trainer(config))
+    if flags.dry_run:
+        print(trainer.describe_plan())
+        return
     results = trainer.start(flags.workdir, progress=True)
     if hosts.is_leader():
         print(trainer.summary(results))

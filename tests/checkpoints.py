@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 RESNET, VIT = "timm/resnet18.a1_in1k", "google/vit-base-patch16-224"
+RESNET_50 = "timm/resnet50.a1_in1k"
 BERTS = (
     "google/bert_uncased_L-2_H-128_A-2",
     "google-bert/bert-base-uncased",

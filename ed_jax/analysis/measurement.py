@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,12 +16,13 @@ from ed_jax.config._settings import Settings
 from ed_jax.core.errors import InputError
 from ed_jax.core.estimate import EDEstimate, draw_paths
 from ed_jax.core.paths import path_outputs
-from ed_jax.data import sources
-from ed_jax.data.datasets import DataSpec, load_dataset, open_catalog
+from ed_jax.data import _classes, sources
+from ed_jax.data.datasets import _ANY_CLASSES, DataSpec, load_dataset, open_catalog
 from ed_jax.data.readers import folders
 from ed_jax.data.transforms import loading
 from ed_jax.data.transforms.batches import Unaugmented, example_input
 from ed_jax.pretrained import Pretrained
+from ed_jax.tasks import fine_tuning
 from ed_jax.tasks._problem import build_data_spec, build_pipeline, check_fits
 from ed_jax.tasks.task import Embed, Task, Variables
 from ed_jax.training import _evaluation, _predictors, sharding
@@ -72,24 +74,47 @@ def whole_data(spec: DataSpec) -> MeasuredData:
 
 
 def open_data(
-    config: Settings, pretrained: Pretrained | None, read: Callable[[DataSpec], MeasuredData]
+    config: Settings,
+    pretrained: Pretrained | None,
+    read: Callable[[DataSpec], MeasuredData],
+    *,
+    encoding: Any = None,
 ) -> MeasuredData:
-    """Checks a config, and reads its data with `run_data` or `whole_data`."""
+    """Checks a config, and reads its data with `run_data` or `whole_data`, encoded as a run's."""
     _checks.check_config(config)
     # The model's classes are checked later, against all that the data has.
-    spec = build_data_spec(config, pretrained)
-    return read(dataclasses.replace(spec, num_classes=0) if spec.path else spec)
+    spec = dataclasses.replace(
+        build_data_spec(config, pretrained), encoding=json.dumps(encoding or {})
+    )
+    return read(dataclasses.replace(spec, num_classes=_ANY_CLASSES) if spec.path else spec)
+
+
+def _matched(run: TrainedRun, data: MeasuredData, config: Settings) -> tuple[MeasuredData, str]:
+    """The data with the model's own labels; or without labels, and why."""
+    if not data.class_names or data.class_names == run.class_names:
+        return data, ""
+    names, task = fine_tuning._named_classes(config, data.class_names), run.config.task
+    found = [
+        _classes.relabelled(source, names, run.class_names, task, run.task.num_outputs)
+        for source in (data.train, data.test)
+        if source is not None
+    ]
+    if why := next((why for _, why in found if why), ""):
+        return data._replace(class_names=()), why
+    train, test = [*(source for source, _ in found), None][:2]
+    return MeasuredData(train or data.train, test, run.class_names), ""
 
 
 def measure_model(
     name: str, run: TrainedRun, data: MeasuredData, config: Settings, **options: Any
 ) -> Measurement:
-    """ED, and with labels the accuracies and, if `measure.predictors` is on, the rivals.
+    """ED; and with labels that match the model's, its scores and any `measure.predictors`.
 
     `config` gives the `measure.*` keys, and `options` go to `measure_ed`.
     """
-    inputs = Unaugmented(data.train, build_pipeline(config))
-    _check(name, run, data, inputs, config)
+    data, _ = _matched(run, data, config)
+    inputs = _inputs(run, data, config)
+    _check(run, data, inputs, config)
     options = {"chunk_size": config.measure.chunk_size, **options}
     method = _checks.method_config(config, "measure")
     estimate = _predictors.task_ed(run.task, run.variables, inputs, method, **options)
@@ -107,7 +132,9 @@ def measure_model(
                 batches = loading.evaluation_batches(
                     source, inputs.pipeline, sharding.by_row(mesh), batch_size=size
                 )
-                scores = _evaluation.evaluate(run.task, variables, batches)
+                scores = _evaluation.evaluate(
+                    run.task, variables, batches, scores=run.task.score_names
+                )
                 figures |= {f"{split}_{score}": value for score, value in scores.items()}
     if config.measure.predictors != "off":
         rivals = _predictors.PredictorSettings.of(config)
@@ -117,18 +144,15 @@ def measure_model(
     return Measurement(name, run.step, estimate, figures)
 
 
-def _check(
-    name: str, run: TrainedRun, data: MeasuredData, inputs: Unaugmented, config: Settings
-) -> None:
+def _inputs(run: TrainedRun, data: MeasuredData, config: Settings) -> Unaugmented:
+    channels = run._pipeline.channels
+    return Unaugmented(data.train, dataclasses.replace(build_pipeline(config), channels=channels))
+
+
+def _check(run: TrainedRun, data: MeasuredData, inputs: Unaugmented, config: Settings) -> None:
     example = example_input([data.train], inputs.pipeline)
     check_fits(example, run.input_shape, data.train.describe(0))
-    found = len(data.class_names)
-    if found and found not in (len(run.class_names), run.task.num_outputs):
-        raise InputError(
-            f"{name} has {run.task.num_outputs} classes, but the data has {found}. Use data of "
-            "its classes, or pass --unlabelled to measure ED alone."
-        )
-    if not found and config.measure.predictors != "off":
+    if not data.class_names and config.measure.predictors != "off":
         raise InputError(
             "The rival predictors need labels; give labelled data, or measure ED alone."
         )
@@ -138,7 +162,7 @@ def example_path(
     run: TrainedRun, data: MeasuredData, config: Settings, chunk_size: int = 8
 ) -> ExamplePath:
     """The first of the paths that `measure_model` measures."""
-    inputs = Unaugmented(data.train, build_pipeline(config))
+    inputs = _inputs(run, data, config)
     method = _checks.method_config(config, "measure")
     key = jax.random.key(_predictors.MEASURE_SEED)
     (alphas,), (first,), (second,) = jax.device_get(

@@ -55,9 +55,11 @@ def find_models(
     for name, folder in dict(pair for given in workdirs for pair in _runs(given)).items():
         config, last = run_folder.classifier_config(folder), checkpoints.choose_step(folder)
         shared = shared or _method(config if config.measure.num_paths else default_config())
-        config = _checked(config, shared | overrides)
+        own = {} if config.task == "classification" else {"measure.output": config.measure.output}
+        config = _checked(config, shared | own | overrides)
         saved = open_pretrained(folder / fine_tuning.FOLDER) if config.model.pretrained else None
-        data = measurement.open_data(config, saved, run_data)
+        encoding = run_folder.read_record(folder)["dataset"].get("encoding")
+        data = measurement.open_data(config, saved, run_data, encoding=encoding)
         for step in checkpoints.saved_steps(folder) if all_checkpoints else [last]:
             load = functools.partial(trained.load_run, folder, step, model=model)
             found.append(ModelToMeasure(name, config, data, load))

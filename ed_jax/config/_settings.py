@@ -22,6 +22,8 @@ ARCHITECTURE = ("width", "depth", "patch_size", "num_heads", "mlp_ratio", "pool"
 ARCHITECTURE_KEYS = tuple(f"model.{name}" for name in (*ARCHITECTURE, "stages", "stem"))
 INT32 = 2**31 - 1
 TASKS, DECIMALS = ("classification", "regression", "multilabel"), ("auto", "point", "comma")
+FOLDERS = ("auto", "classes", "splits")
+RESIZES, FILTERS = ("auto", "crop", "squash"), ("bilinear", "bicubic", "nearest", "lanczos")
 DTYPES, SCHEDULES = ("float32", "bfloat16"), ("cosine", "constant")
 
 
@@ -36,14 +38,18 @@ class Data(Section):
     stratify: bool = key(False, "Hold out each class, or range of values, in proportion.")
     train_examples: int = key(0, "Train on a fixed random subset of this size; 0 is all.")
     num_classes: int = key(0, "The head's width; 0 follows the data.")
+    folders: str = key("auto", "What a tree's top folders are.", choices=FOLDERS, operational=True)
     layout: str = key("auto", "`NHWC` or `NCHW`, for arrays whose shape leaves it open.")
     pixel_range: tuple[float, ...] = key((), "Black and white, if neither 0..1 nor 0..255.")
     shortcut: bool = key(False, "Stack a digit that gives the label away on each image.")
-    image_size: int = key(0, "The side of the square input; 0 keeps an array's size.")
+    image_size: int = key(0, "The side of the square input; 0 keeps an array's size.", most=13_000)
     central_fraction: float = key(1.0, "The central crop's share.", positive=True, most=1)
     mean: tuple[float, ...] = key((0.5,), "Of pixels in [0, 1]: one value, or one a channel.")
     std: tuple[float, ...] = key((0.5,), "Likewise.")
-    interpolation: str = key("bilinear", "For resizing.", choices=("bilinear", "bicubic"))
+    interpolation: str = key("bilinear", "For resizing.", choices=FILTERS)
+    resize: str = key(
+        "auto", "`auto` is as pretrained weights ask, or else `crop`.", choices=RESIZES
+    )
     text_columns: str = key("", "A table's columns of text. A comma parts a pair.")
     label_column: str = key("", "Its column of labels. Commas part several targets.")
     feature_columns: str = key("", "Its only columns of features, which are never taken for ids.")
@@ -73,8 +79,10 @@ class Model(Section):
     name: str = key("vit", f"`{'`, `'.join(MODELS)}`, or your own `package.module:factory`.")
     pretrained: str = key("", "Weights to start from. Their content counts.", operational=True)
     prompts: str = key("", "CLIP's templates. Their content counts.", operational=True)
-    width: int = key(384, "Hidden units, token width, or the first stage's channels.", least=1)
-    depth: int = key(12, "An MLP's hidden layers, or a ViT's blocks.", least=1)
+    width: int = key(
+        384, "Hidden units, token width, or the first stage's channels.", least=1, most=2**24
+    )
+    depth: int = key(12, "An MLP's hidden layers, or a ViT's blocks.", least=1, most=10_000)
     patch_size: int = key(16, "Of a ViT.", least=1)
     num_heads: int = key(6, "Of a ViT.", least=1)
     mlp_ratio: float = key(4.0, "Of a ViT.", positive=True)
@@ -219,8 +227,9 @@ class Settings(Common):
     @staticmethod
     def without_effect(values: Mapping[str, Any]) -> dict[str, Any]:
         """Standard values for the dotted keys that, given the others, change nothing."""
+        same = {"data.resize": "auto"} if values["data.resize"] == "crop" else {}
         if values["model.name"] not in MODELS:  # A fingerprint stands for it.
-            return {"model.name": CUSTOM}
+            return same | {"model.name": CUSTOM}
         # Without BatchNorm or dropout, microbatches give the same update.
         plain = values["model.name"] != "resnet" and not values["model.dropout"]
-        return {"train.microbatches": 1} if plain else {}
+        return same | ({"train.microbatches": 1} if plain else {})

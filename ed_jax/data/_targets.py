@@ -13,6 +13,8 @@ from ed_jax.data.sources import ArraySource, Source, Subset
 MAX_TAGS = 10_000
 MAX_READ = 50_000  # Of a source that holds no array of its labels.
 _MAX_LISTED = 20
+_DOUBTFUL = ("none", "null", "na", "n/a", "-", "-1", "-100", "unknown", "unlabeled", "unlabelled")
+_MARKS = ("", "?", "nan", "<na>", "#n/a")
 
 
 class Scaling(NamedTuple):
@@ -115,6 +117,16 @@ def refuse_measurements(labels: np.ndarray, where: str, *, sparse: bool = True) 
         )
 
 
+def refuse_marks(labels: np.ndarray, where: str) -> None:
+    """Refuses words that only say that a label is missing."""
+    for word in np.unique(labels).tolist():
+        if word.strip().casefold() in _MARKS or word == "NaT":
+            raise InputError(
+                f"{where}: example {(labels.ravel() == word).argmax()} has the label {word!r}, "
+                "which marks a missing value; fill it in, remove the example, or rename the class."
+            )
+
+
 def as_rows(targets: np.ndarray, task: str, where: str) -> np.ndarray:
     """An array's targets as `[n, outputs]`, for regression or for several labels at once."""
     if targets.dtype.kind not in "biuf" or targets.ndim not in (1, 2):
@@ -150,4 +162,6 @@ def describe_classes(splits: Mapping[str, Source], names: Sequence[str]) -> list
     notes = ["In training: " + few([f"{name} ({train[i]:,.0f})" for i, name in enumerate(names)])]
     if lacking := [name for i, name in enumerate(names) if everywhere[i] and not train[i]]:
         notes.append(f"Training has no example of these held-out classes: {few(lacking)}")
+    if odd := [name for name in names if name.casefold() in _DOUBTFUL]:
+        notes.append(f"These may mark a missing label, but are trained as classes: {few(odd)}")
     return notes

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data import _targets, sources
+from ed_jax.data import _classes, _targets, sources
 from ed_jax.data._targets import Scaling
 from ed_jax.data.readers import tables, texts
 from ed_jax.data.readers._table_files import table_suffix
+from ed_jax.data.readers._tree import few
 from ed_jax.data.sources import ArraySource, Catalog, Source
+
+_ANY_CLASSES = 10**6  # As `num_classes`, for data that is matched to a model's classes later.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +51,7 @@ class DataSpec:
     ignore_columns: str = ""
     categorical_columns: str = ""
     decimal: str = "auto"
+    folders: str = "auto"
     encoding: str = ""
 
 
@@ -90,7 +95,8 @@ def load_dataset(spec: DataSpec) -> Dataset:
     if found < 2:
         raise InputError(
             f"{catalog.origin} has only the class {catalog.class_names[0]!r}; a classifier needs "
-            "two. For images, data.path is the folder that holds the class folders."
+            "two. For images, data.path is the folder that holds the class folders. "
+            f"{' '.join(catalog.notes)}".strip()
         )
     return _from_catalog(catalog, spec, spec.num_classes or found)
 
@@ -124,8 +130,6 @@ def _encode(
     whole = isinstance(train, ArraySource)
     train = train if whole else sources.sample(train, _targets.MAX_READ)
     inputs, targets = (Scaling.stored(stored, name) for name in ("inputs", "targets"))
-    if spec.task != "classification" and np.ndim(train[0][1]) != 1:
-        raise InputError(f"{catalog.origin} has one class an example; unset task={spec.task}.")
     if spec.task == "regression":
         targets = targets or Scaling.of(_targets.labels_of(train))
     if spec.standardize and not (catalog.encode or spec.encoding) and _are_features(train[0][0]):
@@ -141,7 +145,16 @@ def _are_features(example: Any) -> bool:
 
 
 def open_catalog(spec: DataSpec) -> Catalog:
-    """Tells from what lies at `spec.path` whether it is text, arrays, TFDS or image folders."""
+    """Tells from what lies at `spec.path` whether it is a table, arrays, TFDS or image folders."""
+    catalog = _read_catalog(spec)
+    if spec.task != "classification" and np.ndim(catalog.open(catalog.splits[0])[0][1]) != 1:
+        raise InputError(
+            f"{catalog.origin} has one class an example; task={spec.task} takes tables and arrays."
+        )
+    return catalog
+
+
+def _read_catalog(spec: DataSpec) -> Catalog:
     from ed_jax.data.readers import _tabular, digits, folders, modular, npz, tfds
 
     if spec.path and not storage.as_path(spec.path).exists():
@@ -176,12 +189,33 @@ def open_catalog(spec: DataSpec) -> Catalog:
         parts = [c for c in children if sources.standard_split_name(c.name) and c.is_dir()]
         children += [file for part in parts for file in storage.visible_children(part)]
         files = [child for child in children if child.suffix.lower() == ".npz"]
+        others = [c.name for c in children if c not in (*files, *parts)]
         if not files:
-            return folders.open_folders(path)
+            return folders.open_folders(path, reading=spec.folders)
     else:
-        files = [path]
+        files, others = [path], []
     pixels: dict[str, Any] = {"layout": spec.layout, "pixel_range": spec.pixel_range}
-    return npz.open_npz(files, str(path), num_classes=spec.num_classes, task=spec.task, **pixels)
+    found = npz.open_npz(files, str(path), num_classes=spec.num_classes, task=spec.task, **pixels)
+    unread = [f"Beside the .npz files, these are not read: {few(others)}."] if others else []
+    return dataclasses.replace(found, notes=(*found.notes, *unread))
+
+
+def _open_held_out(
+    spec: DataSpec, class_names: Sequence[str], split: str = ""
+) -> tuple[Source, list[str]]:
+    """A split of other data, by default the one to test on, as a run's own. And notes on it."""
+    catalog = open_catalog(
+        dataclasses.replace(spec, num_classes=_ANY_CLASSES) if spec.path else spec
+    )
+    split = split or next(
+        (s for s in ("test", "validation") if s in catalog.splits), catalog.splits[0]
+    )
+    source = _open_split(catalog, split, "test_split")
+    notes = [*catalog.notes, *[f"Its {split} split is scored."] * (len(catalog.splits) > 1)]
+    source, why = _classes.relabelled(source, catalog.class_names, class_names, spec.task)
+    if why:
+        raise InputError(f"{catalog.origin} has {why}; rename or remove it.")
+    return _encode(catalog, {split: source}, spec)[0][split], notes
 
 
 def _holds_tables(path: epath.Path) -> bool:
@@ -217,6 +251,11 @@ def _split(catalog: Catalog, spec: DataSpec) -> tuple[dict[str, Source], tuple[s
     elif spec.validation_fraction:
         train, validation = _hold_out(train, spec, "validation_fraction")
         held_out = {"validation": validation, **held_out}
+    own = spec.validation_split or ("" if taken else "validation")
+    names = [name.partition("[")[0].strip() for name in (spec.train_split, test_name, own)]
+    used = {*names, *map(sources.standard_split_name, names)}
+    if unused := [name for name in catalog.splits if name not in used]:
+        notes.append(f"Splits that are not used: {few(unused)}. data.test_split can name one.")
     if len(train) < 2:
         raise InputError(f"The training split of {catalog.origin} has 1 example; it needs two.")
     return {"train": sources.sample(train, spec.train_examples), **held_out}, tuple(notes)

@@ -10,7 +10,7 @@ from etils import epath
 from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data import sources
-from ed_jax.data.datasets import DataSpec, open_catalog
+from ed_jax.data.datasets import DataSpec, _open_held_out
 from ed_jax.data.readers import folders
 
 Groups = tuple[tuple[int, ...], ...]
@@ -71,7 +71,9 @@ def open_extra_tests(
         elif name in SHIFTS:
             found[name] = _open_shift(name, path, class_names)
         else:
-            found[name] = _open_own(dataclasses.replace(spec, name="", path=str(path)), class_names)
+            found[name] = ExtraTest(
+                _open_held_out(dataclasses.replace(spec, name="", path=str(path)), class_names)[0]
+            )
     return found
 
 
@@ -86,23 +88,6 @@ def _locate(name: str, given: str, root: str) -> epath.Path | None:
     return path and next((path / f for f in published if (path / f).is_dir()), path)
 
 
-def _open_own(spec: DataSpec, class_names: Sequence[str]) -> ExtraTest:
-    catalog = open_catalog(spec)
-    split = next((s for s in ("test", "validation") if s in catalog.splits), catalog.splits[0])
-    labels = _numbers(catalog.class_names, class_names, catalog.origin)
-    return ExtraTest(sources.Relabelled(catalog.open(split), labels))
-
-
-def _numbers(names: Sequence[str], class_names: Sequence[str], origin: str) -> tuple[int, ...]:
-    numbers = {name: number for number, name in enumerate(class_names)}
-    if unknown := [name for name in names if name not in numbers]:
-        raise InputError(
-            f"{origin} has the class {unknown[0]!r}, which the training data lacks; rename or "
-            "remove it."
-        )
-    return tuple(numbers[name] for name in names)
-
-
 def _open_shift(name: str, path: epath.Path, class_names: Sequence[str]) -> ExtraTest:
     wnids = sorted(class_names)  # V2 and ObjectNet number ImageNet's classes in this order.
     if len(wnids) != 1000 or not all(re.fullmatch(r"n\d{8}", wnid) for wnid in wnids):
@@ -113,11 +98,11 @@ def _open_shift(name: str, path: epath.Path, class_names: Sequence[str]) -> Extr
     if name == "objectnet":
         indices = _objectnet_classes(path / "mappings")
         meanings = {folder: [wnids[i] for i in indices[folder]] for folder in indices}
-        catalog = folders.open_folders(path / "images", only=meanings)
+        catalog = folders.open_folders(path / "images", only=meanings, reading="classes")
     else:
         keys = map(str, range(1000)) if name == "imagenet_v2" else wnids
         meanings = {key: [wnid] for key, wnid in zip(keys, wnids, strict=True)}
-        catalog = folders.open_folders(path)
+        catalog = folders.open_folders(path, reading="classes")
     known = [folder for folder in catalog.class_names if folder in meanings]
     if not len(known) == len(catalog.class_names) == SHIFTS[name].num_classes:
         raise InputError(
@@ -125,7 +110,8 @@ def _open_shift(name: str, path: epath.Path, class_names: Sequence[str]) -> Extr
             f"{len(known)} of them among {len(catalog.class_names)} folders of images. Unpack the "
             "whole archive, and keep the folders' names."
         )
-    groups = tuple(_numbers(meanings[folder], class_names, name) for folder in known)
+    numbers = {wnid: number for number, wnid in enumerate(class_names)}
+    groups = tuple(tuple(numbers[wnid] for wnid in meanings[folder]) for folder in known)
     return ExtraTest(catalog.open("train"), groups, border=2 if name == "objectnet" else 0)
 
 

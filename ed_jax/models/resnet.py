@@ -1,4 +1,4 @@
-"""ResNet with basic blocks (He et al. 2016), padded and normalised as in PyTorch."""
+"""ResNet (He et al. 2016), padded and normalised as in PyTorch."""
 
 import functools
 
@@ -22,7 +22,7 @@ def _conv(
 
 
 class BasicBlock(nn.Module):
-    """Two 3×3 convolutions and a shortcut."""
+    """Two 3×3 convolutions and a shortcut; or as a bottleneck, one between two of 1×1."""
 
     features: int
     stride: int
@@ -30,18 +30,22 @@ class BasicBlock(nn.Module):
     train: bool
     dtype: DTypeLike
     in_loop: bool = False
+    bottleneck: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         norm = functools.partial(
             nn.BatchNorm, not self.train, momentum=self.momentum, dtype=self.dtype
         )
-        y = _conv(self, self.features, 3, self.stride, "conv_1")(x)
-        y = nn.relu(norm(name="norm_1")(y))
-        y = _conv(self, self.features, 3, 1, "conv_2")(y)
-        y = norm(name="norm_2")(y)
+        width, y = self.features, x
+        layers = [(width, 3, self.stride), (width, 3, 1)]
+        if self.bottleneck:
+            layers = [(width, 1, 1), (width, 3, self.stride), (4 * width, 1, 1)]
+        for i, layer in enumerate(layers, 1):
+            y = _conv(self, *layer, f"conv_{i}")(nn.relu(y) if i > 1 else y)
+            y = norm(name=f"norm_{i}")(y)
         if x.shape != y.shape:
-            x = _conv(self, self.features, 1, self.stride, "shortcut_conv")(x)
+            x = _conv(self, y.shape[-1], 1, self.stride, "shortcut_conv")(x)
             x = norm(name="shortcut_norm")(x)
         return nn.relu(x + y)
 
@@ -57,6 +61,7 @@ class ResNet(nn.Module):
       remat: recompute each block in the backward pass, to save memory.
       dtype: of the computation. Parameters, statistics and logits are always float32.
       in_loop: use `convolution.for_scan`.
+      bottleneck: the blocks of ResNet-50, whose outputs are four times as wide.
     """
 
     num_classes: int
@@ -68,6 +73,7 @@ class ResNet(nn.Module):
     remat: bool = False
     dtype: DTypeLike = jnp.float32
     in_loop: bool = False
+    bottleneck: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -89,10 +95,8 @@ class ResNet(nn.Module):
             for i in range(count):
                 stride = 2 if stage > 0 and i == 0 else 1
                 name = f"stage_{stage}_block_{i}"
-                features = self.width << stage
-                x = block(
-                    features, stride, self.momentum, train, self.dtype, self.in_loop, name=name
-                )(x)
+                options = self.momentum, train, self.dtype, self.in_loop, self.bottleneck
+                x = block(self.width << stage, stride, *options, name=name)(x)
         x = x.mean(axis=(1, 2), dtype=jnp.float32)
         x = nn.Dropout(self.dropout, deterministic=not train)(x)
         return nn.Dense(self.num_classes, name="head")(x)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import numpy as np
 
 from ed_jax import models
 from ed_jax.core.errors import InputError
@@ -12,7 +13,8 @@ from ed_jax.pretrained import convert
 from ed_jax.pretrained.files import ModelFiles, Weights
 
 Settings = dict[str, Any]
-_TIMM_STAGES = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3)}
+_TIMM_STAGES = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3)}
+_FILTERS: dict[Any, str] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -45,6 +47,7 @@ class ImageFormat(NamedTuple):
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    resize: str = "auto"
 
 
 class Architecture(NamedTuple):
@@ -73,7 +76,7 @@ def read_architecture(files: ModelFiles) -> Architecture:
         return readers[kind](settings, files)
     except UnsupportedError as error:
         raise InputError(
-            f"{files.name} has {error}, which is not supported. Use timm's resnet18 or resnet34, "
+            f"{files.name} has {error}, which is not supported. Use timm's resnet18, 34 or 50, "
             "or transformers' ViT, BERT or CLIP. measure_ed takes any JAX model."
         ) from None
 
@@ -113,12 +116,26 @@ def _num_labels(settings: Settings) -> int:
     return len(settings.get("id2label") or ()) or 2
 
 
-def _images(files: ModelFiles, default: ImageFormat) -> ImageFormat:
+def _images(files: ModelFiles, default: ImageFormat, crops: bool) -> ImageFormat:
+    """From the image processor's settings. `crops` is its default for `do_center_crop`."""
     given = files.json("preprocessor_config.json")
-    return default._replace(
-        interpolation={2: "bilinear", 3: "bicubic"}.get(given.get("resample", 0), default[2]),
-        mean=tuple(given.get("image_mean", default.mean)),
-        std=tuple(given.get("image_std", default.std)),
+    given = given or files.json("processor_config.json").get("image_processor", {})
+    given = {key: value for key, value in given.items() if value is not None}
+    size, fraction = given.get("size", default.image_size), 1.0
+    # A lone number is CLIP's shorter side, but both sides of a ViT's.
+    whole = "height" in size if isinstance(size, dict) else not crops
+    if given.get("do_center_crop", crops) and given.get("do_resize", True):
+        side = size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size
+        fraction = min(default.image_size / np.ravel(side or default.image_size)[0].item(), 1.0)
+    mean, std = (given.get(f"image_{key}", getattr(default, key)) for key in ("mean", "std"))
+    mean, std = (mean, std) if given.get("do_normalize", True) else (0.0, 1.0)
+    unit = 255 * (given.get("rescale_factor", 1 / 255) if given.get("do_rescale", True) else 1)
+    mean, std = (tuple((np.ravel(x) / round(unit, 9)).tolist()) for x in (mean, std))
+    if (resample := given.get("resample")) not in (None, *_FILTERS):
+        raise UnsupportedError(f"resample={resample}")
+    method = _FILTERS.get(resample, default.interpolation)
+    return ImageFormat(
+        default.image_size, fraction, method, mean, std, "squash" if whole else "auto"
     )
 
 
@@ -131,9 +148,11 @@ def _resnet(settings: Settings, files: ModelFiles) -> Architecture:
         given.get("interpolation", "bilinear"),
         tuple(given.get("mean", (0.485, 0.456, 0.406))),
         tuple(given.get("std", (0.229, 0.224, 0.225))),
+        "squash" if given.get("crop_mode") == "squash" else "auto",
     )
     stages = _TIMM_STAGES[settings["architecture"]]
-    model = models.ResNet(settings.get("num_classes", 1000), stages, stem="imagenet")
+    blocks = {"stem": "imagenet", "bottleneck": settings["architecture"] == "resnet50"}
+    model = models.ResNet(settings.get("num_classes", 1000), stages, **blocks)
     return Architecture("resnet", model, convert.resnet, images)
 
 
@@ -146,7 +165,7 @@ def _vit(settings: Settings, files: ModelFiles) -> Architecture:
         _num_labels(settings), mlp_ratio=ratio, pool="token", positions="learned", **fields
     )
     images = ImageFormat(settings.get("image_size", 224), 1.0, "bilinear", (0.5,), (0.5,))
-    return Architecture("vit", model, convert.vit, _images(files, images))
+    return Architecture("vit", model, convert.vit, _images(files, images, crops=False))
 
 
 def _bert(settings: Settings, files: ModelFiles) -> Architecture:
@@ -161,4 +180,4 @@ def _clip(settings: Settings, files: ModelFiles) -> Architecture:
     model = models.ClipClassifier(2, feature_dim=settings.get("projection_dim", 512), **fields)
     mean, std = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
     images = ImageFormat(model.image_size, 1.0, "bicubic", mean, std)
-    return Architecture("clip", model, convert.clip_image, _images(files, images))
+    return Architecture("clip", model, convert.clip_image, _images(files, images, crops=True))

@@ -17,7 +17,7 @@ from ed_jax.pretrained.architectures import Architecture, ImageFormat, read_arch
 from ed_jax.pretrained.convert import Tree
 from ed_jax.pretrained.files import ModelFiles, Weights
 
-_IMAGE_FILES = ("config.json", "preprocessor_config.json")
+_VOCABULARY_FILES = ("added_tokens.json", "special_tokens_map.json")
 _TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt")
 # Layers that a checkpoint may lack.
 _OPTIONAL = ("head", "pooler")
@@ -44,6 +44,13 @@ class Pretrained:
     def images(self) -> ImageFormat | None:
         """How its images are preprocessed, or None for text."""
         return self.architecture.images
+
+    def class_names(self, count: int) -> tuple[str, ...]:
+        """The names of its head's `count` outputs, or their numbers where it gives none."""
+        settings = self.files.json("config.json")
+        listed = settings.get("label_names") or settings.get("labels") or ()
+        names = settings.get("id2label") or {str(i): name for i, name in enumerate(listed)}
+        return tuple(str(names.get(str(i), i)) for i in range(count))
 
     def variables(self) -> Tree:
         """`params` and `batch_stats` in float32. `head` is there only if the checkpoint has one."""
@@ -74,9 +81,18 @@ class Pretrained:
 
     def save_description(self, folder: epath.Path) -> None:
         """Copies all but the weights, so that `open_pretrained(folder)` needs no network."""
-        for name in _IMAGE_FILES if self.images else _TEXT_FILES:
+        for name in self._settings_files():
             if path := self.files.find(name):
                 storage.write_whole(folder / name, path.read_bytes())
+
+    def _settings_files(self) -> tuple[str, ...]:
+        """Only those that are read, as one never asked for is not known to be absent offline."""
+        if self.kind == "resnet":
+            return ("config.json",)
+        if self.images:
+            older = self.files.find("preprocessor_config.json")
+            return "config.json", f"{'pre' * bool(older)}processor_config.json"
+        return _TEXT_FILES + (() if self.files.find("tokenizer.json") else _VOCABULARY_FILES)
 
 
 def open_pretrained(name: storage.PathLike) -> Pretrained:

@@ -108,7 +108,11 @@ def _download(name: str, file: str) -> epath.Path | None:
     try:
         return epath.Path(hub.hf_hub_download(name, file))
     except Exception as error:  # The hub raises its own types, and those of its HTTP client.
-        if file != "config.json" and isinstance(error, hub.errors.EntryNotFoundError):
+        # An outage is reported as a missing entry too. The cache knows what was absent before.
+        absent = isinstance(error, hub.errors.RemoteEntryNotFoundError)
+        if isinstance(error, hub.errors.LocalEntryNotFoundError):
+            absent = hub.try_to_load_from_cache(name, file) is not None
+        if absent and file != "config.json":
             return None
         reason = str(error).strip().partition("\n")[0][:160]
         raise InputError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,13 @@ from ed_jax.pretrained.files import ModelFiles, require
 
 Text = str | Sequence[str]  # One text, or a pair.
 _CHUNK = 4096
+# transformers lets these settings overrule those of `tokenizer.json`.
+_NORMALIZER = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+_SPECIAL = ("unk_token", "sep_token", "cls_token", "pad_token", "mask_token")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +40,11 @@ class Tokenizer:
         """The tokens, and the number of examples that were cut."""
         if isinstance(texts, str) or not len(texts):
             raise InputError("Give a list of texts, or of pairs of texts.")
-        items = [t if isinstance(t, str) else t[0] if len(t) == 1 else tuple(t) for t in texts]
-        tokens, cut = np.zeros((len(items), 3, self.max_length), np.int32), 0
-        for start in range(0, len(items), _CHUNK):
-            for row, found in enumerate(self._backend.encode_batch(items[start:][:_CHUNK]), start):
+        tokens, cut = np.zeros((len(texts), 3, self.max_length), np.int32), 0
+        for start in range(0, len(texts), _CHUNK):
+            own = texts[start : start + _CHUNK]
+            items = [t if isinstance(t, str) else t[0] if len(t) == 1 else tuple(t) for t in own]
+            for row, found in enumerate(self._backend.encode_batch(items), start):
                 tokens[row, :, : len(found)] = found.ids, found.type_ids, found.attention_mask
                 cut += bool(found.overflowing)
         longest = tokens[:, 2].sum(axis=1).max()
@@ -50,20 +59,51 @@ class Tokenizer:
                 f"{files.name} has no tokenizer.json or vocab.txt; save its tokenizer there too."
             )
         options = files.json("tokenizer_config.json")
+        special = options | (
+            files.json("special_tokens_map.json") if path.suffix != ".json" else {}
+        )
         try:
             text = path.read_bytes().decode("utf-8-sig")
             if path.suffix == ".json":
-                backend = library.Tokenizer.from_str(text)
+                described = json.loads(text)
+                if (normalizer := described.get("normalizer") or {}).get(
+                    "type"
+                ) == "BertNormalizer":
+                    normalizer |= {
+                        k: options[key] for key, k in _NORMALIZER.items() if key in options
+                    }
+                backend = library.Tokenizer.from_str(json.dumps(described))
+                added = {}
             else:
                 words = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
                 backend = library.BertWordPieceTokenizer(
                     {word: number for number, word in enumerate(words)},
-                    lowercase=options.get("do_lower_case", True),
-                    strip_accents=options.get("strip_accents"),
-                    handle_chinese_chars=options.get("tokenize_chinese_chars", True),
+                    **{k: options[key] for key, k in _NORMALIZER.items() if key in options},
+                    **{
+                        k: x["content"] if isinstance(x, dict) else x
+                        for k, x in special.items()
+                        if k in _SPECIAL and x
+                    },
                 )
+                added = {
+                    i: {"content": word} for word, i in files.json("added_tokens.json").items()
+                }
+            added |= {int(i): x for i, x in options.get("added_tokens_decoder", {}).items()}
+            for number, token in sorted(added.items()):
+                if backend.token_to_id(token["content"]) is None:
+                    kept = token["content"] in (special.get("additional_special_tokens") or ())
+                    backend.add_tokens(
+                        [library.AddedToken(**{"special": kept, "normalized": not kept} | token)]
+                    )
+                if backend.token_to_id(token["content"]) != number:
+                    raise ValueError(f"the added token {token['content']} cannot have id {number}")
+        except InputError:
+            raise
         except Exception as error:  # tokenizers raises bare `Exception`s.
             raise InputError(f"Cannot read {path} ({error}); restore it.") from None
+        backend = library.Tokenizer.from_str(backend.to_str())
         backend.no_padding()
-        backend.enable_truncation(self.max_length)
+        backend.enable_truncation(
+            self.max_length, direction=options.get("truncation_side", "right")
+        )
         return backend

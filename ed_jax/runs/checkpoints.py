@@ -1,11 +1,15 @@
 """Asynchronous orbax checkpoints, which restore on any number of devices.
 
 `checkpoints/STEP/` holds `variables` (parameters and BatchNorm statistics), `optimizer`
-(the optax state's arrays, in order) and `progress` (JSON: metrics not yet logged).
+(the optax state's arrays, in order) and `progress` (JSON: metrics not yet logged, and a
+checksum of each of the three).
 """
 
 import contextlib
 import json
+import sys
+import time
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +20,7 @@ from etils import epath
 
 from ed_jax.core.errors import InputError
 from ed_jax.core.paths import PyTree
+from ed_jax.runs import hosts
 
 FOLDER = "checkpoints"
 # How Python and tensorstore report a file that is missing, cut short or garbled.
@@ -50,10 +55,12 @@ class Checkpoints:
 
     def save(self, step: int, state: TrainState, progress: dict[str, Any]) -> None:
         """Returns once the arrays are copied, and writes them in the background."""
+        parts = {"variables": state.variables, "optimizer": _numbered(state), "progress": progress}
+        sums = {name: _checksum(name, part) for name, part in parts.items()}
         items = ocp.args.Composite(
             variables=ocp.args.StandardSave(state.variables),
-            optimizer=ocp.args.StandardSave(_numbered(state)),
-            progress=ocp.args.JsonSave(progress),
+            optimizer=ocp.args.StandardSave(parts["optimizer"]),
+            progress=ocp.args.JsonSave(progress | {"checksums": sums}),
         )
         with self._saving():
             self._manager.save(step, args=items, force=True)
@@ -67,6 +74,9 @@ class Checkpoints:
         )
         with _opening(self._folder / str(step)):
             restored = self._manager.restore(step, args=items)
+        sums = restored["progress"].pop("checksums", None)
+        for name in ("progress", "variables", "optimizer"):
+            _verify(self._folder / str(step), name, restored[name], sums)
         arrays = restored["optimizer"]
         leaves = [arrays[name] for name in sorted(arrays) if name.isdigit()]
         opt_state = jax.tree.unflatten(jax.tree.structure(like.opt_state), leaves)
@@ -123,7 +133,74 @@ def read_variables(workdir: epath.Path, step: int, like: PyTree) -> PyTree:
     """The variables alone. `like` gives their shapes and their sharding."""
     path = workdir / FOLDER / str(step)
     with _opening(path), ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(path / "variables", like)
+        variables = checkpointer.restore(path / "variables", like)
+        sums = json.loads((path / "progress/metadata").read_bytes()).get("checksums")
+    _verify(path, "variables", variables, sums)
+    return variables
+
+
+def _checksum(name: str, part: Any) -> int:
+    if name == "progress":
+        return zlib.crc32(json.dumps(part, sort_keys=True).encode())
+    total = 0
+    for x in jax.tree.leaves(part):
+        total = zlib.crc32(np.asarray(x).tobytes(), total)
+    return total
+
+
+def _verify(path: epath.Path, name: str, part: Any, sums: dict[str, int] | None) -> None:
+    """The first release wrote no checksums."""
+    whole = all(
+        getattr(x, "is_fully_replicated", True) or x.is_fully_addressable
+        for x in jax.tree.leaves(part)
+    )
+    if sums is not None and whole and sums.get(name) != _checksum(name, part):
+        raise _damaged(path, f"the checksum of its {name} is wrong")
+
+
+class _DamagedError(InputError):
+    """A checkpoint's files are not as they were written."""
+
+
+def _damaged(path: epath.Path, reason: str) -> _DamagedError:
+    return _DamagedError(
+        f"Cannot read {path}, which is damaged ({reason}). Restore it from a copy, or move it away "
+        "to go on from the checkpoint before, or from the start."
+    )
+
+
+def _restore_latest(
+    workdir: epath.Path, keep: int, like: TrainState
+) -> tuple[Checkpoints, int, TrainState, dict[str, Any]]:
+    """The last sound checkpoint, or step 0. Damaged ones after it are moved to `damaged/`."""
+    checkpoints, damaged = Checkpoints(workdir, keep), dict[int, _DamagedError]()
+    with contextlib.ExitStack() as stack:
+        stack.callback(checkpoints.close)
+        for step in sorted(checkpoints._manager.all_steps(), reverse=True):
+            try:
+                state, progress = checkpoints.restore(step, like)
+                break
+            except _DamagedError as error:
+                damaged[step] = error
+        else:
+            if damaged:
+                raise damaged[max(damaged)]
+            step, state, progress = 0, like, {}
+        if not damaged:
+            stack.pop_all()
+            return checkpoints, step, state, progress
+
+    def set_aside() -> None:
+        for number in damaged if hosts.is_leader() else ():
+            target = workdir / "damaged" / f"{number}_{time.time_ns()}"
+            target.parent.mkdir(exist_ok=True)
+            (workdir / FOLDER / str(number)).rename(target)
+            print(
+                f"Checkpoint {number} is damaged, and now in {target}.", file=sys.stderr, flush=True
+            )
+
+    hosts.on_all_hosts(set_aside)
+    return Checkpoints(workdir, keep), step, state, progress
 
 
 def _numbered(state: TrainState) -> dict[str, jax.Array]:
@@ -144,10 +221,7 @@ def _opening(path: epath.Path) -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" in text or any(isinstance(c, MemoryError) for c in causes):
             raise MemoryError(f"{path} does not fit in memory.") from error
         if any(isinstance(c, _DAMAGE) for c in causes) or any(c in text for c in _DAMAGE_CODES):
-            raise InputError(
-                f"Cannot read {path} ({_reason(error)}). If a checkpoint is damaged, move it away "
-                "to go on from the one before."
-            ) from error
+            raise _damaged(path, _reason(error)) from error
         raise InputError(
             f"Cannot read {path} ({_reason(causes[-1])}). Nothing was changed: remove that cause, "
             "and run the same command again."

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from etils import epath
 from matplotlib.figure import Figure
@@ -16,7 +17,7 @@ from tqdm.auto import tqdm
 from ed_jax import plots, storage
 from ed_jax.runs import hosts, run_folder, signals
 from ed_jax.runs.averages import DivergedError, MetricAverager, Metrics
-from ed_jax.runs.checkpoints import Checkpoints, TrainState
+from ed_jax.runs.checkpoints import Checkpoints, TrainState, _restore_latest
 from ed_jax.runs.metrics import MetricsLog, Row
 
 if TYPE_CHECKING:
@@ -77,16 +78,19 @@ class Recorder:
         experiment, scores, postfix = self.experiment, {}, {}
         bar = tqdm(initial=self.start, total=experiment.steps, unit="step", **self._bar_options())
 
-        def report() -> bool:
-            """Logs the step. Returns whether to end."""
+        def report(logged: bool = False) -> bool:
+            """Logs the step, unless it is. Returns whether to end."""
             assert self.unreported is not None
             row = describe(
                 {"step": self.step, **copy.deepcopy(self.window).take()}, self.unreported
             )
-            if evaluating := self._due(experiment.eval_every):
+            if evaluating := self._due(experiment.eval_every) and bool(callbacks or not logged):
+                if self._due(experiment.checkpoint_every):  # Evaluating may take long, or fail.
+                    getattr(experiment, "check", lambda state: None)(self.state)
+                    self._save()
                 scores.update(evaluate(self.state))
                 row |= {k: x for k, x in scores.items() if not k.endswith("_examples")}
-            if self.log:
+            if self.log and not logged:
                 self.check_folder()
                 self.log.write(row)
             postfix.update({k: f"{row[k]:.3g}" for k in shown if k in row})
@@ -98,7 +102,9 @@ class Recorder:
             return False
 
         with contextlib.closing(steps), bar, self._explaining_divergence():
-            ended = self.unreported is not None and report()
+            last = self.log.rows[-1]["step"] if self.log and self.log.rows else 0
+            logged = str(self.step) in hosts.gather_text(str(last))
+            ended = self.unreported is not None and report(logged)
             if self.log and not ended and self.step < experiment.steps:
                 run_folder._set_results_aside(self.folder)
             clock, clock_step = time.perf_counter(), self.step
@@ -172,20 +178,21 @@ def recording(
     progress = progress and hosts.is_leader()
     with contextlib.ExitStack() as stack:
         check = stack.enter_context(run_folder.claim(folder, experiment))
-        checkpoints = Checkpoints(folder, experiment.checkpoint_keep)
+        keep = experiment.checkpoint_keep
+        checkpoints, start, state, saved = _restore_latest(folder, keep, state)
         stack.callback(checkpoints.close)
-        start, means, speed, log = checkpoints.latest_step() or 0, MetricAverager(), None, None
-        if start:
-            state, saved = checkpoints.restore(start, state)
-            means, speed = MetricAverager(saved["sums"], saved["count"]), saved.get("unreported")
+        means, log = MetricAverager(saved.get("sums", {}), saved.get("count", 0)), None
         if hosts.is_leader():
-            log = MetricsLog(folder, start - bool(speed), tensorboard=experiment.tensorboard)
+            log = MetricsLog(folder, start, tensorboard=experiment.tensorboard)
             stack.callback(log.close)
+        speed = saved.get("unreported")
         if progress and start:
             print(f"Resuming from step {start:,} of {experiment.steps:,}.", flush=True)
         run = Recorder(
             experiment, folder, state, start, checkpoints, log, means, check, progress, speed
         )
+        if progress and start < experiment.steps:
+            print("Compiling the step, which can take minutes for a large model.", flush=True)
         stack.enter_context(signals.stop_requests())
         try:
             yield run
@@ -196,3 +203,9 @@ def recording(
             checkpoints.wait()
             done = f"Saved step {run.step}" if run.step else "Stopped before the first step"
             raise Interrupted(f"{done}. The same command resumes.", stop.args[0]) from stop
+        except Exception as error:  # Such as an unreadable image, or no memory to evaluate.
+            if not isinstance(error, DivergedError | OSError) and jax.process_count() == 1:
+                with contextlib.suppress(Exception):
+                    check()
+                    run._save()
+            raise

@@ -45,7 +45,51 @@ def read_record(folder: epath.Path) -> dict[str, Any]:
             f"{folder} has format {record['format_version']}, and this release reads "
             f"{FORMAT_VERSION}; upgrade ed_jax."
         )
+    if lacking := _lacking(record):
+        raise InputError(
+            f"{path} is damaged, as it has no sound {lacking}; restore it from a copy."
+        )
     return record
+
+
+def _lacking(record: dict[str, Any]) -> str:
+    config, dataset = record["config"], record["dataset"]
+    if not isinstance(config, dict) or not isinstance(config.get("train"), dict):
+        return "config"
+    kinds: dict[str, type] = {"fingerprint": dict}
+    if schema_of(config) is Settings:
+        kinds |= {"input_shape": list, "input_dtype": str, "num_classes": int, "class_names": list}
+    own = dataset if isinstance(dataset, dict) else {}
+    return next(
+        (f"dataset.{k}" for k, kind in kinds.items() if not isinstance(own.get(k), kind)), ""
+    )
+
+
+def _near_miss(experiment: "Trainer") -> str:
+    """Says why a default folder is new, if an earlier run differs only in how its data is read."""
+    for path in sorted(storage.as_path("runs").glob(f"*/{CONFIG_FILE}")):
+        with contextlib.suppress(InputError):
+            record = read_record(path.parent)
+            stored = flatten(record["config"])
+            if all(
+                stored.get(key) == experiment.settings.get(key) for key in ("name", "data.path")
+            ):
+                defining = identity.identity(stored, record["dataset"]["fingerprint"])
+                different = identity.differences(defining, _identity(experiment))
+                if different and all(
+                    key == "data.resize" or key.endswith(" data") for key in different
+                ):
+                    return f"This starts anew: {path.parent} differs in {_explain(different)}"
+    return ""
+
+
+def _explain(different: dict[str, str]) -> str:
+    text = "; ".join(different.values()) + "."
+    if "data.resize" in different:
+        text += " A run whose images were cropped goes on with --config.data.resize=crop."
+    if "the train data" in different:
+        text += " Either the data has changed, or it is now read otherwise: see docs/data.md."
+    return text
 
 
 def classifier_config(folder: epath.Path) -> Config:
@@ -122,10 +166,10 @@ def _check_reusable(folder: epath.Path, experiment: "Trainer") -> None:
     different |= {name: name for name in _programs.changed(record.get("programs", {}), programs)}
     if experiment.steps > stored["train.steps"]:
         del different["train.steps"]
-    if keys := "; ".join(different.values()):
+    if different:
         inherit = "; --config.init_from starts a new run from its weights"
         raise InputError(
-            f"{folder} holds a different experiment. It differs in {keys}. "
+            f"{folder} holds a different experiment. It differs in {_explain(different)} "
             f"Choose another --workdir{inherit if 'init_from' in stored else ''}."
         )
 

@@ -42,6 +42,7 @@ class Trainer(abc.ABC):
     main_score: str
     shown: Sequence[str]
     introduction: str
+    _speaks = False
 
     def __init__(self, config: Any, mesh: Mesh) -> None:
         self.config, self.settings, self.mesh = config, flatten(config), mesh
@@ -96,16 +97,32 @@ class Trainer(abc.ABC):
     def step_flops(self) -> float:
         """An average step's arithmetic, which unlike its time is the same on every run."""
 
+    def check(self, state: TrainState) -> None:  # noqa: B027
+        """Quickly raises `DivergedError` for a state that is not worth saving."""
+
     def save_extras(self, folder: epath.Path) -> None:  # noqa: B027
         """Writes any further files that it takes to open the run."""
+
+    def _say(self, note: str) -> None:
+        if note and self._speaks:
+            print(note, flush=True)
+
+    def describe_plan(self) -> str:
+        """The data, the steps and the parameters, without training."""
+        state = jax.eval_shape(lambda: self.first_state(resuming=True).variables["params"])
+        count = sum(x.size for x in jax.tree.leaves(state))
+        sizes = f"Steps: {self.steps:,}. Parameters: {count:,}. Devices: {self.mesh.size}."
+        return f"{self.introduction}\n{sizes}"
 
     def start(
         self, workdir: storage.PathLike | None, progress: bool, callbacks: Sequence[Callback] = ()
     ) -> Scores:
         """Says where the run is stored, by default under `runs/`, and runs it."""
         folder = storage.as_path(workdir) if workdir else run_folder.default_workdir(self)
-        if progress and hosts.is_leader():
-            print(f"Run folder: {folder}\n{self.introduction}", flush=True)
+        self._speaks = progress and hosts.is_leader()
+        self._say(f"Run folder: {folder}\n{self.introduction}")
+        if self._speaks and not workdir and not folder.exists():
+            self._say(run_folder._near_miss(self))
         return self.run(folder, progress, callbacks)
 
     def run(self, folder: epath.Path, progress: bool, callbacks: Sequence[Callback] = ()) -> Scores:

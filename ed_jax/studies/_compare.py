@@ -174,7 +174,8 @@ class _Comparison:
             self._shared = self._choice("baseline") or {}
         else:  # Its ED still tells where λ starts.
             self._trials["baseline"][0] = self._run("baseline", {}, self._config.seed)
-        best = max(self._trials["baseline"].values(), key=lambda run: _scores.merit([run]))
+        trials = self._trials["baseline"]
+        best = trials.get(self._shared.get(METHODS["baseline"].key, 0), next(iter(trials.values())))
         trained = self.workdir / best.folder if best.results else None
         self._searches["ed"] = ed_search(self._build(self._shared | {"ed.weight": 1.0}), trained)
         for name in self.methods[2:]:
@@ -190,7 +191,14 @@ class _Comparison:
         """None if every trial diverged."""
         if (search := self._searches.get(name)) is None:
             return {}
-        return None if search.failed else self._overrides(name, search.value(search.best))
+        if search.failed:
+            return None
+        best = search.value(search.best)
+        if name == "baseline":  # One seed's luck must not leave it worse than the user's recipe.
+            other, own = (self._trials[name][value] for value in (best, search.start))
+            gain = _scores.difference([other], [own], f"validation_{self.base.main_score}")
+            best = search.start if abs(gain.mean) <= gain.sampling_margin / 2 else best
+        return self._overrides(name, best)
 
     def _build(self, values: dict[str, Any]) -> SupervisedTrainer:
         return SupervisedTrainer.build(override(self._config, values), self._parts)
@@ -243,16 +251,13 @@ class _Comparison:
         for name, arm in arms.items():
             search, method = self._searches.get(name), METHODS[name]
             tried = sorted(self._trials[name].items()) if search else []
+            strength = (choices[name] or {}).get(method.key)
             flops, seconds = costs[name] / costs["baseline"]
             rows.append(
-                {
-                    "method": name,
-                    "key": method.key,
-                    "strength": (choices[name] or {}).get(method.key),
-                }
+                {"method": name, "key": method.key, "strength": strength}
                 | _verdict.row(arm, arms["baseline"], scores)
                 | {"step_flops": flops, "step_time": seconds, "overrides": choices[name]}
-                | {"at_edge": bool(search and not search.failed and search.at_edge)}
+                | {"at_edge": bool(tried) and strength in (tried[0][0], tried[-1][0])}
                 | {"doubt": _scores.doubt([[run] for run in arm.trials])}
                 | {
                     "trials": [

@@ -146,3 +146,17 @@ def figure(found: Found) -> Figure:
             ax.axhline(scale * value, color="0.6", ls="--", lw=1)
     axes[0].set_ylabel(title(f"validation_{found['score']}"))
     return result
+
+
+def overview(comparisons: Mapping[str, Found]) -> str:
+    """Several comparisons of the same methods, with a row for each."""
+    titles = [METHODS[row["method"]].title for row in next(iter(comparisons.values()))["rows"]]
+    changes = [f"{name[0].upper()}{name[1:]}: difference" for name in titles[1:]]
+    table = [["Data (train / test)", "Score", "Baseline", *changes, "λ", "Verdict"]]
+    for name, found in comparisons.items():
+        (baseline, *others), score, sizes = found["rows"], found["score"], found["examples"]
+        data = f"{name.replace('_', ' ')} ({sizes['train']:,} / {sizes['test']:,})"
+        changes = [_estimate(row["difference"], score, "+") for row in others]
+        verdict = f"{found['ed_weight'] or math.nan:g}", found["verdict"]
+        table.append([data, title(score), _estimate(baseline, score), *changes, *verdict])
+    return tables.markdown(table)

@@ -64,11 +64,11 @@ class Sample(NamedTuple):
 
 
 def _margin(parts: Sequence[tuple[float, int]], resolution: float) -> float:
-    """From variances with their degrees of freedom, after Satterthwaite."""
+    """From variances with their degrees of freedom, each with its own t (Banerjee 1961).
+
+    Pooling the degrees of freedom would be too bold with two or three seeds.
+    """
     # Two more examples that disagree: where none of n did, 3/n is still plausible.
-    total = sum(variance for variance, _ in parts) + 2 * resolution**2
-    if not total > 1e-30:
-        return math.nan
-    spread = sum((variance / total) ** 2 / freedom for variance, freedom in parts)
-    freedom = 1 / spread if spread else math.inf
-    return float(scipy.stats.t.ppf((1 + LEVEL) / 2, freedom) * math.sqrt(total))
+    variances, freedoms = np.transpose([*parts, (2 * resolution**2, math.inf)])
+    margin = math.sqrt(variances @ scipy.stats.t.ppf((1 + LEVEL) / 2, freedoms) ** 2)
+    return margin if margin > 1e-15 else math.nan

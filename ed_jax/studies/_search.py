@@ -36,11 +36,6 @@ class Search:
         return self.merits[self.best][0] == -math.inf
 
     @property
-    def at_edge(self) -> bool:
-        """Whether nothing was tried on one side of the best value."""
-        return self.best in (min(self.merits), max(self.merits))
-
-    @property
     def outwards(self) -> int | None:
         """The next position beyond a best value at an edge, unless that is out of bounds."""
         sides = ((min(self.merits), -2), (max(self.merits), 2))

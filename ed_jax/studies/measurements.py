@@ -70,9 +70,14 @@ def _table(found: Sequence[Measurement]) -> str:
         and not key.endswith(("_stderr", "train_loss"))
         and key != _form(found[0])
     ]
-    rows = [["Model", "Step", "ED", "Paths", "Residual", "Train (%)", "Test (%)", *rivals]]
+    main = (s for s in ("rmse", "mean_average_precision") if f"train_{s}" in found[0].figures)
+    score = next(main, "accuracy")
+    shown = {"accuracy": "(%)", "rmse": "RMSE", "mean_average_precision": "mAP (%)"}[score]
+    rows = [
+        ["Model", "Step", "ED", "Paths", "Residual", f"Train {shown}", f"Test {shown}", *rivals]
+    ]
     for name, step, estimate, figures in found:
-        accuracies = (figures.get(f"{split}_accuracy") for split in ("train", "test"))
+        scores = (figures.get(f"{split}_{score}") for split in ("train", "test"))
         rows.append(
             [
                 name,
@@ -80,7 +85,7 @@ def _table(found: Sequence[Measurement]) -> str:
                 f"{estimate.mean:.4g} ± {estimate.stderr:.2g}",
                 str(len(estimate.per_path)),
                 f"{estimate.residual:.2%}",
-                *("" if x is None else f"{100 * x:.2f}" for x in accuracies),
+                *("" if x is None else plots._format_score(score, x).rstrip("%") for x in scores),
                 *(f"{figures[key]:.4g}" if key in figures else "" for key in rivals),
             ]
         )

@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from ed_jax import storage
+
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
     """A Markdown table that also reads well as text, without its empty columns."""
@@ -34,9 +36,7 @@ def to_csv(rows: Sequence[dict[str, Any]]) -> str:
     def cell(value: Any) -> Any:
         if isinstance(value, float):
             return "" if math.isnan(value) else f"{value:.6g}"
-        # A spreadsheet would run such text as a formula.
-        formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if formula else value
+        return storage._csv_cell(value)
 
     buffer = io.StringIO()
     writer = csv.DictWriter(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from ed_jax import storage
 from ed_jax.config._checks import check_config
 from ed_jax.config._overrides import fields_of, override
-from ed_jax.config._settings import CUSTOM, MODELS, TASKS, Settings
+from ed_jax.config._settings import CUSTOM, MODELS, TASKS, TOKEN_MODELS, Settings
 from ed_jax.core.errors import InputError, check_choice
 from ed_jax.data import datasets
 from ed_jax.data.datasets import Dataset, DataSpec
@@ -20,7 +21,7 @@ from ed_jax.data.extra_tests import ExtraTest, open_extra_tests
 from ed_jax.data.readers._objects import open_objects
 from ed_jax.data.readers._table_files import table_suffix
 from ed_jax.data.transforms.batches import example_input
-from ed_jax.data.transforms.images import ImagePipeline
+from ed_jax.data.transforms.images import ImagePipeline, _check_readable
 from ed_jax.models._adapters import Adapter, adapt, explaining, import_factory
 from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.tasks import fine_tuning
@@ -109,7 +110,8 @@ class Problems:
             config = override(config, {"data.mean": 0.0, "data.std": 1.0})
         task = self.build_task(config, dataset.num_classes, example, pretrained, dataset.encoding)
         listing, root = config.data.extra_tests, config.data.extra_path
-        tests = open_extra_tests(listing, root, dataset.class_names, spec)
+        encoded = dataclasses.replace(spec, encoding=json.dumps(dataset.encoding))
+        tests = open_extra_tests(listing, root, dataset.class_names, encoded)
         for source in (test.source for test in tests.values() if test):
             check_fits(example_input([source], pipeline), example.shape[1:], source.describe(0))
         start = None
@@ -149,6 +151,8 @@ class Problems:
         task = self._kind(spec.task)
         if self.data is None:
             dataset = datasets.load_dataset(spec)
+            for source in dataset.splits.values():
+                _check_readable(source)
         else:
             catalog, width, digest = open_objects(self.data, task.read_targets, spec.num_classes)
             if "test" not in catalog.splits and spec.test_split == "test":
@@ -210,7 +214,8 @@ def build_data_spec(config: Settings, pretrained: Pretrained | None = None) -> D
 def build_pipeline(config: Settings) -> ImagePipeline:
     """What the `data.*` and `augment.*` keys say of the host's work on an image."""
     keys = fields_of(ImagePipeline, config.data) | fields_of(ImagePipeline, config.augment)
-    return ImagePipeline(config.data.image_size, **keys)
+    colour = config.model.pretrained and config.model.name not in TOKEN_MODELS
+    return ImagePipeline(config.data.image_size, channels=3 if colour else 0, **keys)
 
 
 def check_fits(example: np.ndarray, shape: tuple[int, ...], origin: str) -> None:

@@ -35,6 +35,7 @@ class Classification(Task):
                 "task=multilabel."
             )
         if targets.dtype.kind == "U":
+            _targets.refuse_marks(targets, "The data")
             names = tuple(np.unique(targets).tolist())
             encode: Any = functools.partial(_number_names, names=names)
         else:

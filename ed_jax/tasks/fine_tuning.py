@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from ed_jax.data.readers.class_names import readable_names
 from ed_jax.pretrained import Pretrained, zero_shot
 from ed_jax.pretrained.files import ModelFiles
 from ed_jax.pretrained.tokens import Tokenizer
+from ed_jax.tasks import _heads
 from ed_jax.tasks.task import Variables
 
 FOLDER = "pretrained"  # In a run folder: the checkpoint's files, without its weights.
@@ -31,6 +32,7 @@ def adapt_config(config: Any, pretrained: Pretrained) -> Any:
         own_size = pretrained.kind == "resnet" and config.data.image_size
         kept = ["image_size", "central_fraction"] if own_size else []
         kept += ["central_fraction"] if config.data.central_fraction != 1 else []
+        kept += ["resize"] if config.data.resize != "auto" else []
         given = pretrained.images._asdict()
         values |= {f"data.{key}": value for key, value in given.items() if key not in kept}
     return override(config, values)
@@ -48,12 +50,25 @@ def build_tokenizer(config: Settings, pretrained: Pretrained | None) -> Tokenize
     return Tokenizer(pretrained.files, config.data.max_length)
 
 
+def _names_file(source: str) -> epath.Path | None:
+    path = storage.as_path(source) if source else None
+    named = path and not path.exists() and not path.suffix
+    return ModelFiles(source).find("config.json") if named else path
+
+
+def _named_classes(config: Settings, classes: Sequence[str]) -> tuple[str, ...]:
+    """The names by which the data's classes meet a model's."""
+    path = _names_file(config.data.class_names) if classes else None
+    return readable_names(classes, path) if path else tuple(classes)
+
+
 @dataclasses.dataclass(frozen=True)
 class StartingPoint:
     """A checkpoint, and for CLIP the prompts of each class."""
 
     pretrained: Pretrained
     prompts: tuple[tuple[str, ...], ...] = ()
+    classes: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -61,13 +76,10 @@ class StartingPoint:
     ) -> "StartingPoint":
         """For data with these classes."""
         if pretrained.kind != "clip":
-            return cls(pretrained)
+            return cls(pretrained, classes=_named_classes(config, classes))
         if config.data.num_classes > len(classes):
             raise InputError("CLIP's head has a row for each named class; set data.num_classes=0.")
-        source = config.data.class_names
-        path = storage.as_path(source) if source else None
-        if path and not path.exists() and not path.suffix:
-            path = ModelFiles(source).find("config.json")
+        path = _names_file(config.data.class_names)
         templates = zero_shot.read_templates(config.model.prompts)
         return cls(pretrained, zero_shot.prompts_for(readable_names(classes, path), templates))
 
@@ -89,14 +101,20 @@ class StartingPoint:
             variables["params"]["head"] = zero_shot.zero_shot_head(self.pretrained, self.prompts)
         return variables
 
-    def fill(self, fresh: Variables) -> Variables:
-        """Its variables in place of `fresh`. A head that is absent or of another width stays."""
+    def fill(self, fresh: Variables, say: Callable[[str], None] = lambda note: None) -> Variables:
+        """Its variables in place of `fresh`. In the head, classes carry over by name."""
         loaded = self.variables()
         params = fresh["params"] | loaded["params"]
-        if params["head"]["kernel"].shape != fresh["params"]["head"]["kernel"].shape:
-            params["head"] = fresh["params"]["head"]
+        new, old = fresh["params"]["head"], loaded["params"].get("head")
+        if old and not self.prompts:
+            widths = len(new["bias"]), len(old["bias"])
+            names = self.classes or tuple(map(str, range(widths[0])))
+            rows = _heads.matching_rows(names, self.pretrained.class_names(widths[1]), widths)
+            params["head"] = _heads.carry_over(old, new, rows)
+            say(_heads.describe(rows, self.pretrained.files.name))
 
         def place(x: jax.Array, like: jax.Array) -> jax.Array:
-            return x if x is like else jax.make_array_from_process_local_data(like.sharding, x)
+            placed = isinstance(x, jax.Array)
+            return x if placed else jax.make_array_from_process_local_data(like.sharding, x)
 
         return jax.tree.map(place, loaded | {"params": params}, fresh)

@@ -33,6 +33,7 @@ from ed_jax.runs.trainer import Trainer, _describe_ed
 from ed_jax.tasks._problem import Problem
 from ed_jax.tasks.task import Variables
 from ed_jax.training import _evaluation, _predictors, _step, sharding
+from ed_jax.training._sizes import check_sizes
 from ed_jax.training._user import UserParts
 from ed_jax.training.trained import inherit_variables
 
@@ -64,7 +65,7 @@ class SupervisedTrainer(Trainer):
             self.plan.objective.task,
             _step.build_hyperparameters(config),
         )
-        self.task._shapes(problem.example)  # Tracing finds a model that does not fit the data.
+        check_sizes(config, self.task, problem.example, mesh.size)  # It traces the model too.
         own, self.programs = parts.identify(self.task, self._batch_shapes())
         start = problem.start.fingerprint() if problem.start else {}
         self.fingerprint, self.main_score = dataset.fingerprint | start | own, dataset.main_score
@@ -84,7 +85,9 @@ class SupervisedTrainer(Trainer):
         }
         self.reporting |= {name: value for name, value in entries.items() if value}
         self.metrics += [f"{split}_{score}" for split in dataset.splits for score in dataset.scores]
-        self.metrics += [f"test_{name}_accuracy" for name in (*tests, "extra_mean") if tests]
+        self.metrics += [
+            f"test_{name}_{self.task.main_score}" for name in (*tests, "extra_mean") if tests
+        ]
         self.shown = ("task_loss", "ed_penalty", f"validation_{self.task.main_score}")
         sizes = ", ".join(f"{len(source):,} {name}" for name, source in dataset.splits.items())
         classes = dataset.class_names and config.task != "regression"
@@ -102,12 +105,13 @@ class SupervisedTrainer(Trainer):
         key, start = jax.random.key(self.config.seed), self.problem.start
         state = _step.init_state(self.plan, key, self.problem.example)
         if start and not resuming:
-            state = state._replace(variables=start.fill(state.variables))
+            state = state._replace(variables=start.fill(state.variables, self._say))
         if (source := self.config.init_from) and not resuming:
             own = self.parts.problems.model
             own = self.config.model.name if own is None and "the model" in self.fingerprint else own
+            classes = self.config.task, self.problem.dataset.class_names, self._say
             variables = inherit_variables(
-                source, state.variables, model=own, task=self.parts.problems.task
+                source, state.variables, classes, model=own, task=self.parts.problems.task
             )
             state = state._replace(variables=variables)
         return state
@@ -130,12 +134,20 @@ class SupervisedTrainer(Trainer):
                 state, metrics = _step.train_step(self.plan, state, batch, hyperparameters, key)
                 yield state, metrics
 
+    def check(self, state: TrainState) -> None:
+        size = self.config.eval.batch_size or self.config.train.batch_size
+        batch = sources.sample(self.problem.dataset.splits["train"], size)
+        self._check_finite(self.evaluate(state.variables, {"train": batch}), state)
+
+    def _check_finite(self, scores: Scores, state: TrainState) -> None:
+        if not np.isfinite(scores.get("train_loss", 0)):
+            raise DivergedError(f"Training diverged by step {state.step}: the outputs overflow.")
+
     def scores(self, state: TrainState) -> Scores:
         splits = self.problem.dataset.splits
         train = sources.sample(splits["train"], self.config.eval.train_examples)
         scores = self.evaluate(state.variables, {"train": train, **self._splits("validation")})
-        if not np.isfinite(scores.get("train_loss", 0)):
-            raise DivergedError(f"Training diverged by step {state.step}: the outputs overflow.")
+        self._check_finite(scores, state)
         return scores | self.measured(state.variables, last=int(state.step) == self.steps)
 
     def final_scores(self, run: Recorder) -> Scores:
@@ -183,8 +195,10 @@ class SupervisedTrainer(Trainer):
         extra = {f"test_{name}": test for name, test in self.problem.extra_tests.items() if test}
         scores = self.evaluate(variables, self._splits("test") | extra)
         if extra and not self.absent_tests:
-            accuracies = [scores[f"{name}_accuracy"] for name in extra]
-            scores["test_extra_mean_accuracy"] = statistics.fmean(accuracies)
+            main = self.task.main_score
+            scores[f"test_extra_mean_{main}"] = statistics.fmean(
+                scores[f"{x}_{main}"] for x in extra
+            )
         return scores
 
     def along_interpolation(self, first: Variables, last: Variables) -> list[Scores]:

@@ -1,6 +1,8 @@
 """Opens a run folder's model or a pretrained one, for a notebook or for a new run."""
 
 import dataclasses
+import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +16,27 @@ from ed_jax.config._overrides import resolve
 from ed_jax.config._settings import MODELS
 from ed_jax.core._outputs import activate
 from ed_jax.core.errors import InputError
+from ed_jax.data._classes import outputs_for
 from ed_jax.data._targets import Scaling
+from ed_jax.data.transforms.images import ImagePipeline
 from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.runs import _programs, checkpoints, run_folder
-from ed_jax.tasks import fine_tuning
-from ed_jax.tasks._problem import Problems
+from ed_jax.tasks import _heads, fine_tuning
+from ed_jax.tasks._problem import Problems, build_pipeline, check_fits
 from ed_jax.tasks.building import build_task
-from ed_jax.tasks.task import Predict, Task, Variables
+from ed_jax.tasks.classification import Classification
+from ed_jax.tasks.task import Embed, Predict, Task, Variables
+from ed_jax.training import _raw_inputs
 from ed_jax.training._user import identify_model
+
+_BATCH_SIZE = 64
+
+
+@functools.partial(jax.jit, static_argnames="task")
+def _outputs(task: Task, variables: Variables, inputs: jax.Array) -> jax.Array:
+    outputs = task.predict(variables, Embed(task)(variables, inputs))
+    classes = isinstance(task, Classification)
+    return activate(outputs, task.output if classes or task.output != "softmax" else "raw")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,22 +67,55 @@ class TrainedRun:
         return self.variables["params"]
 
     def preprocess(self, images: Any) -> Any:
-        """Maps inputs into the space where paths are drawn.
+        """Maps inputs into the space where paths are drawn, as the run's evaluation did.
 
-        It normalises images `[n, height, width, channels]`, which are uint8 or floats in
-        [0, 1]. It embeds token ids, and for a BERT a list of texts or of pairs.
+        It takes images `[n, height, width, channels]`, which are uint8 or floats in [0, 1], or a
+        list of images or of their files. They are resized and cropped, unless they are an array of
+        the model's own shape. It takes token ids, or for a BERT a list of texts or of pairs. And it
+        takes a table as a data frame, a dict of columns, or rows in the columns' order.
         """
-        tokenizer = fine_tuning.build_tokenizer(resolve(self.config), self.pretrained)
-        inputs = tokenizer(images) if tokenizer and isinstance(images, Sequence) else images
-        if scaling := Scaling.stored(self.encoding, "inputs"):
-            inputs = scaling.apply(inputs)
-        return self.task.embed(self.variables, self.task.prepare(jnp.asarray(inputs)))
+        return self.task.embed(self.variables, self.task.prepare(jnp.asarray(self._inputs(images))))
 
     def predict(self, inputs: Any) -> np.ndarray:
-        """Probabilities, or values in the targets' own units, for what `preprocess` takes."""
-        outputs = self.apply(self.variables, self.preprocess(inputs))
-        scaling = Scaling.stored(self.encoding, "targets")
-        return scaling.undo(outputs) if scaling else np.asarray(activate(outputs, self.task.output))
+        """Probabilities in the order of `class_names`, or values in their units: `[n, outputs]`.
+
+        It takes what `preprocess` takes, and any number of them.
+        """
+        if isinstance(inputs, str | os.PathLike) or not len(inputs):
+            raise InputError("Give a batch of inputs, such as a list, even for one.")
+        table = "columns" in self.encoding
+        rows, parts = self._inputs(inputs) if table else inputs, []
+        for start in range(0, len(rows), _BATCH_SIZE):
+            batch = rows[start : start + _BATCH_SIZE]
+            batch = np.asarray(batch if table else self._inputs(batch))
+            check_fits(batch[0], self.input_shape, "the input")
+            if batch.dtype.kind not in "biuf" or not np.isfinite(batch).all():
+                raise InputError("The inputs must be finite numbers; mend or remove the others.")
+            padded = np.resize(batch, (1 << (len(batch) - 1).bit_length(), *batch.shape[1:]))
+            parts.append(np.asarray(_outputs(self.task, self.variables, padded))[: len(batch)])
+        scaling, outputs = Scaling.stored(self.encoding, "targets"), np.concatenate(parts)
+        return scaling.undo(outputs) if scaling else outputs
+
+    def _inputs(self, given: Any) -> Any:
+        if self._tokenizer and (isinstance(given, Sequence) or given.dtype.kind in "OU"):
+            return self._tokenizer(given)
+        if len(self.input_shape) == 3:
+            return _raw_inputs.prepare_images(given, self._pipeline)
+        return _raw_inputs.prepare_rows(given, self.encoding)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return fine_tuning.build_tokenizer(resolve(self.config), self.pretrained)
+
+    @functools.cached_property
+    def _pipeline(self) -> ImagePipeline:
+        """That of evaluation. A run on square arrays resizes other images to their size."""
+        pipeline = build_pipeline(resolve(self.config))
+        if len(self.input_shape) != 3:
+            return pipeline
+        height, width, channels = self.input_shape
+        size = pipeline.size or height * (height == width and channels in (1, 3))
+        return dataclasses.replace(pipeline, size=size, channels=channels)
 
     @property
     def apply(self) -> Predict:
@@ -145,8 +193,7 @@ def load_pretrained(
             "that run."
         )
     count, side = len(variables["params"]["head"]["bias"]), config.data.image_size
-    labels = pretrained.files.json("config.json").get("id2label") or {}
-    names = classes if pretrained.kind == "clip" else [labels.get(str(i), i) for i in range(count)]
+    names = classes if pretrained.kind == "clip" else pretrained.class_names(count)
     shape = (side, side, 3) if side else (3, config.data.max_length)
     task, weights = build_task(resolve(config), count, pretrained), jax.device_put(variables)
     return TrainedRun(
@@ -154,19 +201,34 @@ def load_pretrained(
     )
 
 
-def inherit_variables(workdir: storage.PathLike, fresh: Variables, **own: Any) -> Variables:
-    """Another run's variables in place of `fresh`. A head of another width stays fresh.
+def inherit_variables(
+    workdir: storage.PathLike, fresh: Variables, target: Any = None, **own: Any
+) -> Variables:
+    """Another run's variables in place of `fresh`. In the head, classes carry over by name.
 
-    `own` goes to `load_run`.
+    `target` is the new run's task, its class names and a function to tell the user. Without it, a
+    head of the same width is kept. `own` goes to `load_run`.
     """
-    variables = load_run(workdir, sharding=jax.tree.leaves(fresh)[0].sharding, **own).variables
+    run = load_run(workdir, sharding=jax.tree.leaves(fresh)[0].sharding, **own)
+    variables = run.variables
     old, new = (flatten(jax.tree.map(jnp.shape, tree)) for tree in (variables, fresh))
-    for key in sorted({*old, *new}):
-        if old.get(key) != new.get(key):
-            if not key.startswith("params.head."):
-                raise InputError(
-                    f"init_from={workdir} is another model: {key} has shape {old.get(key)} there "
-                    f"and {new.get(key)} here. Use the same model.* keys and image size."
-                )
-            variables["params"]["head"] = fresh["params"]["head"]
+    different = [key for key in sorted({*old, *new}) if old.get(key) != new.get(key)]
+    for key in different:
+        if not key.startswith("params.head."):
+            raise InputError(
+                f"init_from={workdir} is another model: {key} has shape {old.get(key)} there "
+                f"and {new.get(key)} here. Use the same model.* keys and image size."
+            )
+    task, classes, say = target or (None, (), None)
+    if "params.head.bias" in old and "params.head.bias" in new and classes:
+        heads = variables["params"]["head"], fresh["params"]["head"]
+        widths = new["params.head.bias"][0], old["params.head.bias"][0]
+        rows = _heads.matching_rows(classes, run.class_names, widths)
+        rows = rows if task == run.config.task else [None] * len(rows)
+        variables["params"]["head"] = _heads.carry_over(*heads, rows)
+        say(_heads.describe(rows, str(workdir)))
+    elif different:
+        variables["params"]["head"] = fresh["params"]["head"]
+    elif classes and outputs_for(classes, run.class_names) != list(range(len(classes))):
+        say(f"The outputs of {workdir} stand for other classes, and are trained anew from there.")
     return variables

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checkpoints import BERTS, PROMPTS, RESNET, TEXTS, VIT, references
+from checkpoints import BERTS, PROMPTS, RESNET, RESNET_50, TEXTS, VIT, references
 from helpers import assert_same
 from safetensors.numpy import load_file, save_file
 
@@ -34,7 +34,7 @@ def call(model, method, variables, *inputs):
 
 
 @pytest.mark.parametrize(
-    "name", ["vit_tiny", pytest.param(RESNET, marks=DOWNLOAD), pytest.param(VIT, marks=DOWNLOAD)]
+    "name", ["vit_tiny", *(pytest.param(name, marks=DOWNLOAD) for name in (RESNET, RESNET_50, VIT))]
 )
 def test_image_classifiers(name, tmp_path):
     run = training.load_pretrained(name if "/" in name else checkpoints.write(tmp_path, name))

@@ -99,9 +99,10 @@ def main():
             found[name] = random_model(name, model, pathlib.Path(folder))
     for name in checkpoints.BERTS:
         found[name] = bert(name)
-    resnet = timm.create_model(f"hf_hub:{checkpoints.RESNET}", pretrained=True).eval()
+    for name in (checkpoints.RESNET, checkpoints.RESNET_50):
+        resnet = timm.create_model(f"hf_hub:{name}", pretrained=True).eval()
+        found[name] = {"logits": numbers(resnet(pixels(224)))}
     vit = transformers.ViTForImageClassification.from_pretrained(checkpoints.VIT)
-    found[checkpoints.RESNET] = {"logits": numbers(resnet(pixels(224)))}
     found[checkpoints.VIT] = {"logits": numbers(vit(pixels(224)).logits)}
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in found.items())
     (HERE / "outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

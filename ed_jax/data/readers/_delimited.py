@@ -1,158 +1,152 @@
 """CSV and TSV files as people really save them."""
 
-import contextlib
 import csv
-import functools
-import io
 import itertools
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from etils import epath
+from pyarrow import csv as arrow
 
 from ed_jax.core.errors import InputError
+from ed_jax.data.readers import _table_parts as parts
 from ed_jax.data.readers._table import Table
-from ed_jax.data.readers._table_parts import (
-    Header,
-    count_filled,
-    find_encoding,
-    find_header,
-    from_values,
-    open_text,
-)
 
 _DELIMITERS = "\t,;|"
-_BLOCK = 2**22
 
 
-def read_delimited(path: epath.Path, header: Header) -> Table:
-    """Every cell as text. The delimiter is the one that splits the header."""
-    opened = functools.partial(open_text, path, find_encoding(path))
-    with opened() as text:
+def read_delimited(path: epath.Path, header: parts.Header) -> Iterator[Table]:
+    """Blocks of rows, with every cell as text. The delimiter is the one that splits the header."""
+    encoding = parts.find_encoding(path)
+    with parts.open_text(path, encoding) as text:
         top = [line.rstrip("\n")[:100_000] for line in itertools.islice(text, 100)]
     rows = [{d: _cells(line, d) for d in _DELIMITERS} for line in top]
-    if not (found := find_header(rows, header)):
+    if not (found := parts.find_header(rows, header)):
         for number, line in enumerate(top, 1):
             if line.strip():
                 raise header.absent(f"{path}, line {number}", line)
         raise InputError(f"{path} is empty; add a header, and rows below it.")
-    above, delimiter = found
-    names = [name.strip() for name in rows[above][delimiter]]
-    parse = functools.partial(_parse, str(path), opened, names, delimiter, above + 1)
-    with opened() as text:
-        quotes = any('"' in block for block in iter(functools.partial(text.read, _BLOCK), ""))
-    if not quotes:
-        return parse(None)
-    # Arrow lets a stray quote swallow the rows after it, and cannot say where a row starts.
+    skip, delimiter = found[0] + 1, found[1]
+    names = [name.strip() for name in rows[skip - 1][delimiter]]
+    with parts.open_text(path, encoding) as text:
+        quoting = delimiter != "\t" or _quotes_cells(itertools.islice(text, skip, None), names)
+    with parts.open_text(path, encoding) as text:
+        line = 1 + len(list(itertools.islice(text, skip)))
+        while lines := text.readlines(parts.BLOCK):
+            quoted = quoting and any('"' in own for own in lines)
+            starts = _starts(path, lines, text, delimiter, line) if quoted else range(len(lines))
+            empty = Table(str(path), names, [], np.array(starts) + line, delimiter=delimiter)
+            yield _parse("".join(lines).encode(), empty, quoted)
+            line += len(lines)
+
+
+def _cells(line: str, delimiter: str, strict: bool = False) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=strict), [])
+
+
+def _width(names: list[str]) -> int:
+    return max(i for i, name in enumerate(names) if name) + 1
+
+
+def _fits(cells: list[str], width: int) -> bool:
+    return not "".join(cells[width:] if len(cells) >= width else cells).strip()
+
+
+def _quotes_cells(lines: Iterator[str], names: list[str]) -> bool:
+    """Many TSVs do not quote, and a text that opens with " would swallow the rows after it."""
+    sound, width = True, _width(names)
+    for line in lines:
+        if line.count("\t") != width - 1 and not _fits(line.split("\t"), width):
+            return True
+        if sound and '"' in line:
+            try:
+                sound = len(_cells(line, "\t", strict=True)) == line.count("\t") + 1
+            except csv.Error:
+                sound = False
+    return sound
+
+
+def _starts(
+    path: epath.Path, lines: list[str], rest: IO[str], delimiter: str, first: int
+) -> list[int]:
+    """Where among `lines` each row starts. Appends the lines that the last one still needs.
+
+    Arrow cannot tell that, and it lets a stray quote swallow rows in silence.
+    """
+
+    def more() -> Iterator[str]:
+        while line := rest.readline():
+            lines.append(line)
+            yield line
+
+    source, starts = itertools.chain(lines[:], more()), [0]
+    reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=True)
     try:
-        lines = _first_lines(str(path), opened, delimiter, above + 1)
-    except InputError:
-        if delimiter != "\t":
-            raise
-        with contextlib.suppress(InputError):  # Many TSVs do not quote.
-            return parse(None)
-        raise
-    if delimiter == "\t" and (np.diff(lines) > 1).any():
-        with contextlib.suppress(InputError):
-            return parse(None)
-    return parse(lines[:-1])
+        while starts[-1] < len(lines):
+            next(reader)
+            starts.append(reader.line_num)
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {first + starts[-1]}: {error}. Close each quote, write a quote inside "
+            f'a quoted text as "", and keep a cell under {csv.field_size_limit():,} characters.'
+        ) from None
+    return starts[:-1]
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def _first_lines(origin: str, opened: Any, delimiter: str, skip: int) -> np.ndarray:
-    """The line on which each row starts, and then the one after the last."""
-    starts = [skip + 1]
-    with opened() as text:
-        body = itertools.islice(text, skip, None)
-        reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
-        try:
-            starts.extend(skip + 1 + reader.line_num for _ in reader)
-        except csv.Error as error:
-            raise InputError(
-                f"{origin}, line {starts[-1]}: {error}. Close each quote, write a quote inside a "
-                f'quoted text as "", and keep a cell under {csv.field_size_limit():,} characters.'
-            ) from None
-    return np.array(starts)
-
-
-class _Utf8(io.RawIOBase):
-    def __init__(self, first: str, rest: IO[str]) -> None:
-        self._first, self._rest = first, rest
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        first, self._first = self._first, ""
-        return (first + self._rest.read(size // 5)).encode()
-
-
-def _parse(
-    origin: str, opened: Any, names: list[str], delimiter: str, skip: int, lines: np.ndarray | None
-) -> Table:
-    """With `lines`, from `_first_lines`, cells may be quoted."""
-    from pyarrow import csv as arrow
-
-    keys, quoted, odd = [str(i) for i in range(len(names))], lines is not None, {}
+def _parse(content: bytes, empty: Table, quoted: bool) -> Table:
+    """Fills the columns of a table that has its names and lines."""
+    keys, odd = [str(i) for i in range(len(empty.names))], {}
 
     def set_aside(row: Any) -> str:
         odd[row.number - 1] = row.text
         return "skip"
 
-    with opened() as text:
-        for _ in range(skip):
-            text.readline()
-        if not (first := text.readline()):
-            return from_values(origin, names, [], [], "line")
-        table = arrow.read_csv(
-            _Utf8(first, text),
-            arrow.ReadOptions(column_names=keys, use_threads=False, block_size=_BLOCK),
-            arrow.ParseOptions(
-                delimiter=delimiter,
-                quote_char=quoted and '"',
-                newlines_in_values=quoted,
-                ignore_empty_lines=False,
-                invalid_row_handler=set_aside,
-            ),
-            arrow.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), check_utf8=False),
+    syntax = {"quote_char": quoted and '"', "newlines_in_values": quoted}
+    read = arrow.read_csv(
+        pa.BufferReader(content),
+        arrow.ReadOptions(column_names=keys, use_threads=False, block_size=len(content) + 1),
+        arrow.ParseOptions(
+            delimiter=empty.delimiter,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+            **syntax,
+        ),
+        arrow.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), check_utf8=False),
+    )
+    if len(read) + len(odd) != len(empty):
+        raise InputError(
+            f"{empty.origin} has a space before a quoted cell of several lines; remove it."
         )
-    count = len(table) + len(odd)
-    lines = np.arange(count) + skip + 1 if lines is None else lines
-    if len(lines) != count:
-        raise InputError(f"{origin} has a space before a quoted cell of several lines; remove it.")
-    width, mended = max(i for i, name in enumerate(names) if name) + 1, {}
-    for row, line in odd.items():
-        cells = _cells(line, delimiter) if quoted else line.split(delimiter)
-        if count_filled(cells) and (len(cells) < width or count_filled(cells[width:])):
-            raise InputError(
-                f"{origin}, line {lines[row]}: {len(cells)} cells, but the header names {width}. "
-                f"Mend the row; a text that holds {delimiter!r} needs double quotes around it."
-            )
-        mended[row] = [*cells, *[""] * len(names)][: len(names)]
-    columns = [_unquoted(column) if quoted else column for column in table.columns]
-    if mended:
-        order = np.argsort(np.r_[np.delete(np.arange(count), list(mended)), list(mended)])
-        for i, cells in enumerate(zip(*mended.values(), strict=True)):
-            columns[i] = pa.chunked_array([*columns[i].chunks, pa.array(cells)]).take(order)
-    found = Table(origin, names, columns, lines, delimiter=delimiter)
-    for i in range(width, len(names)):
-        if (row := pc.index(pc.not_equal(found.texts(i), ""), True).as_py()) >= 0:
-            raise InputError(
-                f"{found.at(row)}: {i + 1} cells, but the header names {width}. Name that column; "
-                f"a text that holds {delimiter!r} needs double quotes around it."
-            )
-    return found
+    columns, width = (
+        [_unquoted(x) if quoted else x for x in read.columns],
+        _width(list(empty.names)),
+    )
+    kept = np.delete(np.arange(len(empty)), list(odd))
+    rows = {
+        row: _cells(line, empty.delimiter) if quoted else line.split(empty.delimiter)
+        for row, line in odd.items()
+    }
+    wrong = {row: len(cells) for row, cells in rows.items() if not _fits(cells, width)}
+    for i in range(width, len(keys)):
+        filled = pc.not_equal(pc.utf8_trim_whitespace(columns[i]), "").to_numpy()
+        wrong |= dict.fromkeys(kept[filled][:1].tolist(), i + 1)
+    if wrong:
+        raise InputError(
+            f"{empty.at(min(wrong))}: {wrong[min(wrong)]} cells, but the header names {width}. "
+            f"Mend the row; a text that holds {empty.delimiter!r} needs double quotes around it."
+        )
+    for i in range(len(keys)) if rows else ():  # They are blank, or differ only in empty cells.
+        cells = pa.array([row[i] if i < len(row) else "" for row in rows.values()])
+        columns[i] = pa.chunked_array([*columns[i].chunks, cells]).take(np.argsort([*kept, *rows]))
+    return empty.having(columns)
 
 
 def _unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Arrow keeps the quotes of a cell that has a space before them."""
-    if not pc.any(spaced := pc.starts_with(column, ' "')).as_py():
+    if not pc.any(pc.starts_with(column, " ")).as_py():
         return column
-    inner = pc.replace_substring_regex(column, r'^ "((?:[^"]|"")*)"$', r"\1")
-    spaced = pc.and_(spaced, pc.not_equal(inner, column))
-    return pc.if_else(spaced, pc.replace_substring(inner, '""', '"'), column)
+    inner = pc.replace_substring_regex(column, r'^ +"((?:[^"]|"")*)"$', r"\1")
+    return pc.if_else(pc.equal(inner, column), column, pc.replace_substring(inner, '""', '"'))

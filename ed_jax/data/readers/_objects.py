@@ -135,7 +135,7 @@ def _targets(values: Any, origin: str) -> np.ndarray:
     if y.dtype.kind == "O":  # As pandas holds text.
         texts = {isinstance(value, str) for value in y.flat}
         y = np.asarray(y.tolist()) if len(texts) == 1 else y
-    y = y.astype(str) if y.dtype.kind == "S" else y
+    y = y.astype(str) if y.dtype.kind in "SM" else y
     if y.dtype.kind == "O" or (y.dtype.kind == "f" and not np.isfinite(y).all()):
         raise InputError(f"Some targets of {origin} are missing or infinite; mend or drop them.")
     return y

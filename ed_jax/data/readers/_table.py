@@ -6,6 +6,7 @@ import functools
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -46,6 +47,9 @@ class Table:
     def __len__(self) -> int:
         return len(self.lines)
 
+    def having(self, columns: Sequence[pa.ChunkedArray], **fields: Any) -> "Table":
+        return dataclasses.replace(self, columns=columns, **fields)
+
     def at(self, row: int) -> str:
         """Names a row, for a message."""
         return f"{self.origin}, {self.unit} {self.lines[row]}"
@@ -77,13 +81,14 @@ class Table:
         column = self.columns[index]
         if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
             return column.cast(pa.float64(), safe=False).to_numpy(), np.zeros(len(self), bool)
-        mark, given = self._mark_of(index), self.texts(index)
+        mark = self._mark_of(index)
+        given = column if pa.types.is_string(column.type) else self.texts(index)
         with contextlib.suppress(pa.ArrowInvalid):  # Plain numbers need no regular expression.
             cells = pc.if_else(pc.is_in(given, pa.array(["", "NA", "?"])), None, given)
             if mark == ",":
                 cells = pc.replace_substring(pc.replace_substring(cells, ".", "!"), ",", ".")
             return cells.cast(pa.float64()).to_numpy(), np.zeros(len(self), bool)
-        coded = given.combine_chunks().dictionary_encode()
+        coded = self.texts(index).combine_chunks().dictionary_encode()
         rows, cells = coded.indices.to_numpy(), _bare(coded.dictionary)
         valid = pc.match_substring_regex(cells, _number(mark))
         cells = pc.replace_substring(pc.replace_substring(cells, _GROUPS[mark], ""), ",", ".")
@@ -115,7 +120,8 @@ class Table:
         marked = cells.filter(pc.or_(*(pc.match_substring(cells, sign) for sign in ",.")))
         if not len(marked) or (mark := _shown_mark(marked)):
             return mark or "."
-        if len(others := set(self._marks.values())) == 1:
+        typed = any(pa.types.is_floating(column.type) for column in self.columns)
+        if len(others := {*self._marks.values(), *"." * (typed and bool(self.delimiter))}) == 1:
             return others.pop()
         # `1,234` is in doubt anywhere, and `1.234` where semicolons suggest decimal commas.
         doubtful = rf"^[+-]?[1-9]\d{{0,2}}[,{'.' * (self.delimiter == ';')}]\d{{3}}$"

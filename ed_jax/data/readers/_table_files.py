@@ -1,14 +1,13 @@
 """Reads CSV, TSV, JSON, JSON lines, Parquet and `.xlsx`, gzipped or not, into Arrow."""
 
-import contextlib
 import csv
 import dataclasses
 import gzip
 import io
-import json
+import math
 import re
 import zlib
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -18,19 +17,19 @@ from etils import epath
 from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data.readers._delimited import read_delimited
+from ed_jax.data.readers._json_table import read_json
 from ed_jax.data.readers._table import Table
 from ed_jax.data.readers._table_parts import (
     Header,
     as_text,
     count_filled,
-    find_encoding,
     find_header,
     from_values,
     open_bytes,
-    open_text,
 )
 from ed_jax.data.sources import standard_split_name
 
+_MAX_WORKBOOK = 2**28
 _JSON = (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", *_JSON)
 
@@ -62,42 +61,79 @@ def _splits_in(file: epath.Path) -> set[str]:
     return set(filter(None, map(standard_split_name, re.split(r"[\W_]", file.name))))
 
 
-def open_table(path: epath.Path, header: Header, decimal: str = "") -> Table:
-    """Every row of a file. Only blank rows, and lines above the header, are passed over."""
-    storage._check_file(path, storage._memory_share())
-    readers = {".parquet": _parquet, ".xlsx": _workbook} | dict.fromkeys(_JSON, _json)
+def open_table(path: epath.Path, header: Header, decimal: str = "", numbers: bool = False) -> Table:
+    """Every row of a file. Only blank rows, and lines above the header, are passed over.
+
+    With `numbers`, columns that begin with decimal fractions are parsed as they come.
+    """
+    blocks, size, marks = [], 0, None
+    for block in stream_table(path, header, decimal):
+        marks = block._marks if marks is None else marks
+        if numbers and decimal != "comma":
+            block = _parsed(block, [i for i, mark in marks.items() if mark == "."])
+        blocks.append(block)
+        if (size := size + sum(x.nbytes for x in block.columns)) > storage._memory_share():
+            raise InputError(f"{path} unpacks to over a quarter of memory; use a part of it.")
+    columns = [_joined(blocks, i) for i in range(len(blocks[-1].names))]
+    return blocks[-1].having(columns, lines=np.concatenate([block.lines for block in blocks]))
+
+
+def _parsed(block: Table, indices: list[int]) -> Table:
+    columns, reading = list(block.columns), dataclasses.replace(block, decimal="point")
+    for i in indices:
+        values, wrong = reading.numbers(i)
+        columns[i] = columns[i] if wrong.any() else pa.chunked_array([values])
+    return block.having(columns)
+
+
+def _joined(blocks: list[Table], index: int) -> pa.ChunkedArray:
+    """A column can change its type, and in JSON appear late."""
+    own = [
+        b.columns[index] if index < len(b.names) else pa.chunked_array([pa.nulls(len(b))])
+        for b in blocks
+    ]
+    own = [x.cast(pa.string()) for x in own] if len({x.type for x in own}) > 1 else own
+    return pa.chunked_array([chunk for x in own for chunk in x.chunks], own[0].type)
+
+
+def stream_table(path: epath.Path, header: Header, decimal: str = "") -> Iterator[Table]:
+    """The same in blocks, none of which is empty."""
+    storage._check_file(path, math.inf)
+    readers = {".parquet": _parquet, ".xlsx": _workbook} | dict.fromkeys(_JSON, read_json)
+    count = 0
     try:
-        table = readers.get(table_suffix(path), read_delimited)(path, header)
+        for block in readers.get(table_suffix(path), read_delimited)(path, header):
+            if len(block := _without_blanks(block)):
+                count += len(block)
+                yield dataclasses.replace(block, decimal=decimal)
     except UnicodeError:
         raise InputError(f"{path} is not readable as text; save the file as UTF-8.") from None
     except (pa.ArrowException, gzip.BadGzipFile, EOFError, zlib.error, csv.Error) as error:
         raise InputError(f"Cannot read {path} ({str(error)[:200]}); save it again.") from None
-    table = _without_blanks(table)
-    if not len(table):
+    if not count:
         raise InputError(f"{path} holds no examples; add rows below its header.")
-    return dataclasses.replace(table, decimal=decimal)
 
 
-def _parquet(path: epath.Path, header: Header) -> Table:
+def _parquet(path: epath.Path, header: Header) -> Iterator[Table]:
     from pyarrow import parquet
 
-    with open_bytes(path) as stream, parquet.ParquetFile(stream) as file:
-        names = file.schema_arrow.names
+    with (
+        open_bytes(path) as stream,
+        parquet.ParquetFile(stream, buffer_size=2**16, pre_buffer=False) as file,
+    ):
+        names, first = file.schema_arrow.names, 1
         if not header.fits(names, True):
             raise header.absent(str(path), ", ".join(names))
-        if 4 * file.metadata.num_rows * len(names) > storage._memory_share():
-            raise InputError(f"{path} unpacks to over a quarter of memory; use a part of it.")
-        columns = [column for name in dict.fromkeys(names) for column in file.read([name]).columns]
-    return Table(str(path), sorted(names, key=names.index), columns, _count(columns[0]), "row")
+        for batch in file.iter_batches(2**14, use_threads=False):
+            columns = [pa.chunked_array([column]) for column in batch.columns]
+            yield Table(str(path), names, columns, first + np.arange(len(batch)), "row")
+            first += len(batch)
 
 
-def _count(rows: Any) -> np.ndarray:
-    return np.arange(1, len(rows) + 1)
-
-
-def _workbook(path: epath.Path, header: Header) -> Table:
+def _workbook(path: epath.Path, header: Header) -> Iterator[Table]:
     import python_calamine
 
+    storage._check_file(path, _MAX_WORKBOOK)
     with open_bytes(path) as stream:
         try:
             book = python_calamine.load_workbook(io.BytesIO(stream.read()))
@@ -106,73 +142,18 @@ def _workbook(path: epath.Path, header: Header) -> Table:
             raise InputError(f"Cannot read {path} ({error}); save it again.") from None
     found, first = {}, ""
     for name, sheet in sheets.items():
-        values = sheet.to_python(skip_empty_area=False)
-        top = [{"": [as_text(value) for value in row]} for row in values[:100]]
-        first = first or next((", ".join(row[""]) for row in top if count_filled(row[""]) > 1), "")
+        rows = sheet.to_python(skip_empty_area=False)
+        top = [{"": [as_text(value) for value in row]} for row in rows[:100]]
+        first = first or next((", ".join(r[""]) for r in top if count_filled(r[""]) > 1), "")
         if start := find_header(top, header):
-            found[name] = [cell.strip() for cell in top[start[0]][""]], values, start[0] + 1
+            found[name] = [cell.strip() for cell in top[start[0]][""]], rows, start[0] + 1
     if not found:
         raise header.absent(str(path), first)
     if len(found) > 1:
         raise InputError(f"{path} has such a table in the sheets {', '.join(found)}; keep one.")
-    ((names, values, skip),) = found.values()
-    return from_values(str(path), names, values[skip:], _count(values)[skip:], "row")
-
-
-def _json(path: epath.Path, header: Header) -> Table:
-    with open_text(path, find_encoding(path)) as text:
-        if path.stat().length > storage.MAX_TEXT_BYTES / 4:
-            raise InputError(f"{path} is over the limit of 256 MiB for JSON; use CSV or Parquet.")
-        content = text.read()
-    records, unit = None, "record"
-    if table_suffix(path) == ".json":
-        with contextlib.suppress(ValueError):  # Otherwise it may hold JSON lines.
-            records = list(enumerate(_records(json.loads(content)), 1))
-    if records is None:
-        lines = enumerate(content.split("\n"), 1)
-        records, unit = [(n, _decoded(line)) for n, line in lines if line.strip()], "line"
-    names: dict[str, str] = {}  # Each spelling of a key, and its first.
-    shapes = set()
-    for number, record in records:
-        if not isinstance(record, dict):
-            raise InputError(
-                f"{path}, {unit} {number}: not a JSON object; write one on each line, or a list "
-                "of them in a .json file."
-            )
-        if (keys := tuple(record)) not in shapes:
-            if not header.fits(list(keys), True):
-                raise header.absent(f"{path}, {unit} {number}", ", ".join(keys))
-            shapes.add(keys)
-            absent = {name.casefold(): name for name in names.values() if name not in keys}
-            names = {key: absent.get(key.casefold(), key) for key in keys} | names
-    columns = list(dict.fromkeys(names[key] for _, record in records for key in record))
-    named = ({names[key]: value for key, value in record.items()} for _, record in records)
-    rows = [list(map(record.get, columns)) for record in named]
-    return from_values(str(path), columns, rows, [number for number, _ in records], unit)
-
-
-def _decoded(line: str) -> Any:
-    with contextlib.suppress(ValueError):
-        return json.loads(line)
-
-
-def _records(value: Any) -> list[Any]:
-    """From a list of objects, or from the other layouts of pandas."""
-    if not isinstance(value, dict):
-        return value if isinstance(value, list) else [value]
-    if {"columns", "data"} <= set(value):
-        return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
-    lists = [x for x in value.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
-    if len(lists) == 1:
-        return lists[0]
-    if all(isinstance(x, list) for x in value.values()):
-        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
-    if not all(isinstance(x, dict) for x in value.values()):
-        return [value]
-    if all(map(str.isdigit, value)):
-        return list(value.values())
-    index = dict.fromkeys(key for column in value.values() for key in column)
-    return [{name: column.get(key) for name, column in value.items()} for key in index]
+    ((names, rows, skip),) = found.values()
+    columns = ([None if row[i] == "" else row[i] for row in rows[skip:]] for i in range(len(names)))
+    yield from_values(str(path), names, columns, range(skip + 1, len(rows) + 1))
 
 
 def _without_blanks(table: Table) -> Table:
@@ -183,10 +164,9 @@ def _without_blanks(table: Table) -> Table:
             cells = pc.utf8_lower(table.texts(i))
             blank &= pc.equal(cells, "").to_numpy()
             repeated &= pc.equal(cells, name.lower()).to_numpy()
-    if repeated.any():
+    if repeated.any() and any(name.isidentifier() or " " in name for name in table.names):
         where = table.at(int(repeated.argmax()))
         raise InputError(f"{where}: the header is repeated; remove that {table.unit}.")
-    columns: Any = table.columns
-    for i in range(len(columns)) if blank.any() else ():
-        columns[i] = columns[i].filter(~blank)  # In place, so that no second table is held.
-    return dataclasses.replace(table, lines=table.lines[~blank])
+    if not blank.any():
+        return table
+    return table.having([x.filter(~blank) for x in table.columns], lines=table.lines[~blank])

@@ -15,6 +15,7 @@ from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data.readers._table import Table
 
+BLOCK = 2**21  # The characters that are read at once.
 _MAX_TITLE_LINES = 20
 
 
@@ -23,11 +24,18 @@ class NoHeaderError(InputError):
 
 
 class Header(NamedTuple):
-    """How to know the header: by `fits(cells, nothing like a row is above)`. And what it lacks."""
+    """How to know the header.
+
+    Attributes:
+      fits: of its cells, and of whether nothing like a row is above them.
+      wanted, remedy: for the message if no line fits.
+      sparse: whether a JSON object may leave out keys.
+    """
 
     fits: Callable[[list[str], bool], Any]
     wanted: str
     remedy: str
+    sparse: bool = False
 
     def absent(self, where: str, found: str) -> InputError:
         return NoHeaderError(
@@ -43,15 +51,13 @@ def open_bytes(path: epath.Path) -> Iterator[Any]:
 
 def find_encoding(path: epath.Path) -> str:
     """From the first block, and the first few that are not ASCII, which alone could tell."""
-    telling, size = [], 0
+    telling: list[bytes] = []
     with open_bytes(path) as stream:
-        while block := stream.read(2**16):
+        while len(telling) < 16 and (block := stream.read(2**16)):
             while block[-1] > 127 and (more := stream.read(2)):  # No character is cut.
                 block += more
-            if not size or (len(telling) < 16 and not block.isascii()):
+            if not telling or not block.isascii():
                 telling.append(block)
-            if (size := size + len(block)) > storage._memory_share():
-                raise InputError(f"{path} unpacks to over a quarter of memory; use a part of it.")
     return storage._encoding_of(b"".join(telling), path)
 
 
@@ -83,15 +89,16 @@ def as_text(value: Any) -> str:
     return "" if value is None or value != value else str(value)
 
 
-def from_values(origin: str, names: list[str], rows: list[Any], lines: Any, unit: str) -> Table:
+def from_values(
+    origin: str, names: Sequence[str], columns: Iterable[Any], lines: Any, unit: str = "row"
+) -> Table:
     """From Python's values. Numbers stay numbers, whose decimal mark is in no doubt."""
-    columns = []
-    for i in range(len(names)):
-        values = [None if row[i] == "" else row[i] for row in rows]
-        kinds = set(map(type, values)) - {type(None)}
-        if kinds <= {int, float} and not any(isinstance(x, int) and abs(x) > 2**53 for x in values):
-            columns.append(pa.chunked_array([pa.array(values, pa.float64(), from_pandas=True)]))
-        else:  # Half of a surrogate pair, as a text cut to a length has, becomes `?`.
-            cells = [as_text(value).encode(errors="replace") for value in values]
-            columns.append(pa.chunked_array([cells], pa.string()))
-    return Table(origin, names, columns, np.array(lines, int), unit)
+    return Table(origin, names, list(map(_column, columns)), np.array(lines, int), unit)
+
+
+def _column(values: Sequence[Any]) -> pa.ChunkedArray:
+    if set(map(type, values)) <= {int, float, type(None)}:
+        with contextlib.suppress(pa.ArrowInvalid, OverflowError):  # Past 2⁵³, digits would be lost.
+            return pa.chunked_array([pa.array(values, pa.float64(), from_pandas=True)])
+    # Half of a surrogate pair, as a text that was cut to a length has, becomes `?`.
+    return pa.chunked_array([[as_text(x).encode(errors="replace") for x in values]], pa.string())

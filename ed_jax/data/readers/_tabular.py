@@ -1,18 +1,19 @@
 """Labelled tables of features. Their rows are split first, and encoded afterwards."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from etils import epath
 
+from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data.readers import _features, _labels
 from ed_jax.data.readers._features import Column
 from ed_jax.data.readers._table import Table, plain
-from ed_jax.data.readers._table_files import find_splits, open_table
+from ed_jax.data.readers._table_files import find_splits, open_table, stream_table
 from ed_jax.data.readers._table_parts import Header, NoHeaderError, count_filled
+from ed_jax.data.readers._tree import few
 from ed_jax.data.sources import ArraySource, Catalog
 
 if TYPE_CHECKING:
@@ -27,17 +28,42 @@ def open_labelled(
     """Each split's table and label columns, and a note on each file that has no labels."""
     files = find_splits(root)
     first = "train" if "train" in files else next(iter(files))
-    splits, notes = {first: read(files.pop(first))}, []
+    others = (
+        [c.name for c in storage.visible_children(root) if c not in files.values()]
+        if root.is_dir()
+        else []
+    )
+    notes = [f"Beside the tables, these are not read: {few(others)}."] if others else []
+    splits = {first: read(files.pop(first))}
     for split, file in files.items():
-        with contextlib.suppress(NoHeaderError):
+        table, indices = splits[first]
+        try:
             if not _labels.hidden(*(found := read(file)), splits[first]):
                 splits[split] = found
+        except NoHeaderError:
+            if not _lacks_only_labels(file, table, indices):
+                raise
         if split not in splits:
-            table, indices = splits[first]
             notes.append(
                 f"{file.name} has no labels in {table.names[indices[0]]}, and is not used."
             )
     return splits, tuple(notes)
+
+
+def _lacks_only_labels(file: epath.Path, train: Table, labels: Sequence[int]) -> bool:
+    others = {plain(name) for i, name in enumerate(train.names) if i not in labels} - {""}
+    header = Header(
+        lambda cells, _: (
+            {*map(plain, cells)} - {"", "id", "idx", "index"} <= others and count_filled(cells)
+        ),
+        "",
+        "",
+        True,
+    )
+    try:
+        return bool(next(stream_table(file, header)))
+    except NoHeaderError:
+        return False
 
 
 def open_features(root: epath.Path, spec: "DataSpec") -> Catalog:
@@ -50,8 +76,8 @@ def open_features(root: epath.Path, spec: "DataSpec") -> Catalog:
 
     def read(file: epath.Path) -> tuple[Table, Sequence[int]]:
         wanted = f"features and the column {spec.label_column or 'label or target'}"
-        header = Header(fits, wanted, "Set data.label_column to the column to predict.")
-        table = open_table(file, header, spec.decimal)
+        header = Header(fits, wanted, "Set data.label_column to the column to predict.", True)
+        table = open_table(file, header, spec.decimal, numbers=True)
         return table, _labels.find_labels(table, spec.label_column, _USUAL_NAMES)
 
     splits, notes = open_labelled(root, read)
@@ -60,7 +86,7 @@ def open_features(root: epath.Path, spec: "DataSpec") -> Catalog:
     rows = {s: ArraySource(np.arange(len(t)), labels[s], t.origin) for s, (t, _) in splits.items()}
 
     def encode(sources: Any, stored: Any) -> tuple[Any, dict[str, Any], list[str]]:
-        train = sources["train"]
+        train = next(iter(sources.values()))
         table, indices = tables[train.origin]
         columns = [Column(**column) for column in stored.get("columns", ())]
         columns = columns or _fit(table, indices, train.inputs, spec)

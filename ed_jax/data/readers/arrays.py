@@ -1,11 +1,13 @@
 """Brings arrays, as users save them, into one form, or says what is ambiguous."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from ed_jax.core.errors import InputError, check_choice
 from ed_jax.data import _targets
+from ed_jax.data._classes import outputs_for
 
 _CHANNELS = (1, 3, 4)
 _MAX_CLASSES = 1_000_000
@@ -56,7 +58,7 @@ def _flat_labels(labels: np.ndarray, count: int, where: str) -> np.ndarray:
     rows = labels.ndim == 2 and labels.dtype.kind in "biuf"
     if rows and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
         return labels.argmax(axis=1)
-    if labels.ndim != 1:
+    if labels.ndim != 1 or labels.dtype.kind in "cV":
         raise InputError(
             f"{where}: the labels have shape {list(labels.shape)}; give one class for each "
             "example, as [n], [n, 1] or one-hot rows. Or set task=regression or task=multilabel."
@@ -118,8 +120,10 @@ def unify_labels(
     shards: Sequence[np.ndarray], wheres: Sequence[str], num_classes: int = 0
 ) -> tuple[list[np.ndarray], tuple[str, ...]]:
     """Returns int32 labels and the class names. Words are numbered alphabetically."""
-    if any(shard.dtype.kind in "US" for shard in shards):
+    if any(shard.dtype.kind in "USMm" for shard in shards):
         words = [np.char.strip(_text(shard)) for shard in shards]
+        for shard, where in zip(words, wheres, strict=True):
+            _targets.refuse_marks(shard, where)
         names = np.unique(np.concatenate(words))
         if not np.char.isdecimal(names).all():
             numbers = [np.searchsorted(names, shard).astype(np.int32) for shard in words]
@@ -139,6 +143,27 @@ def unify_labels(
             )
     count = max(int(shard.max()) for shard in shards) + 1
     return [shard.astype(np.int32) for shard in shards], tuple(map(str, range(count)))
+
+
+def _as_in_training(
+    shards: Sequence[np.ndarray], wheres: Sequence[str], trained: Sequence[bool]
+) -> list[np.ndarray]:
+    """Spells held-out words as the training shards do, and refuses any that those lack."""
+    if not any(trained) or not all(shard.dtype.kind in "US" for shard in shards):
+        return list(shards)
+    words = [np.char.strip(_text(shard)) for shard in shards]
+    names = np.unique(np.concatenate(list(itertools.compress(words, trained))))
+    for i in range(len(words)) if not np.char.isdecimal(names).all() else ():
+        _targets.refuse_marks(words[i], wheres[i])
+        own, rows = np.unique(words[i], return_inverse=True)
+        numbers = outputs_for(own.tolist(), names.tolist(), by_number=False)
+        if None in numbers:
+            raise InputError(
+                f"{wheres[i]}: the training split has no label {str(own[numbers.index(None)])!r}; "
+                "mend or remove those examples."
+            )
+        words[i] = names[np.array(numbers)][rows]
+    return words
 
 
 def _text(labels: np.ndarray) -> np.ndarray:

@@ -9,12 +9,14 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
+from ed_jax.data._classes import class_key, outputs_for
 
 
 def readable_names(classes: Sequence[str], path: epath.Path | None = None) -> tuple[str, ...]:
     """A name for each class: from a file, or else the class's own.
 
-    The file is a list in the order of the labels, or maps each class to its name: as lines,
+    The file is a list, which is matched by name, by number, or else in the classes' order. Or it
+    maps each class to its name: as lines,
     as JSON, or as the `id2label` of a model's `config.json`. Of several synonyms after commas,
     the first is used.
     """
@@ -27,11 +29,21 @@ def readable_names(classes: Sequence[str], path: epath.Path | None = None) -> tu
         return tuple(name.replace("_", " ") for name in classes)
     given = _read(path, classes)
     if isinstance(given, Mapping):
-        by_number = [str(number) for number in range(len(classes))]
-        keys = by_number if set(by_number) == set(given) else classes
+        given, keys = (
+            {class_key(str(k)): x for k, x in given.items()},
+            list(map(class_key, classes)),
+        )
+        if not set(keys) <= set(given) and set(given) == set(map(str, range(len(given)))):
+            given = [given[str(number)] for number in range(len(given))]
+    if isinstance(given, Mapping):
         if missing := [key for key in keys if key not in given]:
             raise InputError(f"{path} has no name for the class {missing[0]!r}; add one.")
         given = [given[key] for key in keys]
+    elif None not in (found := outputs_for(classes, list(map(str, given)))):
+        given = [given[i] for i in found]  # type: ignore[index]
+    elif len(given) == len(classes) and all(name.isdecimal() for name in classes):
+        ranks = sorted(classes, key=int)  # Such as 1 to 10.
+        given = [given[ranks.index(name)] for name in classes]
     if len(given) != len(classes):
         raise InputError(
             f"{path} has {len(given)} names, and the data {len(classes)} classes; give one for "

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import unicodedata
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -10,12 +9,10 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data.sources import Catalog, fixed_order, standard_split_name
-
-# HEIC is listed so that such photos are reported as unreadable, and not left out in silence.
-_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
-_OTHER_SUFFIXES = (".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
-IMAGE_SUFFIXES = (*_JPEG_SUFFIXES, *_OTHER_SUFFIXES, ".heic")
+from ed_jax.data._classes import outputs_for
+from ed_jax.data.readers import _tree
+from ed_jax.data.readers._tree import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from ed_jax.data.sources import Catalog, fixed_order
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,68 +34,46 @@ class FolderSource:
         return f"{self.root}/{os.fsdecode(self.files[index])}"
 
 
-def open_folders(root: epath.Path, *, only: Collection[str] | None = None) -> Catalog:
+def open_folders(
+    root: epath.Path, *, only: Collection[str] | None = None, reading: str = "auto"
+) -> Catalog:
     """Lists the images. Classes are numbered by name, in the training split's sorted order.
 
-    With `only`, the training split's other classes are left out.
+    With `only`, the training split's other classes are left out. `reading` is `data.folders`.
     """
-    children = [child for child in storage.visible_children(root) if child.is_dir()]
-    if any(standard_split_name(child.name) == "train" for child in children):
-        folders = {standard_split_name(child.name) or child.name: child for child in children}
-    else:
-        folders = {"train": root}
-    train = _list_classes(folders["train"])
-    train = {name: files for name, files in train.items() if only is None or name in only}
-    class_names = tuple(sorted(train))
+    tree = _tree.list_tree(root)
+    splits, notes = _tree.read_shape(tree, root, reading)
+    first = "train" if "train" in splits else next(iter(splits))
+    splits[first] = {
+        name: own for name, own in splits[first].items() if only is None or name in only
+    }
+    names = tuple(sorted(splits[first]))
 
-    def open_split(name: str) -> FolderSource:
-        classes = train if name == "train" else _list_classes(folders[name])
-        return _source(folders[name], classes, class_names)
+    def open_split(split: str) -> FolderSource:
+        return _source(root, splits[split], names)
 
-    return Catalog(str(root), tuple(folders), open_split, class_names)
+    printed = tuple(map(_tree.printable, names))
+    return Catalog(str(root), tuple(splits), open_split, printed, notes=(*tree.notes, *notes))
 
 
 def loose_images(folder: epath.Path) -> FolderSource | None:
     """The images that lie directly in a folder, if there are any. Their labels mean nothing."""
-    names = [child.name for child in storage.visible_children(folder) if _is_image(child.name)]
+    names = [child.name for child in storage.visible_children(folder) if _tree.is_image(child.name)]
     return _source(folder, {"": names}, ("",)) if names else None
 
 
 def _source(
-    folder: epath.Path, classes: Mapping[str, list[str]], class_names: tuple[str, ...]
+    root: epath.Path, classes: Mapping[str, list[str]], class_names: tuple[str, ...]
 ) -> FolderSource:
-    numbers = {name: number for number, name in enumerate(class_names)}
-    if unknown := sorted(set(classes) - set(numbers)):
-        raise InputError(
-            f"{folder} has the class {unknown[0]!r}, which the training split lacks; "
-            "rename or remove its folder."
-        )
     names = sorted(classes)
-    files = np.array([os.fsencode(file) for name in names for file in classes[name]])
-    labels = np.repeat([numbers[name] for name in names], [len(classes[name]) for name in names])
-    order = fixed_order(len(files))  # So that a slice of a split holds every class.
-    return FolderSource(str(folder), files[order], labels[order].astype(np.int32))
-
-
-def _list_classes(folder: epath.Path) -> dict[str, list[str]]:
-    """The images under each class folder, at any depth, relative to `folder`."""
-    classes: dict[str, list[str]] = {}
-    prefix = str(folder).removeprefix("gs://")
-    walk = folder.walk() if storage.is_remote(folder) else os.walk(folder, followlinks=True)
-    for parent, subfolders, files in walk:
-        subfolders[:] = [name for name in subfolders if not storage.is_hidden(name)]
-        parts = os.fspath(parent).split(prefix, 1)[1].split("/")[1:]
-        if parts and not any(map(storage.is_hidden, parts)):
-            images = ["/".join([*parts, name]) for name in files if _is_image(name)]
-            if images:  # macOS spells accents in file names in another form than Linux does.
-                classes.setdefault(unicodedata.normalize("NFC", parts[0]), []).extend(images)
-    if not classes:
+    numbers = outputs_for(names, class_names, by_number=False)
+    if None in numbers:
+        name = names[numbers.index(None)]
         raise InputError(
-            f"{folder} holds no images in class folders. Expected {folder}/CLASS/photo.jpg, "
-            ".npz arrays, or a prepared TFDS data set."
+            f"{(root / classes[name][0]).parent} has the class {name!r}, which the training split "
+            "lacks; rename or remove its folder."
         )
-    return {name: sorted(files) for name, files in classes.items()}
-
-
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES) and not storage.is_hidden(name)
+    files = np.array([os.fsencode(file) for name in names for file in sorted(classes[name])])
+    labels = np.repeat(np.array(numbers, np.int32), [len(classes[name]) for name in names])
+    order = fixed_order(len(files))  # So that a slice of a split holds every class.
+    return FolderSource(str(root), files[order], labels[order])

@@ -1,5 +1,7 @@
 """GLUE's RTE, MRPC and CoLA (Wang et al. 2019), from their original TSV files."""
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from etils import epath
@@ -7,6 +9,7 @@ from etils import epath
 from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data.readers import tables
+from ed_jax.data.readers._table_parts import find_encoding, open_text
 
 
 class GlueTask(NamedTuple):
@@ -47,7 +50,7 @@ def recognise(folder: epath.Path) -> GlueTask | None:
     """The task whose files a folder holds, by the first row of `train.tsv`."""
     if not (folder / "train.tsv").exists():
         return None
-    for _, cells in tables.split_lines(storage.read_text(folder / "train.tsv"), "\t")[:2]:
+    for _, cells in itertools.islice(_records(folder / "train.tsv"), 2):
         if tuple(cells) == TASKS["mrpc"].header:
             return TASKS["mrpc"]
         if len(cells) == 4 and cells[1] in ("0", "1") and set(cells[2]) <= set("*?"):
@@ -58,13 +61,19 @@ def recognise(folder: epath.Path) -> GlueTask | None:
     return None
 
 
+def _records(path: epath.Path) -> Iterator[tables.Record]:
+    storage._check_file(path, storage.MAX_TEXT_BYTES)
+    with open_text(path, find_encoding(path)) as text:
+        for number, line in enumerate(text, 1):
+            yield from tables.split_lines(line, "\t", number)
+
+
 def read_rows(path: epath.Path, task: GlueTask) -> list[tables.Row]:
     """The rows, with class names for labels. In these files a quote is an ordinary character."""
-    records = tables.split_lines(storage.read_text(path), "\t")
-    if records and [c.lower() for c in records[0][1]] == [c.lower() for c in task.header]:
-        del records[0]
     rows = []
-    for line, cells in records:
+    for number, (line, cells) in enumerate(_records(path)):
+        if not number and [c.lower() for c in cells] == [c.lower() for c in task.header]:
+            continue
         if len(cells) != task.width or cells[task.columns[-1]].strip() not in task.labels:
             raise InputError(
                 f"{path}, line {line}: expected {task.width} cells, with a label of "

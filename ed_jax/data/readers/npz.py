@@ -15,6 +15,8 @@ from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data import _targets
 from ed_jax.data.readers import arrays
+from ed_jax.data.readers._table import MISSING
+from ed_jax.data.readers._tree import few, split_in
 from ed_jax.data.sources import ArraySource, Catalog, standard_split_name
 
 _ROLES = {
@@ -39,10 +41,17 @@ def open_npz(
     shards: dict[str | None, list[tuple[str, np.ndarray, np.ndarray]]] = collections.defaultdict(
         list
     )
+    unused: list[str] = []
     for file in sorted(files, key=_natural_order):
         with _open(file) as archive:
-            for split, keys in _find_keys(file, archive.files).items():
+            found = _find_keys(file, archive.files)
+            used = {key for keys in found.values() for key in keys.values()}
+            unused += [key for key in archive.files if key not in (*used, *unused)]
+            for split, keys in found.items():
                 inputs, labels = archive[keys["inputs"]], archive[keys["labels"]]
+                if split in ("validation", "test") and task == "classification" and _hidden(labels):
+                    unused.append(f"{keys['inputs']} of {file.name}, which has no labels")
+                    continue
                 where = f"{file} ({keys['inputs']}, {keys['labels']})"
                 if task == "classification":
                     inputs, labels = arrays.check_pair(inputs, labels, where, layout)
@@ -50,6 +59,8 @@ def open_npz(
                     labels = _targets.as_rows(labels, task, where)
                     inputs, _ = arrays.check_pair(inputs, labels[:, 0], where, layout)
                 shards[split].append((where, inputs, labels))
+    if not shards:
+        raise InputError(f"{origin} has no labels, only marks for none; give labelled data.")
     if len(files) == 1 and len(shards) == 1:  # A lone file is all the data, whatever its name.
         shards = {"train": shards.popitem()[1]}
     if None in shards:
@@ -64,7 +75,9 @@ def open_npz(
     )
     clean_inputs = iter(arrays.unify_inputs(all_inputs, wheres, pixel_range))
     if task == "classification":
-        numbers, class_names = arrays.unify_labels(all_labels, wheres, num_classes)
+        trained = [name == "train" for name, part in shards.items() for _ in part]
+        spelt = arrays._as_in_training(all_labels, wheres, trained)
+        numbers, class_names = arrays.unify_labels(spelt, wheres, num_classes)
     elif len(widths := {labels.shape[1] for labels in all_labels}) == 1:
         numbers, class_names = list(all_labels), tuple(map(str, range(widths.pop())))
     else:
@@ -78,7 +91,13 @@ def open_npz(
         )
         for name, part in shards.items()
     }
-    return Catalog(origin, tuple(splits), splits.__getitem__, class_names)
+    notes = (f"Arrays that are not used: {few(unused)}.",) if unused else ()
+    return Catalog(origin, tuple(splits), splits.__getitem__, class_names, notes=notes)
+
+
+def _hidden(labels: np.ndarray) -> bool:
+    marks = {*MISSING, "-1", "-1.0", "-100"}
+    return bool(labels.size) and {str(x).casefold() for x in np.unique(labels).tolist()} <= marks
 
 
 @contextlib.contextmanager
@@ -117,9 +136,8 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
-def _split_in(name: str) -> str | None:
-    splits = {standard_split_name(word) for word in _words(name)} - {None}
-    return splits.pop() if len(splits) == 1 else None
+def _role(key: str) -> str | None:
+    return _ROLES.get("".join(word for word in _words(key) if not standard_split_name(word)))
 
 
 def _natural_order(file: epath.Path) -> list[str]:
@@ -128,18 +146,20 @@ def _natural_order(file: epath.Path) -> list[str]:
 
 def _find_keys(file: epath.Path, keys: Sequence[str]) -> dict[str | None, dict[str, str]]:
     """For each split in a file, the keys of its inputs and of its labels."""
-    default = _split_in(file.stem) or standard_split_name(file.parent.name)
+    default = split_in(file.stem) or standard_split_name(file.parent.name)
     if sorted(keys) == ["arr_0", "arr_1"]:  # From `np.savez(file, x, y)`.
         return {default: {"inputs": "arr_0", "labels": "arr_1"}}
     found: dict[str | None, dict[str, str]] = collections.defaultdict(dict)
     for key in keys:
-        role = _ROLES.get("".join(word for word in _words(key) if not standard_split_name(word)))
-        if role is None:
+        if (role := _role(key)) is None:
             continue
-        roles = found[_split_in(key) or default]
+        roles = found[split_in(key) or default]
         if role in roles:
             raise InputError(f"{file}: both {roles[role]} and {key} could be the {role}; keep one.")
         roles[role] = key
+    for split in ("validation", "test"):  # One without labels is not scored.
+        if len(found) > 1 and set(found.get(split, ())) == {"inputs"}:
+            del found[split]
     if not found or any(len(roles) < 2 for roles in found.values()):
         raise InputError(
             f"{file} has the arrays [{', '.join(keys)}], but each split needs inputs and labels. "

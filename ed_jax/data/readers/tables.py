@@ -1,8 +1,9 @@
 """Reads labelled texts from tables."""
 
+import sys
 import unicodedata
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -10,7 +11,7 @@ from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data.readers._labels import USUAL_NAMES
 from ed_jax.data.readers._table import Table, plain
-from ed_jax.data.readers._table_files import open_table
+from ed_jax.data.readers._table_files import stream_table
 from ed_jax.data.readers._table_parts import Header
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
@@ -56,23 +57,48 @@ class Columns(NamedTuple):
 
 def read_table(path: epath.Path, columns: Columns = Columns()) -> list[Row]:
     """Every row of a file. Only blank rows, and lines above the header, are passed over."""
-    table, positions = _open(path, columns)
-    cells = zip(*(table.texts(i).to_pylist() for i in positions), strict=True)
-    return [make_row(path, int(n), row) for n, row in zip(table.lines, cells, strict=True)]
-
-
-def _open(path: epath.Path, columns: Columns, decimal: str = "") -> tuple[Table, list[int]]:
     storage._check_file(path, storage.MAX_TEXT_BYTES)
+    found: list[Row] = []
+    for table in stream_table(path, _header(columns)):
+        rows = zip(table.lines, _Cells(table, _locate(table, columns)), strict=True)
+        found += (make_row(path, int(line), cells) for line, cells in rows)
+    return found
+
+
+class _Cells(Sequence[tuple[str, ...]]):
+    """Some columns' texts by row. They become Python's strings only when they are asked for."""
+
+    def __init__(self, table: Table, positions: Sequence[int]) -> None:
+        self._table, self._positions = table, positions
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return self[index : index + 1][0]
+        part = self._table.having([column[index] for column in self._table.columns])
+        cells = zip(*(part.texts(i).to_pylist() for i in self._positions), strict=True)
+        return [tuple(unicodedata.normalize("NFC", x).strip() for x in row) for row in cells]
+
+    def __iter__(self) -> Iterator[tuple[str, ...]]:
+        for start in range(0, len(self), 4096):
+            yield from self[start : start + 4096]
+
+
+def _header(columns: Columns) -> Header:
     wanted = ", ".join([*(columns.texts or ["text (or text1, text2)"]), columns.label or "label"])
-    header = Header(
+    return Header(
         lambda cells, first: columns.locate(cells, guess=first),
         f"the columns {wanted}, once each",
         "Add such a header, or set data.text_columns and data.label_column.",
     )
-    table = open_table(path, header, decimal)
+
+
+def _locate(table: Table, columns: Columns) -> list[int]:
     if not (positions := columns.locate(table.names)):
-        raise header.absent(str(path), ", ".join(table.names))
-    return table, positions
+        raise _header(columns).absent(table.origin, ", ".join(table.names))
+    return positions
 
 
 def make_row(path: epath.Path, line: int, cells: Sequence[str]) -> Row:
@@ -81,7 +107,7 @@ def make_row(path: epath.Path, line: int, cells: Sequence[str]) -> Row:
     if not label or not all(texts):
         missing = "a text" if label else "the label"
         raise InputError(f"{path}, line {line}: {missing} is empty; fill it in, or remove the row.")
-    return Row(line, tuple(texts), label)
+    return Row(line, tuple(texts), sys.intern(label))
 
 
 def split_lines(text: str, delimiter: str, first_line: int = 1) -> list[Record]:

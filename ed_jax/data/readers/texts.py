@@ -1,7 +1,6 @@
 """Labelled texts or pairs of texts, from GLUE, TFDS or a user's tables, as arrays of tokens."""
 
 import dataclasses
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -13,8 +12,9 @@ from ed_jax.core.errors import InputError
 from ed_jax.data.readers import _labels, glue, tables, tfds
 from ed_jax.data.readers._labels import label_key as label_key
 from ed_jax.data.readers._table import Table, plain
-from ed_jax.data.readers._table_files import find_splits
+from ed_jax.data.readers._table_files import find_splits, open_table
 from ed_jax.data.readers._tabular import open_labelled
+from ed_jax.data.readers._tree import few
 from ed_jax.data.sources import ArraySource, Catalog
 
 Splits = Mapping[str, tuple[str, list[tables.Row]]]  # Each split's origin and rows.
@@ -66,8 +66,11 @@ def _open_tables(
     text_columns = {}
 
     def read(file: epath.Path) -> tuple[Table, list[int]]:
-        table, (*own, label) = tables._open(file, first, spec.decimal if spec else "")
+        storage._check_file(file, storage.MAX_TEXT_BYTES)
+        table = open_table(file, tables._header(first), spec.decimal if spec else "")
+        *own, label = tables._locate(table, first)
         text_columns[table.origin] = own
+        _check_guesses(table, own, label, columns)
         return table, [label, *(table.find(name, "data.label_column") for name in several)]
 
     splits, notes = open_labelled(root, read)
@@ -79,17 +82,38 @@ def _open_tables(
     table, indices = next(iter(splits.values()))
     text, label = ([table.names[i] for i in own] for own in (text_columns[table.origin], indices))
     notes += (f"Text: {', '.join(text)}. Label: {', '.join(label)}.",)
-    rivals = [n for n in table.names if plain(n) in _labels.USUAL_NAMES and n not in label]
-    if rivals and not columns.label:
-        notes += (f"The label could also be {' or '.join(rivals)}: set data.label_column.",)
+    if rest := [n for n in table.names if n and n not in (*text, *label)]:
+        notes += (f"Columns that are not used: {few(rest)}.",)
     catalog = _catalog(str(root), examples, names, tokenizer)
-    return dataclasses.replace(catalog, notes=notes + catalog.notes)
+    return dataclasses.replace(
+        catalog, notes=notes + catalog.notes, encode=lambda own, _: (own, {"texts": text}, [])
+    )
 
 
-def _read_columns(table: Table, indices: Sequence[int]) -> list[tuple[str, ...]]:
+def _check_guesses(table: Table, texts: Sequence[int], label: int, given: tables.Columns) -> None:
+    """Asks where two columns have as good a claim. One named `label` or `text` settles it."""
+    for key, named, chosen, usual, plainest in (
+        (
+            "label_column",
+            given.label,
+            [label],
+            [(n,) for n in _labels.USUAL_NAMES],
+            ("label", "labels", "goldlabel"),
+        ),
+        ("text_columns", given.texts, texts, tables.TEXT_COLUMNS, ("text",)),
+    ):
+        names, own = set(map(plain, table.names)), {plain(table.names[i]) for i in chosen}
+        rivals = [",".join(x) for x in usual if set(x) <= names and not set(x) & own]
+        if rivals and not named and not own & set(plainest) and len(own) == 1:
+            raise InputError(
+                f"In {table.origin}, data.{key} could be {table.names[chosen[0]]} or "
+                f"{' or '.join(rivals)}; set it."
+            )
+
+
+def _read_columns(table: Table, indices: Sequence[int]) -> Sequence[tuple[str, ...]]:
     """The text, or the pair of texts, in each row."""
-    cells = zip(*(table.texts(i).to_pylist() for i in indices), strict=True)
-    rows = [tuple(unicodedata.normalize("NFC", x).strip() for x in row) for row in cells]
+    rows = tables._Cells(table, indices)
     for row, texts in enumerate(rows):
         if not all(texts):
             raise InputError(f"{table.at(row)}: a text is empty; fill it in, or remove the row.")
@@ -100,7 +124,7 @@ def _catalog(
     origin: str, examples: Mapping[str, Any], class_names: tuple[str, ...], tokenizer: Tokenizer
 ) -> Catalog:
     """`examples` has the origin, the texts and the labels of each split."""
-    if len({len(row) for _, texts, _ in examples.values() for row in texts}) > 1:
+    if len({len(row) for _, texts, _ in examples.values() for row in texts[:1]}) > 1:
         raise InputError(
             f"{origin} mixes single texts with pairs; give all files the same columns."
         )

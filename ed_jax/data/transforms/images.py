@@ -1,36 +1,70 @@
 """The host's share of image processing: decoding, cropping, resizing and RandAugment."""
 
+import contextlib
 import dataclasses
 import io
 import math
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data.sources import Source
+from ed_jax.data.sources import ArraySource, Source
 from ed_jax.data.transforms.randaugment import randaugment
 
 Box = tuple[float, float, float, float]
+_MAX_CHECKED = 5000
+# Without the file, a run that has begun would have other splits.
+_REPLACE = "put a readable 8-bit image in its place, and run the same command again."
 
 
-def decode_image(content: bytes, origin: str = "an image") -> Image.Image:
+def decode_image(content: bytes | Image.Image, origin: str = "an image") -> Image.Image:
     """Decodes any format that Pillow knows to upright 8-bit RGB, with transparency as white."""
     try:
-        image: Image.Image = Image.open(io.BytesIO(content))
+        image = (
+            content.copy() if isinstance(content, Image.Image) else Image.open(io.BytesIO(content))
+        )
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        # Pillow turns the pixels first, and then fails to write a damaged EXIF block back.
+        with contextlib.suppress(Exception):
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255.
-            white = 1 if image.mode == "F" else 65_535
-            levels = np.asarray(image, np.float32) * (255 / white)
-            image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+            image = _to_8_bits(image)
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(f"Cannot read {origin} ({reason}); replace or remove it.") from None
+        raise InputError(f"Cannot read {origin} ({reason}); {_REPLACE}") from None
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    levels, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65_535
+    low, high = levels.min(), levels.max()
+    dark = image.mode == "I" and image.format == "TIFF" and 0 < high < 256
+    if dark or not -0.1 * white <= low <= high <= 1.1 * white:
+        raise ValueError(f"its values run from {low:g} to {high:g}, and which is white is unknown")
+    return Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+
+
+def _check_readable(source: Source) -> None:
+    """Before a run: a small set's files by their headers, and those that its fingerprint holds."""
+    sampled = set(np.linspace(0, len(source) - 1, 16).astype(int).tolist())
+    if isinstance(source, ArraySource) or not isinstance(source[0][0], bytes):
+        return
+    small = len(source) <= _MAX_CHECKED and not storage.is_remote(source.describe(0))
+    for index in range(len(source)) if small else sampled:
+        content: Any = source[index][0]
+        with contextlib.suppress(Exception):
+            if index not in sampled and Image.open(io.BytesIO(content)).mode[0] not in "IF":
+                continue
+        try:
+            decode_image(content, source.describe(index))
+        except InputError as error:
+            raise InputError(str(error).replace(_REPLACE, "replace or remove it.")) from None
 
 
 def inception_box(size: tuple[int, int], min_area: float, rng: np.random.Generator) -> Box:
@@ -61,9 +95,11 @@ class ImagePipeline:
       size: the side of the square result; 0 keeps the stored size.
       central_fraction: of the shorter side, wherever no random crop is taken.
       inception_crop: crop at random for training, keeping at least `min_area`.
-      interpolation: `bilinear` or `bicubic`.
+      interpolation: the name of one of Pillow's filters.
       border: pixels to cut from each edge of an image file, before all else.
       randaugment_ops: how many RandAugment operations each training image gets.
+      resize: `squash` keeps the whole image; otherwise a central square is cut.
+      channels: 1 or 3 converts between grey and colour; 0 keeps what is stored.
     """
 
     size: int = 0
@@ -74,19 +110,30 @@ class ImagePipeline:
     randaugment_magnitude: float = 10.0
     interpolation: str = "bilinear"
     border: int = 0
+    resize: str = "auto"
+    channels: int = 0
 
     def changes(self, shape: tuple[int, ...], train: bool) -> bool:
         """Whether it does anything to stored arrays of this shape."""
         resized = self.size and shape[:2] != (self.size, self.size)
         augmented = train and (self.inception_crop or self.randaugment_ops)
-        return bool(resized or augmented or self.central_fraction != 1)
+        return bool(resized or augmented or self.central_fraction != 1 or self._recolours(shape))
+
+    def _recolours(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == 3 and {shape[2], self.channels} == {1, 3}
 
     def read(
         self, source: Source, index: int, rng: np.random.Generator | None = None
     ) -> tuple[np.ndarray, int]:
         """One example and its label: augmented with an `rng`, and otherwise not."""
         content, label = source[index]
-        if isinstance(content, bytes):
+        if (
+            isinstance(content, np.ndarray)
+            and self.channels == 3
+            and self._recolours(content.shape)
+        ):
+            content = content.repeat(3, axis=2)
+        if isinstance(content, bytes | Image.Image):
             image = decode_image(content, source.describe(index))
             if self.border:
                 image = ImageOps.crop(image, self.border)
@@ -94,6 +141,7 @@ class ImagePipeline:
             image = _as_image(content, source.describe(index))
         else:
             return content, label
+        image = image.convert("L") if self.channels == 1 else image
         size = (self.size, self.size) if self.size else image.size
         method = Image.Resampling[self.interpolation.upper()]
         if rng is not None and self.inception_crop:
@@ -101,6 +149,9 @@ class ImagePipeline:
             image = image.resize(size, method, box)
         elif size != image.size or self.central_fraction != 1:
             box = central_box(image.size, self.central_fraction)
+            if self.resize == "squash":
+                (width, height), edge = image.size, (1 - self.central_fraction) / 2
+                box = edge * width, edge * height, (1 - edge) * width, (1 - edge) * height
             image = image.resize(size, method, box)
         if rng is not None:
             image = randaugment(image, self.randaugment_ops, self.randaugment_magnitude, rng)

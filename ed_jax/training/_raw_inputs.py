@@ -1,0 +1,104 @@
+"""From what a user has (photos, texts, rows of a table) to the inputs that a run trained on."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from PIL import Image
+
+from ed_jax import storage
+from ed_jax.core.errors import InputError
+from ed_jax.data._targets import Scaling
+from ed_jax.data.readers import _features
+from ed_jax.data.readers._table import Table
+from ed_jax.data.readers._table_parts import from_values
+from ed_jax.data.transforms.images import ImagePipeline
+
+
+class _Listed:
+    """A source of unlabelled images: arrays, Pillow's, files or their bytes."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        item = self._items[index]
+        if isinstance(item, str | os.PathLike):
+            storage._check_file(path := storage.as_path(item), float("inf"))
+            return path.read_bytes(), 0
+        if isinstance(item, bytes | Image.Image):
+            return item, 0
+        pixels = np.atleast_3d(item)
+        if pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
+            pixels = np.round(255 * pixels).astype(np.uint8)
+        return pixels, 0
+
+    def describe(self, index: int) -> str:
+        item = self._items[index]
+        return os.fspath(item) if isinstance(item, str | os.PathLike) else f"image {index}"
+
+
+def prepare_images(images: Any, pipeline: ImagePipeline) -> Any:
+    """Resizes and crops as in evaluation. An array of the model's own shape is taken as ready."""
+    shape = pipeline.size, pipeline.size, pipeline.channels
+    if isinstance(images, str | bytes | os.PathLike | Image.Image):
+        raise InputError("Give a list of images, even for one.")
+    own = (
+        {getattr(x, "shape", None) for x in images}
+        if isinstance(images, Sequence)
+        else {images.shape[1:]}
+    )
+    nested = isinstance(images, Sequence) and all(
+        isinstance(x, Sequence) and not isinstance(x, str | bytes) for x in images
+    )
+    if nested or own == {shape} or isinstance(images, jax.core.Tracer):
+        return images
+    if not pipeline.size and all(x and x[2:] == shape[2:] for x in own):
+        return images
+    source = _Listed(images)
+    prepared = [pipeline.read(source, i)[0] for i in range(len(source))]
+    if len({x.shape for x in prepared}) != 1:
+        raise InputError("The run does not resize, so give images of the size that it trained on.")
+    return np.stack(prepared)
+
+
+def prepare_rows(rows: Any, encoding: Mapping[str, Any]) -> Any:
+    """Encodes features as the run did."""
+    if scaling := Scaling.stored(encoding, "inputs"):
+        if np.shape(rows)[1:] != (len(scaling.mean),):
+            raise InputError(f"Give rows of {len(scaling.mean)} features, not {np.shape(rows)}.")
+        return scaling.apply(rows)
+    if "columns" not in encoding:
+        return rows
+    columns = [_features.Column(**column) for column in encoding["columns"]]
+    table = rows if isinstance(rows, Table) else _as_table(rows, columns)
+    return _features.encode(table, columns, {"": np.arange(len(table))})[""]
+
+
+def _as_table(rows: Any, columns: Sequence[_features.Column]) -> Table:
+    """From a data frame, a dict of columns, a list of dicts, or rows in the columns' order."""
+    if isinstance(rows, Sequence) and rows and isinstance(rows[0], Mapping):
+        rows = {key: [row.get(key) for row in rows] for key in {k: 0 for row in rows for k in row}}
+    names = (
+        rows
+        if isinstance(rows, Mapping)
+        else getattr(rows, "column_names", getattr(rows, "columns", None))
+    )
+    if names is None:
+        used, cells = [column.name for column in columns if column.width], np.array(rows, object)
+        names = [column.name for column in columns] if cells.shape[1:] == (len(columns),) else used
+        if cells.shape[1:] != (len(names),):
+            raise InputError(f"Give a dict of columns, or rows of: {', '.join(used)[:400]}.")
+        rows = dict(zip(names, cells.T, strict=True))
+    values = [
+        [x.item() if isinstance(x, np.generic) else x for x in np.asarray(rows[name], object)]
+        for name in names
+    ]
+    if len(set(map(len, values))) != 1:
+        raise InputError("The columns differ in length; give each a value for every row.")
+    return from_values("The input", list(map(str, names)), values, range(len(values[0])))

@@ -1,0 +1,38 @@
+"""Scores a run on labelled data, and writes a confusion matrix and a reliability plot.
+
+    ed-jax evaluate --workdir=runs/A --data=OTHER_PHOTOS
+
+Classes are matched by name. Set how the data is read as --config.data.KEY=VALUE.
+See docs/using.md.
+"""
+
+from . import command
+
+
+def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
+    parser = command.RunParser("evaluate", __doc__)
+    parser.add_argument("--data", help="the data's location (default: the run's own)")
+    parser.add_argument("--split", default="", help="default: test, or all of unsplit data")
+    parser.add_argument("--out", help="the folder to write to (default: under runs/)")
+    flags, overrides = parser.parse_with_overrides(argv)
+    command.set_up_process()
+
+    from ed_jax import plots, training
+    from ed_jax.analysis._diagnostics import evaluate_run
+
+    folder = command.out_folder("evaluate", flags, overrides)
+    run = training.load_run(flags.workdir, flags.step, model=flags.model)
+    overrides |= {"data.path": flags.data} if flags.data else {}
+    found = evaluate_run(run, overrides, flags.split, folder)
+    scores = (
+        f"{plots._score_words(name)} {plots._format_score(name, value)}"
+        for name, value in found.items()
+        if isinstance(value, float)
+    )
+    print(*found["notes"], f"On {found['examples']:,} examples: {', '.join(scores)}.", sep="\n")
+    print(f"Written to {folder}")
+
+
+if __name__ == "__main__":
+    command.run(main)

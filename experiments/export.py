@@ -1,0 +1,27 @@
+"""Writes a run's weights as safetensors, with its config.
+
+    ed-jax export --workdir=runs/A --out=my_model
+
+A model that began as Hugging Face weights goes back into their layout. See docs/using.md.
+"""
+
+from . import command
+
+
+def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
+    parser = command.RunParser("export", __doc__)
+    parser.add_argument("--out", required=True, help="the folder to write")
+    flags = parser.parse_args(argv)
+    command.set_up_process()
+
+    from ed_jax import storage, training
+    from ed_jax.analysis._export import export_run
+
+    run = training.load_run(flags.workdir, flags.step, model=flags.model)
+    advice = export_run(run, storage.as_path(flags.workdir), out := storage.as_path(flags.out))
+    print(f"Written to {out}. To load it:\n\n    {advice}")
+
+
+if __name__ == "__main__":
+    command.run(main)

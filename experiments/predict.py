@@ -1,0 +1,45 @@
+"""Writes a run's predictions to CSV, with a row for each input and in their order.
+
+    ed-jax predict --workdir=runs/A --data=PHOTOS --out=predictions.csv
+
+The inputs are photos, a table, texts or an array, as the run had. See docs/using.md.
+"""
+
+import sys
+
+from ed_jax import InputError
+
+from . import command
+
+_SETTABLE = ("data.decimal", "data.layout", "data.pixel_range", "data.text_columns")
+
+
+def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
+    parser = command.RunParser("predict", __doc__)
+    parser.add_argument("--data", required=True, help="the inputs' file or folder")
+    parser.add_argument("--out", default="predictions.csv", help="default: %(default)s")
+    flags, overrides = parser.parse_with_overrides(argv)
+    if other := [key for key in overrides if key not in _SETTABLE]:
+        raise InputError(f"{other[0]} cannot change a prediction; set {', '.join(_SETTABLE)}.")
+    command.set_up_process()
+
+    import dataclasses
+
+    from tqdm.auto import tqdm
+
+    from ed_jax import storage, training
+    from ed_jax.analysis._prediction import write_predictions
+    from ed_jax.config._checks import check_values
+
+    check_values(overrides)
+    run = training.load_run(flags.workdir, flags.step, model=flags.model)
+    run = dataclasses.replace(run, config=training.override(run.config, overrides))
+    data, out = storage.as_path(flags.data), storage.as_path(flags.out)
+    with tqdm(unit="input", disable=not sys.stderr.isatty()) as bar:
+        count = write_predictions(run, data, out, bar.update)
+    print(f"Wrote {count:,} predictions to {out}")
+
+
+if __name__ == "__main__":
+    command.run(main)

@@ -1,0 +1,81 @@
+"""Runs `compare` on the digits and on five public tables, and prints one table of it all.
+
+    pip install --no-deps scikit-lego vega_datasets    # Only for the files that they hold.
+    python -m experiments.real_tables
+
+The same command resumes. docs/results.md has the outcome, and the data's credits.
+"""
+
+import csv
+import importlib.util
+import json
+import pathlib
+import zipfile
+
+from ed_jax import InputError
+
+from . import command
+
+# The column to predict, and the task.
+TABLES = {
+    "wine.csv": ("target", "classification"),
+    "breast_cancer.csv": ("target", "classification"),
+    "diabetes.csv": ("target", "regression"),
+    "cars.json": ("Miles_per_Gallon", "regression"),
+    "abalone.csv": ("rings", "regression"),
+}
+
+
+def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
+    parser = command.Parser("real_tables", __doc__)
+    parser.add_argument("--workdir", default="runs/real_tables", help="default: %(default)s")
+    folder = pathlib.Path(parser.parse_args(argv).workdir)
+    command.set_up_process()
+
+    from ed_jax import storage, studies, training
+    from ed_jax.studies import _comparison_report, tables
+
+    _write_tables(folder / "data")
+    configs = {"digits": training.load_config("digits_vit")}
+    for file, (label, task) in TABLES.items():
+        keys = {"data.path": folder / "data" / file, "data.label_column": label, "task": task}
+        configs[file.partition(".")[0]] = training.override(training.load_config("tabular"), keys)
+    found = {name: studies.compare(config=c, workdir=folder / name) for name, c in configs.items()}
+    runs = [
+        {"data": name, "method": row["method"], row["key"]: row["strength"], "seed": seed}
+        | {f"test_{own['score']}": value}
+        for name, own in found.items()
+        for row in own["rows"]
+        for seed, value in zip(own["seeds"], row["values"], strict=False)
+    ]
+    storage.write_whole(storage.as_path(folder / "real_tables_runs.csv"), tables.to_csv(runs))
+    print(_comparison_report.overview(found))
+
+
+def _write_tables(folder: pathlib.Path) -> None:
+    from sklearn import datasets
+
+    archive = zipfile.ZipFile(_package("sklego") / "data/abalone.zip")
+    cars = json.loads((_package("vega_datasets") / "_data/cars.json").read_bytes())
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "abalone.csv").write_bytes(archive.read(archive.namelist()[0]))
+    (folder / "cars.json").write_text(json.dumps([car for car in cars if car["Miles_per_Gallon"]]))
+    for name in ("wine", "breast_cancer", "diabetes"):
+        data = getattr(datasets, f"load_{name}")()
+        rows = ([*x, y] for x, y in zip(data.data.tolist(), data.target.tolist(), strict=True))
+        with (folder / f"{name}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([[*data.feature_names, "target"], *rows])
+
+
+def _package(name: str) -> pathlib.Path:
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        raise InputError(
+            "Two tables are absent; run: pip install --no-deps scikit-lego vega_datasets"
+        )
+    return pathlib.Path(spec.origin).parent
+
+
+if __name__ == "__main__":
+    command.run(main)

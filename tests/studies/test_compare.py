@@ -1,0 +1,148 @@
+"""`compare`, on real runs."""
+
+import json
+import shlex
+import signal
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import finish, flags, snapshot, start, wait_for
+
+from ed_jax import InputError, studies, training
+from experiments import cli
+
+SMALL = {"model.width": 32, "train.steps": 100, "train.batch_size": 32}
+
+
+def config(**keys):
+    return training.override(training.load_config("tabular"), SMALL | keys)
+
+
+def write_table(path, rows=120):
+    x = np.random.default_rng(0).normal(size=(rows, 3))
+    table = np.c_[x, x[:, 0] + x[:, 1] > 0]
+    np.savetxt(path, table, delimiter=",", header="a,b,c,label", comments="")
+    return path
+
+
+def test_the_command_gives_a_verdict_and_a_line_that_trains(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = SMALL | {"data.path": write_table(tmp_path / "my data.csv"), "ed.weight": 7}
+    command = ["compare", "--config=tabular", "--workdir=c", "--runs=16", *flags(keys)]
+    cli.dispatch(command)
+    printed, found = (
+        capsys.readouterr().out,
+        json.loads((tmp_path / "c/comparison.json").read_text()),
+    )
+    assert "It takes 16 runs" in printed and found["sentence"] in printed and "Log loss" in printed
+    assert [row["method"] for row in found["rows"]] == ["baseline", "ed", "weight_decay", "mixup"]
+    assert found["seeds"] == [1, 2] and found["runs"] == len(list(tmp_path.glob("c/*/*"))) == 16
+    for row in found["rows"]:
+        assert row["interval"][0] < row["mean"] <= row["interval"][1] and len(row["trials"]) == 2
+        assert row["overrides"]["optimizer.learning_rate"] == found["rows"][0]["strength"]
+    assert found["rows"][1]["step_flops"] > 1.5 and found["constant"] < 0.7
+    for trial in tmp_path.glob("c/trials/*/*.json"):
+        assert '"test_accuracy"' not in trial.read_text()
+
+    before = snapshot(tmp_path / "c/runs"), snapshot(tmp_path / "c/trials")
+    cli.dispatch(command)
+    assert (snapshot(tmp_path / "c/runs"), snapshot(tmp_path / "c/trials")) == before
+    assert json.loads((tmp_path / "c/comparison.json").read_text()) == found
+
+    cli.dispatch([*shlex.split(found["train"])[1:], "--config.seed=1", "--workdir=again"])
+    again = json.loads((tmp_path / "again/results.json").read_text())
+    compared = json.loads(
+        (tmp_path / "c" / found["rows"][1]["folders"][0] / "results.json").read_text()
+    )
+    assert again["test_loss"] == compared["test_loss"]
+
+
+class Wide(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(1)(jnp.sin(8 * nn.Dense(256)(x)))
+
+
+def test_where_ed_must_win_it_helps(tmp_path):
+    """The truth is a line, and the model can bend freely between 24 exact points."""
+    x = np.random.default_rng(0).normal(size=(424, 2)).astype(np.float32)
+    data = {
+        name: (own, own.sum(axis=1))
+        for name, own in zip(("train", "validation", "test"), np.split(x, [24, 224]), strict=True)
+    }
+    found = studies.compare(
+        Wide(),
+        data,
+        workdir=tmp_path,
+        config=config(**{"train.steps": 400}),
+        task="regression",
+        optimizer=optax.adam(1e-2),
+        trials=2,
+        seeds=3,
+        rivals=["weight_decay"],
+    )
+    assert found["verdict"] == "helps" and found["difference"]["interval"][1] < 0
+    assert len(found["rows"]) == 2 and "weight_decay is left out" in found["notes"][1]
+
+
+def test_divergence_is_a_row(tmp_path):
+    own = config(**{"data.path": write_table(tmp_path / "a.csv"), "optimizer.learning_rate": 1e30})
+    found = studies.compare(own, workdir=tmp_path / "c", rivals=(), trials=1, seeds=2)
+    assert (found["verdict"], found["ed_weight"], found["train"]) == ("unclear", None, None)
+    assert "ED (every trial diverged)" in (tmp_path / "c/comparison.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rivals": ["mixp"]}, "mixup"),
+        ({"seeds": 1}, "seeds"),
+        ({"runs": 3}, "runs"),
+        ({"minutes": -1}, "minutes"),
+        ({"config": "cartpole_ppo"}, "supervised"),
+        ({"config": config(**{"data.validation_fraction": 0})}, "validation"),
+    ],
+)
+def test_mistakes_are_found_before_any_run(options, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        studies.compare(None, (np.eye(40), np.arange(40) % 2), tmp_path / "c", **options)
+    assert not (tmp_path / "c").exists()
+
+
+@pytest.mark.slow
+def test_a_killed_comparison_resumes_to_the_same_answer(tmp_path):
+    keys = SMALL | {"data.path": write_table(tmp_path / "a.csv")}
+
+    def launch(name):
+        arguments = ["--config=tabular", f"--workdir={tmp_path / name}", "--rivals=", "--seeds=2"]
+        return start([*arguments, *flags(keys)], module="experiments.compare")
+
+    finish(launch("whole"))
+    process = launch("killed")
+    wait_for(lambda: len(list(tmp_path.glob("killed/trials/*/metrics.jsonl"))) > 3, process)
+    process.kill()
+    finish(process, -signal.SIGKILL)
+    finish(launch("killed"))
+    whole, killed = (
+        [(row["trials"], row["values"]) for row in json.loads(file.read_text())["rows"]]
+        for file in (tmp_path / name / "comparison.json" for name in ("whole", "killed"))
+    )
+    assert whole == killed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_shuffled_labels_are_helped_in_at_most_1_of_20_trials(task, tmp_path):
+    """Ten trials of each task, on an MLP that is wide enough to learn the noise."""
+    own, helped = config(**{"optimizer.learning_rate": 0.03}), 0
+    for trial in range(10):
+        rng = np.random.default_rng(trial)
+        x = rng.normal(size=(200, 8))
+        y = rng.permutation(x[:, 0] > 0.5 if task == "classification" else x[:, 0])
+        options = {"task": task, "rivals": (), "trials": 1, "seeds": 3, "progress": False}
+        found = studies.compare(None, (x, y), tmp_path / str(trial), config=own, **options)
+        helped += found["verdict"] == "helps"
+    assert not helped
