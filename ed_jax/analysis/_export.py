@@ -122,7 +122,7 @@ def _as_pretrained(
             raise InputError(f"{original.name}, which has the text tower, has changed; restore it.")
         own = tensors["model"]
         tensors["head"] = {key: own.pop(f"head.{key}") for key in ("weight", "bias")}
-        tensors["model"] = {k: np.float32(x) for k, x in original.weights().items()} | own
+        tensors["model"] = {k: x.astype(np.float32) for k, x in original.weights().items()} | own
         files |= {
             name: path.read_bytes()
             for name in ("tokenizer.json", "tokenizer_config.json")

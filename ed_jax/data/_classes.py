@@ -82,7 +82,7 @@ def relabelled(
     if why := why_unmatched(own, outputs := outputs_for(own, model, width), model):
         return source, why
     numbers = np.zeros(len(names), np.int32)
-    numbers[list(occur)] = outputs
+    numbers[list(occur)] = np.array(outputs)
     if isinstance(source, ArraySource):
         return dataclasses.replace(source, labels=numbers[source.labels]), ""
     return Relabelled(source, tuple(numbers.tolist())), ""

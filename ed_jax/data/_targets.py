@@ -158,7 +158,7 @@ def describe_classes(splits: Mapping[str, Source], names: Sequence[str]) -> list
     def few(parts: list[str]) -> str:
         return ", ".join(parts[:_MAX_LISTED]) + (", …" if len(parts) > _MAX_LISTED else ".")
 
-    train, everywhere = counts["train"], sum(counts.values())
+    train, everywhere = counts["train"], np.sum(list(counts.values()), axis=0)
     notes = ["In training: " + few([f"{name} ({train[i]:,.0f})" for i, name in enumerate(names)])]
     if lacking := [name for i, name in enumerate(names) if everywhere[i] and not train[i]]:
         notes.append(f"Training has no example of these held-out classes: {few(lacking)}")

@@ -69,7 +69,7 @@ def compare(
     Returns:
       The content of `comparison.json`.
     """
-    if config is None and isinstance(model, Config):
+    if config is None and type(model) is Config:
         model, config = None, model
     if config is None:  # A user's own model gets the inputs as they are.
         config = override(load_config("tabular"), {"data.standardize": model is None})

@@ -37,7 +37,7 @@ def _number(value: float | None, score: str, sign: str = "", like: float | None 
 
 def _estimate(found: Found | None, score: str, sign: str = "") -> str:
     if not found or not found["interval"]:
-        return _number(found and found["mean"], score, sign)
+        return _number(found["mean"] if found else None, score, sign)
     width = found["interval"][1] - found["interval"][0]
     mean, low, high = (_number(x, score, sign, width) for x in (found["mean"], *found["interval"]))
     return f"{mean} [{low}, {high}]"

@@ -54,7 +54,8 @@ class Problems:
     """
 
     def __init__(self, model: Any = None, data: Any = None, task: Any = None) -> None:
-        self.name, task = (task, None) if isinstance(task, str) else (None, task)
+        self.name = task if isinstance(task, str) else ""
+        task = None if self.name else task
         if task is not None and not (isinstance(task, type) and issubclass(task, Task)):
             raise InputError(
                 f"task= takes a subclass of ed_jax.tasks.Task, or one of {', '.join(TASKS)}; "

@@ -219,7 +219,7 @@ def inherit_variables(
                 f"init_from={workdir} is another model: {key} has shape {old.get(key)} there "
                 f"and {new.get(key)} here. Use the same model.* keys and image size."
             )
-    task, classes, say = target or (None, (), None)
+    task, classes, say = target or (None, (), print)
     if "params.head.bias" in old and "params.head.bias" in new and classes:
         heads = variables["params"]["head"], fresh["params"]["head"]
         widths = new["params.head.bias"][0], old["params.head.bias"][0]

@@ -25,9 +25,9 @@ def read_delimited(path: epath.Path, header: parts.Header) -> Iterator[Table]:
         top = [line.rstrip("\n")[:100_000] for line in itertools.islice(text, 100)]
     rows = [{d: _cells(line, d) for d in _DELIMITERS} for line in top]
     if not (found := parts.find_header(rows, header)):
-        for number, line in enumerate(top, 1):
-            if line.strip():
-                raise header.absent(f"{path}, line {number}", line)
+        for number, first in enumerate(top, 1):
+            if first.strip():
+                raise header.absent(f"{path}, line {number}", first)
         raise InputError(f"{path} is empty; add a header, and rows below it.")
     skip, delimiter = found[0] + 1, found[1]
     names = [name.strip() for name in rows[skip - 1][delimiter]]

@@ -98,7 +98,7 @@ def _truths(table: Table, index: int) -> np.ndarray:
 
 
 def _tags(splits: Labelled) -> Labels:
-    found, names = {}, {}
+    found, names = {}, dict[str, str]()
     for split, (table, (index,)) in splits.items():
         cells, rows = distinct(table, index)
         marks = np.array([bool(cell) and cell.casefold() in MISSING for cell in cells])

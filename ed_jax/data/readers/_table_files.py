@@ -1,5 +1,6 @@
 """Reads CSV, TSV, JSON, JSON lines, Parquet and `.xlsx`, gzipped or not, into Arrow."""
 
+import concurrent.futures
 import csv
 import dataclasses
 import gzip
@@ -67,7 +68,7 @@ def open_table(path: epath.Path, header: Header, decimal: str = "", numbers: boo
     With `numbers`, columns that begin with decimal fractions are parsed as they come.
     """
     blocks, size, marks = [], 0, None
-    for block in stream_table(path, header, decimal):
+    for block in _ahead(stream_table(path, header, decimal)):
         marks = block._marks if marks is None else marks
         if numbers and decimal != "comma":
             block = _parsed(block, [i for i, mark in marks.items() if mark == "."])
@@ -76,6 +77,15 @@ def open_table(path: epath.Path, header: Header, decimal: str = "", numbers: boo
             raise InputError(f"{path} unpacks to over a quarter of memory; use a part of it.")
     columns = [_joined(blocks, i) for i in range(len(blocks[-1].names))]
     return blocks[-1].having(columns, lines=np.concatenate([block.lines for block in blocks]))
+
+
+def _ahead(blocks: Iterator[Table]) -> Iterator[Table]:
+    """Reads the next block on another core while one is used."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, blocks, None)
+        while block := coming.result():
+            coming = pool.submit(next, blocks, None)
+            yield block
 
 
 def _parsed(block: Table, indices: list[int]) -> Table:

@@ -40,7 +40,7 @@ def readable_names(classes: Sequence[str], path: epath.Path | None = None) -> tu
             raise InputError(f"{path} has no name for the class {missing[0]!r}; add one.")
         given = [given[key] for key in keys]
     elif None not in (found := outputs_for(classes, list(map(str, given)))):
-        given = [given[i] for i in found]  # type: ignore[index]
+        given = [given[i] for i in found]
     elif len(given) == len(classes) and all(name.isdecimal() for name in classes):
         ranks = sorted(classes, key=int)  # Such as 1 to 10.
         given = [given[ranks.index(name)] for name in classes]
