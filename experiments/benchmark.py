@@ -146,6 +146,18 @@ def _tables(count: int) -> list[dict[str, Any]]:
             f"at the peak, for a file of {row['file_mib']:,.0f} MiB",
             flush=True,
         )
+    with tempfile.TemporaryDirectory() as folder:
+        path, run = pathlib.Path(folder, "table.csv"), pathlib.Path(folder, "run")
+        in_fresh_process(functools.partial(_tables.train, _tables.write(path, 1000), run))
+        for size in (count // 10, count):
+            row = in_fresh_process(
+                functools.partial(_tables.predict, _tables.write(path, size), run)
+            )
+            rows.append(row)
+            seconds, peak = row["seconds"], row["peak_mib"]
+            print(
+                f"{size:>9,} predictions: {seconds:.1f} s, process peak {peak:.0f} MiB", flush=True
+            )
     return rows
 
 

@@ -97,6 +97,14 @@ def snapshot(folder):
     return {p: (p.stat().st_mtime_ns, p.read_bytes()) for p in folder.rglob("*") if p.is_file()}
 
 
+class Bytes:
+    """A tokenizer that hides no difference between texts."""
+
+    def encode(self, texts):
+        padded = ["|".join(text).encode().ljust(2000) for text in texts]
+        return np.array([list(text) for text in padded]), 0
+
+
 def encode(image, format="PNG", **options):
     buffer = io.BytesIO()
     image.save(buffer, format, **options)

@@ -42,6 +42,13 @@ def test_the_example_configs(tmp_path):
     assert [len(study.candidates(variant)) for variant in study.variants] == [3, 3]
 
 
+@pytest.mark.slow
+def test_the_example_of_compare(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples("docs/compare.md")[0], names := {})
+    assert names["found"]["rows"][0]["mean"] > 0.9 and names["found"]["runs"] == 12
+
+
 def test_the_page_of_keys_is_up_to_date():
     assert (ROOT / "docs/keys.md").read_text() == _manual.page(), "run: make keys"
 

@@ -45,3 +45,24 @@ def load(path: pathlib.Path) -> Figures:
         load_dataset(DataSpec(path=str(path), stratify=True))
     seconds = time.perf_counter() - start
     return {"seconds": seconds, "before_mib": before, "file_mib": path.stat().st_size / 2**20}
+
+
+def train(path: pathlib.Path, workdir: pathlib.Path) -> Figures:
+    """A run of one step, for `predict`."""
+    from ed_jax import training
+
+    keys = {"data.path": path, "train.steps": 1, "ed.weight": 0, "measure.num_paths": 0}
+    config = training.override(training.load_config("tabular"), keys)
+    training.train_and_evaluate(config, workdir, progress=False)
+    return {}
+
+
+def predict(path: pathlib.Path, workdir: pathlib.Path) -> Figures:
+    """From the file to a file of predictions."""
+    from ed_jax import training
+    from ed_jax.analysis._prediction import write_predictions
+
+    run, start = training.load_run(workdir), time.perf_counter()
+    data, out = storage.as_path(path), storage.as_path(path.with_name("predictions.csv"))
+    count = write_predictions(run, data, out, lambda rows: None)
+    return {"predictions": count, "seconds": time.perf_counter() - start}

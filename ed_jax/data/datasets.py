@@ -220,7 +220,9 @@ def _open_held_out(
 
 def _holds_tables(path: epath.Path) -> bool:
     if not path.is_dir():
-        return bool(table_suffix(path))
+        if path.suffix.lower() in (".xls", ".ods", ".numbers"):
+            raise InputError(f"{path} is in a format that is not read; save it as .xlsx or CSV.")
+        return bool(table_suffix(path)) or path.suffix.lower() in (".txt", ".tab", ".dat", ".data")
     children = storage.visible_children(path)
     other = any(child.is_dir() or child.suffix.lower() == ".npz" for child in children)
     return any(map(table_suffix, children)) and not other and not (path / "features.json").exists()

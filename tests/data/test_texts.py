@@ -6,9 +6,9 @@ import json
 import random
 import struct
 
-import numpy as np
 import pytest
 from etils import epath
+from helpers import Bytes
 
 from ed_jax import InputError, storage
 from ed_jax.data.datasets import DataSpec, open_catalog
@@ -21,14 +21,6 @@ ROWS = [
     ("two\nlines", "positive"),
     ("#1 = NA", "negative"),
 ]
-
-
-class Bytes:
-    """A tokenizer that hides no difference between texts."""
-
-    def encode(self, texts):
-        padded = ["|".join(text).encode().ljust(2000) for text in texts]
-        return np.array([list(text) for text in padded]), 0
 
 
 def examples(path, split="train", **options):

@@ -30,6 +30,7 @@ from ed_jax.data.readers._table_parts import (
 )
 from ed_jax.data.sources import standard_split_name
 
+_SIMPLE = (".csv", ".tsv", ".jsonl", ".ndjson")
 _MAX_WORKBOOK = 2**28
 _JSON = (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", *_JSON)
@@ -43,8 +44,12 @@ def table_suffix(path: epath.Path) -> str:
 def find_splits(root: epath.Path) -> dict[str, epath.Path]:
     """The file of each split. A lone file is all the data."""
     files = list(filter(table_suffix, storage.visible_children(root))) if root.is_dir() else [root]
-    if len(files) > 1:  # Such as a `dataset_info.json`.
-        files = [f for f in files if table_suffix(f) != ".json" or _splits_in(f)]
+    if len(files) > 1:  # Beside plain files, others count only if they add a split.
+        simple = [file for file in files if file.suffix.lower() in _SIMPLE]
+        taken = {split for file in simple for split in _splits_in(file)}
+        needless = (f for f in files if simple or table_suffix(f) == ".json")
+        dropped = {f for f in needless if f not in simple and _splits_in(f) <= taken}
+        files = [file for file in files if file not in dropped]
     if len(files) == 1:
         return {"train": files[0]}
     found: dict[str, epath.Path] = {}

@@ -1,0 +1,118 @@
+"""A checkpoint's own preprocessing, and its head's classes."""
+
+import json
+
+import checkpoints
+import huggingface_hub
+import numpy as np
+import pytest
+from helpers import tiny_config, write_photos
+from PIL import Image
+
+from ed_jax import InputError, storage, training
+from ed_jax.pretrained import files, open_pretrained
+from ed_jax.pretrained.tokens import Tokenizer
+from ed_jax.training._trainer import SupervisedTrainer
+
+WIDE = np.random.default_rng(0).integers(256, size=(20, 44, 3), dtype=np.uint8)
+
+
+def write(folder, name, **contents):
+    checkpoints.write(folder, name)
+    for file, content in contents.items():
+        path = folder / f"{file}.json"
+        path.write_text(
+            json.dumps((json.loads(path.read_text()) if path.exists() else {}) | content)
+        )
+    return folder
+
+
+def resized(side, method):
+    return np.asarray(Image.fromarray(WIDE).resize((side, side), method), float)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, resized(16, 2) / 127.5 - 1),
+        ({"size": 16, "resample": 1, "do_normalize": False}, resized(16, 1) / 255),
+        ({"do_rescale": False, "image_mean": 100, "image_std": [50] * 3}, resized(16, 2) / 50 - 2),
+        (
+            {"size": {"height": 32, "width": 32}, "do_center_crop": True, "resample": 3},
+            resized(32, 3)[8:24, 8:24] / 127.5 - 1,
+        ),
+    ],
+)
+@pytest.mark.parametrize("file", ["preprocessor_config", "processor_config"])
+def test_a_vit_gets_its_makers_pixels(file, settings, expected, tmp_path):
+    content = settings if file.startswith("pre") else {"image_processor": settings}
+    run = training.load_pretrained(write(tmp_path, "vit_tiny", **{file: content}))
+    for images in (WIDE[None], WIDE[None] / 255, [Image.fromarray(WIDE)]):
+        np.testing.assert_allclose(run.preprocess(images)[0], expected, atol=0.01)
+    grey = run.preprocess(WIDE[None, ..., :1])
+    np.testing.assert_allclose(grey[0], expected[..., [0, 0, 0]], atol=0.01)
+
+
+COUNT = len(checkpoints.VOCABULARY)
+
+
+@pytest.mark.parametrize(
+    ("contents", "text", "words"),
+    [
+        ({"added_tokens": {"covid19": COUNT}}, "COVID19", [COUNT]),
+        (
+            {
+                "tokenizer_config": {
+                    "added_tokens_decoder": {COUNT: {"content": "<x>", "special": True}}
+                }
+            },
+            "<x>",
+            [COUNT],
+        ),
+        ({"tokenizer_config": {"do_lower_case": False}}, "Good good", [1, 5]),
+        ({"tokenizer_config": {"truncation_side": "left"}}, "good " * 9 + "bad", [5] * 5 + [6]),
+        ({"special_tokens_map": {"unk_token": {"content": "[MASK]"}}}, "☃", [4]),
+    ],
+)
+def test_every_tokenizer_setting_counts_and_is_stored(contents, text, words, tmp_path):
+    source = open_pretrained(write(tmp_path / "source", "bert_tiny", **contents))
+    source.save_description(storage.as_path(tmp_path / "copy"))
+    for own in (source, open_pretrained(tmp_path / "copy")):
+        ids, _, mask = Tokenizer(own.files, 8)([text])[0]
+        assert ids[mask == 1][1:-1].tolist() == words
+
+
+def test_an_outage_is_not_an_absent_file(monkeypatch):
+    def offline(name, file):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
+
+    known = {"absent.json": huggingface_hub._CACHED_NO_EXIST}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda _, file: known.get(file))
+    assert files.ModelFiles("some/model").json("absent.json") == {}
+    with pytest.raises(InputError, match=r"preprocessor_config.json cannot be fetched"):
+        files.ModelFiles("some/model").json("preprocessor_config.json")
+
+
+def head(**keys):
+    trainer = SupervisedTrainer.build(tiny_config({"data.image_size": 16, "ed.weight": 0} | keys))
+    return np.asarray(trainer.first_state().variables["params"]["head"]["kernel"])
+
+
+def test_a_head_carries_over_by_class_name(tmp_path):
+    labels = {"id2label": {"0": "Cat", "1": "owl", "2": "ant, emmet"}}
+    source = write(tmp_path / "vit", "vit_tiny", config=labels)
+    old = training.load_pretrained(source).params["head"]["kernel"]
+    new = head(**{"model.pretrained": source, "data.path": write_photos(tmp_path / "abc")})
+    np.testing.assert_array_equal(new[:, [0, 2]], np.asarray(old)[:, [2, 0]])
+    assert not np.allclose(new[:, 1], old[:, 1])
+
+    keys = {"data.image_size": 16, "ed.weight": 0, "measure.num_paths": 0, "train.steps": 1}
+    training.train_and_evaluate(
+        tiny_config(keys | {"data.path": tmp_path / "abc"}), tmp_path / "run"
+    )
+    old = training.load_run(tmp_path / "run").params["head"]["kernel"]
+    fewer = write_photos(tmp_path / "bc", ("bee", "cat"))
+    np.testing.assert_array_equal(
+        head(**{"init_from": tmp_path / "run", "data.path": fewer}), old[:, 1:]
+    )
