@@ -114,6 +114,7 @@ def _from_catalog(catalog: Catalog, spec: DataSpec, num_outputs: int) -> Dataset
     if units := Scaling.stored(encoding, "targets"):  # Standardised, all units look alike.
         fingerprint["the targets' units"] = " ".join(f"{x:.6g}" for x in units.mean + units.scale)
     scores = Dataset.scores + (("f1", "matthews") if spec.tokenizer or catalog.encode else ())
+    scores += ("calibration_error", "confidence")
     names, notes = catalog.class_names, (*catalog.notes, *said, *notes)
     return Dataset(
         splits, names, num_outputs, fingerprint, notes, scores, catalog.main_score, encoding

@@ -161,8 +161,7 @@ class Problems:
             dataset = datasets._from_catalog(catalog, spec, width)
             dataset.fingerprint["the data"] = digest
         if self.task is None and spec.task == "classification":
-            scores = (*dataset.scores, "calibration_error", "confidence")
-            return dataclasses.replace(dataset, scores=scores)
+            return dataset
         return dataclasses.replace(dataset, scores=task.score_names, main_score=task.main_score)
 
 

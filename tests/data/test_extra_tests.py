@@ -100,7 +100,7 @@ def test_a_users_own_set_follows_class_names(tmp_path):
     listing = f"night={write_photos(tmp_path, ('cat', 'bee'), count=1)}"
     source = open_extra_tests(listing, "", ("ant", "bee", "cat"), DataSpec())["night"].source
     assert {source.describe(i).split("/")[-2]: source[i][1] for i in (0, 1)} == {"bee": 1, "cat": 2}
-    with pytest.raises(InputError, match="'cat', which the training data lacks"):
+    with pytest.raises(InputError, match="'cat', which the model lacks"):
         open_extra_tests(listing, "", ("ant", "bee"), DataSpec())
 
 

@@ -146,7 +146,7 @@ def edit(folder, **values):
     ("damage", "message"),
     [
         (lambda f: edit(f, model_type="roberta"), "architecture roberta, which is not supported"),
-        (lambda f: edit(f, architecture="resnet50"), "architecture resnet50"),
+        (lambda f: edit(f, architecture="resnet26"), "architecture resnet26"),
         (lambda f: edit(f, hidden_act="mish"), "activation mish"),
         (lambda f: edit(f, position_embedding_type="relative_key"), "relative_key"),
         (lambda f: edit(f, num_hidden_layers=3), "lack 'encoder.layer.2"),

@@ -235,6 +235,7 @@ def test_a_non_finite_loss_leaves_the_last_good_checkpoint(finished, tmp_path, m
 def test_a_damaged_checkpoint_is_named_and_kept(copy, pattern, content):
     for file in list((copy / "checkpoints/12").glob(pattern)):
         file.unlink() if content is None else file.write_bytes(content)
+    shutil.rmtree(copy / "checkpoints/8")  # With one before it, the run goes on from there.
     with pytest.raises(InputError, match=r"Cannot read .*checkpoints/12.*move it away"):
         train(copy)
     assert logged_steps(copy) == [3, 6, 9, 12]

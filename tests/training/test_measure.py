@@ -101,13 +101,14 @@ def test_a_memory_limit_is_met_by_chunking(monkeypatch):
 def test_pretrained_weights_on_photos(tmp_path):
     vit = f"--pretrained={checkpoints.write(tmp_path / 'vit', 'vit_tiny')}"
     photos = write_photos(tmp_path / "photos")
-    (labelled,) = measured(tmp_path, vit, f"--data={photos}", *SMALL)
+    (tmp_path / "names.txt").write_text("ant label_2\nbee label_1\ncat label_0")
+    names = f"--config.data.class_names={tmp_path / 'names.txt'}"
+    (labelled,) = measured(tmp_path, vit, f"--data={photos}", names, *SMALL)
     assert labelled["train_examples"] == 18 and labelled["ed"] > 0
     (loose,) = measured(tmp_path, vit, f"--data={photos / 'ant'}", *SMALL)
     assert "train_accuracy" not in loose and loose["ed"] != labelled["ed"]
     shutil.rmtree(photos / "cat")
-    with pytest.raises(InputError, match="has 3 classes, but the data has 2"):
-        measured(tmp_path, vit, f"--data={photos}", *SMALL)
+    assert "train_accuracy" not in measured(tmp_path, vit, f"--data={photos}", *SMALL)[0]
     assert measured(tmp_path, vit, f"--data={photos}", "--unlabelled", *SMALL)[0]["ed"] > 0
 
 
@@ -125,10 +126,7 @@ def test_bad_requests(run, tmp_path):
             [f"--workdir={run}", f"--data={tmp_path / 'wide.npz'}"],
             r"\[8, 8, 1\], but .* \[9, 9, 1\]",
         ),
-        (
-            [f"--workdir={run}", f"--data={tmp_path / 'more.npz'}"],
-            "10 classes, but the data has 12",
-        ),
+        ([f"--workdir={run}", f"--data={tmp_path / 'more.npz'}", "--predictors"], "need labels"),
         ([f"--workdir={run}", "--config.model.width=3"], "cannot change a measurement"),
         ([f"--workdir={run}", "--predictors", "--unlabelled"], "need labels"),
         (["--pretrained=some/name"], "--data"),

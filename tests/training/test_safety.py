@@ -25,21 +25,23 @@ def whole(tmp_path_factory):
     return folder
 
 
-def largest(folder):
-    return max((f for f in folder.rglob("*") if f.is_file()), key=lambda f: f.stat().st_size)
+def data(folder):
+    """Orbax keeps small arrays twice, and reads one of the copies."""
+    return [file for file in folder.glob("**/d/*") if file.stat().st_size > 1000]
 
 
-def flip(file, share=0.5):
-    content = bytearray(file.read_bytes())
-    content[int(share * len(content))] ^= 0x10
-    file.write_bytes(content)
+def flip(folder, share=0.5):
+    for file in data(folder):
+        content = bytearray(file.read_bytes())
+        content[int(share * len(content))] ^= 0x10
+        file.write_bytes(content)
 
 
 DAMAGE = {
-    "a bit of the weights": lambda step: flip(largest(step / "variables")),
-    "a bit of the optimiser": lambda step: flip(largest(step / "optimizer")),
-    "a cut file": lambda step: largest(step / "variables").write_bytes(b"x"),
-    "a lost file": lambda step: largest(step / "optimizer").unlink(),
+    "a bit of the weights": lambda step: flip(step / "variables"),
+    "a bit of the optimiser": lambda step: flip(step / "optimizer"),
+    "a cut file": lambda step: [file.write_bytes(b"x") for file in data(step / "variables")],
+    "a lost file": lambda step: [file.unlink() for file in data(step / "optimizer")],
     "the progress": lambda step: (step / "progress/metadata").write_text(
         (step / "progress/metadata").read_text().replace('"count": ', '"count": 1')
     ),
@@ -59,10 +61,7 @@ def test_resuming_falls_back_to_the_checkpoint_before(kind, whole, tmp_path, cap
 
 def test_no_flipped_bit_opens_as_other_weights(whole, tmp_path):
     folder, noticed = shutil.copytree(whole, tmp_path / "run"), 0
-    file, variables = (
-        largest(folder / "checkpoints/12/variables"),
-        training.load_run(whole).variables,
-    )
+    file, variables = (folder / "checkpoints/12/variables", training.load_run(whole).variables)
     for share in np.linspace(0.01, 0.99, 12):
         flip(file, share)
         try:
@@ -71,6 +70,14 @@ def test_no_flipped_bit_opens_as_other_weights(whole, tmp_path):
             noticed += "checkpoints/12, which is damaged" in str(error)
         flip(file, share)
     assert noticed > 8
+
+
+def test_sound_files_of_another_checkpoint_fail_the_checksum(whole, tmp_path):
+    folder = shutil.copytree(whole, tmp_path / "run") / "checkpoints"
+    shutil.rmtree(folder / "12/variables")
+    shutil.copytree(folder / "8/variables", folder / "12/variables")
+    with pytest.raises(InputError, match="checksum of its variables"):
+        training.load_run(tmp_path / "run")
 
 
 @pytest.mark.parametrize("change", [{"dataset": {}}, {"dataset": None}, {"config": []}])

@@ -288,7 +288,7 @@ def test_a_run_opens_only_with_its_own_model(finished):
         (dict(data={"train": (X, Y), "tset": (X, Y)}), "tset"),
         (dict(data={"train": (X, Y), "test": (X[:, :5], Y)}), "differ in kind"),
         (dict(data=(X, np.eye(3)[Y])), "argmax"),
-        (dict(data=(X, X[:, 0] ** 2)), "is no class"),
+        (dict(data=(X, np.arange(len(X)) % 3 / 2)), "is no class"),
         (dict(data=(X, Y - 1)), "label -1"),
         (dict(data=(X, np.where(Y, Y, np.nan))), "missing"),
         (dict(data=(X, Y * 0)), "needs two"),
