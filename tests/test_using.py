@@ -156,6 +156,11 @@ def test_texts_and_their_tags(tmp_path):
     run = train(tmp_path / "run", **keys, **{"data.path": tmp_path / "a.csv", "train.steps": 150})
     (tmp_path / "new.txt").write_text("bad 1\n\ngood 2\n")
     (tmp_path / "new.jsonl").write_text('{"review": "bad 1"}\n\n{"review": "good 2"}')
+    (tmp_path / "new.csv").write_text('review\n"bad\n1"\ngood, 2')
+    assert [row["line"] for row in predict(run, tmp_path / "new.csv", tmp_path / "p.csv")] == [
+        "2",
+        "4",
+    ]
     for name in ("new.txt", "new.jsonl"):
         rows = predict(run, tmp_path / name, tmp_path / "p.csv")
         assert [(row["line"], row["prediction"]) for row in rows] == [("1", "c"), ("3", "a;b")]

@@ -85,7 +85,11 @@ def _texts(run: TrainedRun, path: epath.Path) -> Iterator[Part]:
         own = next((own for own in options if all(names.count(x) == 1 for x in own)), None)
         return [names.index(name) for name in own] if own else None
 
-    header = Header(locate, f"the column(s) {', '.join(trained) or 'text'}", "Add such a header.")
+    header = Header(
+        locate,
+        f"the column(s) {', '.join(trained) or 'text'}",
+        "Name them in --config.data.text_columns.",
+    )
     for table in stream_table(path, header):
         positions = locate(table.names) or []
         yield Part({table.unit: table.lines}, list(texts._read_columns(table, positions)))

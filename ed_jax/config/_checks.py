@@ -34,8 +34,8 @@ def check_config(config: Settings, *, labels: bool = True) -> None:
         raise InputError("The run has no length; set train.steps or train.epochs.")
     if not config.data.mean or not config.data.std or min(config.data.std) <= 0:
         raise InputError("data.mean and data.std need a value each, and data.std must be above 0.")
-    if sum(config.model.stages) > 10_000:
-        raise InputError("model.stages can have at most 10,000 blocks in all.")
+    if len(config.model.stages) > 16 or sum(config.model.stages) > 10_000:
+        raise InputError("model.stages can have at most 16 stages, and 10,000 blocks in all.")
     if config.data.train_examples == 1:
         raise InputError("data.train_examples must be 0, or at least 2.")
     if config.ed.weight:

@@ -17,7 +17,7 @@ class Env(Section):
 class Model(Section):
     name: str = key("impala", "The network.", choices=("impala", "mlp"))
     channels: tuple[int, ...] = key((16, 32, 32), "IMPALA's stages.", least=1)
-    blocks: int = key(2, "The residual blocks in each.")
+    blocks: int = key(2, "The residual blocks in each.", most=1000)
     width: int = key(256, "The hidden layer's units.", least=1)
     patch_size: int = key(1, "Fold patches into channels first, which is much cheaper.", least=1)
     dtype: str = key("float32", "To compute in.", choices=shared.DTYPES)

@@ -1,6 +1,7 @@
 """What holds for targets, whichever reader they come from."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -159,9 +160,16 @@ def describe_classes(splits: Mapping[str, Source], names: Sequence[str]) -> list
         return ", ".join(parts[:_MAX_LISTED]) + (", …" if len(parts) > _MAX_LISTED else ".")
 
     train, everywhere = counts["train"], np.sum(list(counts.values()), axis=0)
-    notes = ["In training: " + few([f"{name} ({train[i]:,.0f})" for i, name in enumerate(names)])]
+    notes = [
+        "In training: "
+        + few([f"{name} ({train[i]:,.0f})" for i, name in enumerate(names) if train[i]])
+    ]
+    if 2 * np.count_nonzero(everywhere) < len(names):
+        notes.append(f"Most numbers below the label {names[-1]} are unused: is it a class?")
+    if any(re.fullmatch(r"[-+]?\d*[.,]\d+", name) for name in names):
+        notes.append("These labels are trained as classes. For scores, set task=regression.")
     if lacking := [name for i, name in enumerate(names) if everywhere[i] and not train[i]]:
         notes.append(f"Training has no example of these held-out classes: {few(lacking)}")
-    if odd := [name for name in names if name.casefold() in _DOUBTFUL]:
+    if odd := [name for name in names if name.casefold() in (*_DOUBTFUL, *_MARKS)]:
         notes.append(f"These may mark a missing label, but are trained as classes: {few(odd)}")
     return notes

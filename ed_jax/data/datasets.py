@@ -15,7 +15,7 @@ from ed_jax.data import _classes, _targets, sources
 from ed_jax.data._targets import Scaling
 from ed_jax.data.readers import tables, texts
 from ed_jax.data.readers._table_files import table_suffix
-from ed_jax.data.readers._tree import few
+from ed_jax.data.readers._tree import few, is_image
 from ed_jax.data.sources import ArraySource, Catalog, Source
 
 _ANY_CLASSES = 10**6  # As `num_classes`, for data that is matched to a model's classes later.
@@ -225,7 +225,7 @@ def _holds_tables(path: epath.Path) -> bool:
             raise InputError(f"{path} is in a format that is not read; save it as .xlsx or CSV.")
         return bool(table_suffix(path)) or path.suffix.lower() in (".txt", ".tab", ".dat", ".data")
     children = storage.visible_children(path)
-    other = any(child.is_dir() or child.suffix.lower() == ".npz" for child in children)
+    other = any(c.is_dir() or c.suffix.lower() == ".npz" or is_image(c.name) for c in children)
     return any(map(table_suffix, children)) and not other and not (path / "features.json").exists()
 
 

@@ -26,6 +26,7 @@ from ed_jax.runs.recorder import Recorder, Scores, Steps
 from ed_jax.runs.trainer import Trainer, _describe_ed, count_flops
 from ed_jax.training import sharding
 from ed_jax.training._predictors import MEASURE_SEED, ed_figures
+from ed_jax.training._sizes import check_needs
 from ed_jax.training.optimizer import OptimizerPlan
 from ed_jax.training.penalty import Hyperparameters
 
@@ -63,6 +64,9 @@ class PPOTrainer(Trainer):
         self.example = np.zeros((1, *game.observation_shape), game.observation_dtype)
         if self.size * self.example.nbytes > MAX_ROLLOUT_BYTES:
             raise InputError("A rollout may hold 8 GiB; lower env.num_envs or ppo.rollout_length.")
+        model = build_model(config.model, game.num_actions)
+        shapes = jax.tree.leaves(jax.eval_shape(model.init, jax.random.key(0), self.example))
+        check_needs({"model.width or model.channels": 3 * 4 * sum(x.size for x in shapes)})
         updates = self.steps * config.ppo.epochs * config.ppo.minibatches
         self.plan = update.UpdatePlan(
             model=build_model(config.model, game.num_actions, in_loop=True),

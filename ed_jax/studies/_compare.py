@@ -252,13 +252,16 @@ class _Comparison:
             search, method = self._searches.get(name), METHODS[name]
             tried = sorted(self._trials[name].items()) if search else []
             strength = (choices[name] or {}).get(method.key)
+            doubt = _scores.doubt([[run] for run in arm.trials])
+            if kept := bool(search and strength and strength != search.value(search.best)):
+                doubt = "the config's rate is kept, as no other is better by a standard error"
             flops, seconds = costs[name] / costs["baseline"]
             rows.append(
                 {"method": name, "key": method.key, "strength": strength}
                 | _verdict.row(arm, arms["baseline"], scores)
                 | {"step_flops": flops, "step_time": seconds, "overrides": choices[name]}
-                | {"at_edge": bool(tried) and strength in (tried[0][0], tried[-1][0])}
-                | {"doubt": _scores.doubt([[run] for run in arm.trials])}
+                | {"at_edge": bool(tried) and not kept and strength in (tried[0][0], tried[-1][0])}
+                | {"doubt": doubt}
                 | {
                     "trials": [
                         {"strength": x, "score": _scores.validation_score([run])}

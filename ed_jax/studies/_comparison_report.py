@@ -134,6 +134,10 @@ def figure(found: Found) -> Figure:
     level = [t["score"] for t in baseline["trials"] if t["strength"] == baseline["strength"]]
     for ax, row in zip(axes, rows, strict=True):
         ax.set(xscale="log", xlabel=row["key"], title=METHODS[row["method"]].title)
+        ax.sharey(axes[0])
+        ticks = [trial["strength"] for trial in row["trials"]]
+        ax.set_xticks(ticks, [f"{x:g}" for x in ticks], rotation=45)
+        ax.set_xticks([], minor=True)
         points = {
             t["strength"]: scale * t["score"] for t in row["trials"] if t["score"] is not None
         }

@@ -14,7 +14,7 @@ from ed_jax.data._targets import Scaling
 from ed_jax.data.readers import _features
 from ed_jax.data.readers._table import Table
 from ed_jax.data.readers._table_parts import from_values
-from ed_jax.data.transforms.images import ImagePipeline
+from ed_jax.data.transforms.images import ImagePipeline, _for_another_model
 
 
 class _Listed:
@@ -33,10 +33,7 @@ class _Listed:
             return path.read_bytes(), 0
         if isinstance(item, bytes | Image.Image):
             return item, 0
-        pixels = np.atleast_3d(item)
-        if pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
-            pixels = np.round(255 * pixels).astype(np.uint8)
-        return pixels, 0
+        return _for_another_model(np.atleast_3d(item)), 0
 
     def describe(self, index: int) -> str:
         item = self._items[index]

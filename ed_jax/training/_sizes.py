@@ -45,8 +45,9 @@ def check_sizes(config: Settings, task: Task, example: Any, devices: int) -> Non
     points = count_paths(config) * max(config.ed.num_nodes - 2, 1) if config.ed.weight else 0
     whole_batch = config.train.batch_size * example.nbytes / devices
     needs = {
-        "model.width, model.depth or data.num_classes": 3 * weights,  # Gradient and momentum too.
-        "train.batch_size, or raise train.microbatches": max(
+        "model.width, model.depth, model.mlp_ratio, data.image_size or data.num_classes": 3
+        * weights,  # Gradient and momentum too.
+        "train.batch_size or data.image_size, or raise train.microbatches": max(
             each * config.train.batch_size / parts, whole_batch
         ),
         "ed.num_paths, ed.path_fraction or ed.num_nodes": each * points / parts,
@@ -54,6 +55,11 @@ def check_sizes(config: Settings, task: Task, example: Any, devices: int) -> Non
         "measure.chunk_size": each * min(measure.chunk_size, measure.num_paths * measure.num_nodes),
         "measure.num_nodes": 4 * bool(measure.num_paths) * measure.num_nodes * task.num_outputs,
     }
+    check_needs(needs)
+
+
+def check_needs(needs: dict[str, float]) -> None:
+    """Each of some bytes, under the keys that would lower them."""
     for keys, size in needs.items():
         if size > device_bytes():
             raise InputError(

@@ -78,10 +78,13 @@ def test_what_is_passed_over_is_named(target, tmp_path):
     tree(root := tmp_path / "p", "cat,dog," + os.fsdecode(b"caf\xe9"))
     tree(root, "fox,cat", ".raw")
     os.symlink(target, root / "cat/again")
+    (root / "owl").mkdir()
     dataset = load(root)
     assert sum(map(len, dataset.splits.values())) == 15
     said = " ".join(dataset.notes).encode().decode()
-    assert all(part in said for part in ("fox/ (5 .raw)", "cat/ (5 .raw)", "cat/again", r"caf\xe9"))
+    assert all(
+        part in said for part in ("fox/ (5 .raw)", "cat/ (5 .raw)", "cat/again", "owl/", r"caf\xe9")
+    )
 
 
 def test_a_damaged_exif_block_still_turns_the_photo():
@@ -127,6 +130,7 @@ def test_a_doubtful_class_and_unused_arrays_are_announced(tmp_path):
     )
     said = " ".join(load(tmp_path / "a.npz").notes)
     assert "trained as classes: None" in said and "x_test, extra" in said
+    assert "label 255 are unused" in " ".join(load(arrays(tmp_path, y=[0, 1, 255] * 9)).notes)
 
 
 def test_held_out_labels_meet_trainings_by_name(tmp_path):

@@ -47,7 +47,12 @@ def resized(side, method):
 def test_a_vit_gets_its_makers_pixels(file, settings, expected, tmp_path):
     content = settings if file.startswith("pre") else {"image_processor": settings}
     run = training.load_pretrained(write(tmp_path, "vit_tiny", **{file: content}))
-    for images in (WIDE[None], WIDE[None] / 255, [Image.fromarray(WIDE)]):
+    for images in (
+        WIDE[None],
+        WIDE[None] / 255,
+        [Image.fromarray(WIDE)],
+        np.asarray(Image.fromarray(WIDE).convert("RGBA"))[None],
+    ):
         np.testing.assert_allclose(run.preprocess(images)[0], expected, atol=0.01)
     grey = run.preprocess(WIDE[None, ..., :1])
     np.testing.assert_allclose(grey[0], expected[..., [0, 0, 0]], atol=0.01)

@@ -41,6 +41,7 @@ def test_the_splits_share_no_level_seed(num_levels):
         ({"model.name": "vit"}, "impala"),
         ({"eval.episodes": 1}, "eval.episodes"),
         ({"env.num_levels": 2**30}, "at most"),
+        ({"model.width": 10**10}, "model.width"),
         ({"ppo.gamma": 1.5}, "ppo.gamma"),
         ({"ed.num_paths": 3}, "multiple of devices"),
     ],

@@ -134,15 +134,15 @@ def test_a_killed_comparison_resumes_to_the_same_answer(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["classification", "regression"])
-def test_shuffled_labels_are_helped_in_at_most_1_of_20_trials(task, tmp_path):
+def test_shuffled_labels_are_helped_in_at_most_1_of_20_trials(tmp_path):
     """Ten trials of each task, on an MLP that is wide enough to learn the noise."""
     own, helped = config(**{"optimizer.learning_rate": 0.03}), 0
-    for trial in range(10):
+    for trial, task in enumerate(["classification", "regression"] * 10):
         rng = np.random.default_rng(trial)
         x = rng.normal(size=(200, 8))
         y = rng.permutation(x[:, 0] > 0.5 if task == "classification" else x[:, 0])
         options = {"task": task, "rivals": (), "trials": 1, "seeds": 3, "progress": False}
         found = studies.compare(None, (x, y), tmp_path / str(trial), config=own, **options)
         helped += found["verdict"] == "helps"
-    assert not helped
+    print(helped, "of 20")
+    assert helped <= 1

@@ -32,7 +32,8 @@ def read_delimited(path: epath.Path, header: parts.Header) -> Iterator[Table]:
     skip, delimiter = found[0] + 1, found[1]
     names = [name.strip() for name in rows[skip - 1][delimiter]]
     with parts.open_text(path, encoding) as text:
-        quoting = delimiter != "\t" or _quotes_cells(itertools.islice(text, skip, None), names)
+        tabs = delimiter == "\t" and (len(names) > 1 or ".tsv" in path.name.lower())
+        quoting = not tabs or _quotes_cells(itertools.islice(text, skip, None), names)
     with parts.open_text(path, encoding) as text:
         line = 1 + len(list(itertools.islice(text, skip)))
         while lines := text.readlines(parts.BLOCK):

@@ -34,22 +34,33 @@ class Tree(NamedTuple):
         return set(filter(None, self.images[top]))
 
 
-def walk(root: epath.Path, loops: list[str]) -> Iterator[str]:
-    """Every visible file in the order of the names, relative to `root`. Adds links to `loops`."""
+def walk(root: epath.Path, passed: list[str]) -> Iterator[str]:
+    """Every visible file in the order of the names, relative to `root`.
+
+    Folders that give none are added to `passed`, with the reason.
+    """
+
+    def unreadable(error: OSError) -> None:
+        passed.append(f"{os.path.relpath(error.filename, root)}/ ({error.strerror})")
+
     remote, prefix = storage.is_remote(root), str(root).removeprefix("gs://")
     above: dict[str, tuple[str, ...]] = {}
-    for parent, subfolders, files in root.walk() if remote else os.walk(root, followlinks=True):
+    for parent, subfolders, files in (
+        root.walk() if remote else os.walk(root, onerror=unreadable, followlinks=True)
+    ):
         parts = os.fspath(parent).split(prefix, 1)[1].split("/")[1:]
         subfolders[:] = sorted(name for name in subfolders if not storage.is_hidden(name))
         if not remote:
             real = os.path.join(os.path.realpath(parent), "")
             ancestors = above.get("/".join(parts[:-1]), ()) if parts else ()
             if any(path.startswith(real) for path in ancestors):
-                loops.append("/".join(parts))
+                passed.append(f"{'/'.join(parts)}/ (a link to a folder above it)")
                 subfolders.clear()
                 continue
             above["/".join(parts)] = (*ancestors, real)
         if not any(map(storage.is_hidden, parts)):
+            if parts and not subfolders and all(map(storage.is_hidden, files)):
+                passed.append(f"{'/'.join(parts)}/ (empty)")
             visible = (
                 n for n in sorted(files) if not storage.is_hidden(n) and n.lower() not in _LITTER
             )
@@ -64,8 +75,8 @@ def list_tree(root: epath.Path) -> Tree:
     """With a note on whatever is no image."""
     images: dict[str, Classes] = {}
     others: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    loops: list[str] = []
-    for file in walk(root, loops):
+    passed: list[str] = []
+    for file in walk(root, passed):
         # macOS spells accents in file names in another form than Linux does.
         top, below = (unicodedata.normalize("NFC", x) for x in [*file.split("/")[:-1], "", ""][:2])
         if is_image(file):
@@ -79,10 +90,7 @@ def list_tree(root: epath.Path) -> Tree:
     counts = ((f, [f"{n:,} {s}".strip() for s, n in others[f].most_common()]) for f in order)
     kinds = [f"{folder or '.'}/ ({few(own, 3)})" for folder, own in counts]
     notes = [f"Files that are not read as images: {few(kinds)}."] if kinds else []
-    return Tree(
-        images,
-        notes + [f"Links to a folder above them are not followed: {few(loops)}."] * bool(loops),
-    )
+    return Tree(images, notes + [f"Folders that give nothing: {few(passed)}."] * bool(passed))
 
 
 def few(names: Sequence[str], most: int = 10) -> str:

@@ -120,19 +120,20 @@ class ImagePipeline:
         return bool(resized or augmented or self.central_fraction != 1 or self._recolours(shape))
 
     def _recolours(self, shape: tuple[int, ...]) -> bool:
-        return len(shape) == 3 and {shape[2], self.channels} == {1, 3}
+        return self.channels in (1, 3) and shape[2:] in {(1,), (3,), (4,)} - {(self.channels,)}
 
     def read(
         self, source: Source, index: int, rng: np.random.Generator | None = None
     ) -> tuple[np.ndarray, int]:
         """One example and its label: augmented with an `rng`, and otherwise not."""
+        content: Any
         content, label = source[index]
         if (
-            isinstance(content, np.ndarray)
-            and self.channels == 3
-            and self._recolours(content.shape)
+            self.channels
+            and isinstance(content, np.ndarray)
+            and self.changes(content.shape, bool(rng))
         ):
-            content = content.repeat(3, axis=2)
+            content = _for_another_model(content)
         if isinstance(content, bytes | Image.Image):
             image = decode_image(content, source.describe(index))
             if self.border:
@@ -156,6 +157,14 @@ class ImagePipeline:
         if rng is not None:
             image = randaugment(image, self.randaugment_ops, self.randaugment_magnitude, rng)
         return np.atleast_3d(np.asarray(image)), label
+
+
+def _for_another_model(array: np.ndarray) -> Any:
+    """Floats in [0, 1], grey and RGBA are converted as an image file would be."""
+    if array.dtype.kind == "f" and 0 <= array.min() <= array.max() <= 1:
+        array = np.round(255 * array).astype(np.uint8)
+    fits = array.dtype == np.uint8 and array.shape[2:] in ((1,), (3,), (4,))
+    return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array) if fits else array
 
 
 def _as_image(array: np.ndarray, origin: str) -> Image.Image:
