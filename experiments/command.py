@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import importlib.util
+import io
 import logging
 import os
 import platform
@@ -72,6 +73,8 @@ def out_folder(command: str, flags: argparse.Namespace, overrides: Mapping[str, 
 
 def set_up_process() -> None:
     """Call before anything touches a device."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Orbax, TFDS and gcsfs log tracebacks for errors that the command reports in one line.
     if not _debugging():
         for name in ("absl", "asyncio", "gcsfs"):

@@ -174,6 +174,7 @@ DOUBTFUL = text([[f"{i % 7 + 1},250", i % 2] for i in range(30)], ["x", "kind"])
             "no column to learn from.*glue_bert",
         ),
         ("a.csv", text() + text(), {}, "line 62: the header is repeated"),
+        ("a.csv", text() + "Total:,9,99,,,dog", {}, "line 62: 'Total:' marks a summary"),
         ("a.csv.gz", FORMS["packed.csv.gz"][:-20], {}, "Cannot read"),
         ("a.parquet", b"PAR1", {}, "Cannot read"),
         ("a.xlsx", b"a,b", {}, "Cannot read"),

@@ -1,6 +1,7 @@
 """Turns a table's columns into a model's inputs, by what the training rows hold."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -84,7 +85,10 @@ def _keys(table: Table, index: int) -> tuple[np.ndarray, np.ndarray]:
     """The distinct keys, with an empty one for a missing value, and each row's among them."""
     cells, rows = distinct(table, index)
     keys: dict[str, int] = {}
-    own = ("" if key in MISSING else key for key in map(label_key, cells))
+    own = (
+        "" if key in MISSING else key
+        for key in (label_key(unicodedata.normalize("NFKC", cell)) for cell in cells)
+    )
     codes = np.array([keys.setdefault(key, len(keys)) for key in own])
     return np.array(list(keys), object), codes[rows]
 

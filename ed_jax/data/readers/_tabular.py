@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow.compute as pc
 from etils import epath
 
 from ed_jax import storage
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ed_jax.data.datasets import DataSpec
 
 _USUAL_NAMES = (*_labels.USUAL_NAMES, "y")
+_TOTALS = ("total", "totals", "grandtotal", "sum", "summe", "gesamt", "mean", "average")
 
 
 def open_labelled(
@@ -78,6 +80,7 @@ def open_features(root: epath.Path, spec: "DataSpec") -> Catalog:
         wanted = f"features and the column {spec.label_column or 'label or target'}"
         header = Header(fits, wanted, "Set data.label_column to the column to predict.", True)
         table = open_table(file, header, spec.decimal, numbers=True)
+        _refuse_totals(table)
         return table, _labels.find_labels(table, spec.label_column, _USUAL_NAMES)
 
     splits, notes = open_labelled(root, read)
@@ -105,6 +108,16 @@ def open_features(root: epath.Path, spec: "DataSpec") -> Catalog:
         )
 
     return Catalog(str(root), tuple(rows), rows.__getitem__, names, notes=notes, encode=encode)
+
+
+def _refuse_totals(table: Table) -> None:
+    last = table.having([column[-1:] for column in table.columns])
+    for i in range(len(table.names)):
+        cell = last.texts(i)[0].as_py()
+        if plain(cell) in _TOTALS and pc.sum(pc.equal(table.texts(i), cell)).as_py() == 1:
+            raise InputError(
+                f"{table.at(-1)}: {cell!r} marks a summary, and no example; remove it."
+            )
 
 
 def _fit(table: Table, labels: Sequence[int], rows: np.ndarray, spec: "DataSpec") -> list[Column]:
