@@ -108,10 +108,12 @@ def _download(name: str, file: str) -> epath.Path | None:
     try:
         return epath.Path(hub.hf_hub_download(name, file))
     except Exception as error:  # The hub raises its own types, and those of its HTTP client.
-        # An outage is reported as a missing entry too. The cache knows what was absent before.
+        # An outage is reported as a missing entry too. A mirror's answer for one that is really
+        # absent is a bare 404, and the cache knows what was absent before.
         absent = isinstance(error, hub.errors.RemoteEntryNotFoundError)
         if isinstance(error, hub.errors.LocalEntryNotFoundError):
-            absent = hub.try_to_load_from_cache(name, file) is not None
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            absent = status == 404 or hub.try_to_load_from_cache(name, file) is not None
         if absent and file != "config.json":
             return None
         reason = str(error).strip().partition("\n")[0][:160]

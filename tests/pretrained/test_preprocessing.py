@@ -1,6 +1,7 @@
 """A checkpoint's own preprocessing, and its head's classes."""
 
 import json
+import types
 
 import checkpoints
 import huggingface_hub
@@ -88,15 +89,18 @@ def test_every_tokenizer_setting_counts_and_is_stored(contents, text, words, tmp
 
 
 def test_an_outage_is_not_an_absent_file(monkeypatch):
-    def offline(name, file):
-        raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
+    def download(name, file):
+        cause = OSError()
+        cause.response = types.SimpleNamespace(status_code=404 if file == "mirror.json" else 503)
+        raise huggingface_hub.errors.LocalEntryNotFoundError("no connection") from cause
 
-    known = {"absent.json": huggingface_hub._CACHED_NO_EXIST}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    known = {"cached.json": huggingface_hub._CACHED_NO_EXIST}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda _, file: known.get(file))
-    assert files.ModelFiles("some/model").json("absent.json") == {}
+    model = files.ModelFiles("some/model")
+    assert model.json("cached.json") == model.json("mirror.json") == {}
     with pytest.raises(InputError, match=r"preprocessor_config.json cannot be fetched"):
-        files.ModelFiles("some/model").json("preprocessor_config.json")
+        model.json("preprocessor_config.json")
 
 
 def head(**keys):
