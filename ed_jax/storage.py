@@ -1,6 +1,7 @@
 """Whole-file reads and writes that are safe on a disk and in a bucket."""
 
 import contextlib
+import csv
 import io
 import json
 import math
@@ -8,7 +9,7 @@ import os
 import pathlib
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from etils import epath
@@ -120,6 +121,13 @@ def _csv_cell(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe."""
     formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if formula and not re.fullmatch(r"-[\d.]+(e[+-]\d+)?", value) else value
+
+
+def _csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
+        map(_csv_cell, row) for row in rows
+    )
+    return text.getvalue()
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -1,8 +1,6 @@
 """A run's scores on labelled data, with a confusion matrix and a reliability plot."""
 
-import csv
 import dataclasses
-import io
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -81,7 +79,7 @@ def evaluate_run(
         )
         occur, codes = np.unique([metrics["actual"], metrics["predicted"]], return_inverse=True)
         if len(occur) <= MAX_CLASSES:
-            names = [run.class_names[i] if i < len(run.class_names) else str(i) for i in occur]
+            names = [run._output_names[i] for i in occur]
             np.add.at(counts := np.zeros((len(occur),) * 2, int), tuple(codes), 1)
             _write_counts(folder, "actual \\ predicted", names, names, counts)
             figures["confusion"] = _confusion(counts, names)
@@ -101,10 +99,7 @@ def _write_counts(
         [corner, *columns],
         *([name, *row] for name, row in zip(rows, counts.tolist(), strict=True)),
     ]
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
-        map(storage._csv_cell, row) for row in table
-    )
-    storage.write_whole(folder / "confusion.csv", text.getvalue())
+    storage.write_whole(folder / "confusion.csv", storage._csv_text(table))
 
 
 def _confusion(counts: np.ndarray, names: Sequence[str]) -> Figure:

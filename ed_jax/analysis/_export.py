@@ -11,6 +11,7 @@ from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data._targets import Scaling
 from ed_jax.pretrained import _layouts, open_pretrained
+from ed_jax.pretrained.architectures import _FILTERS
 from ed_jax.pretrained.files import require
 from ed_jax.runs import run_folder
 from ed_jax.training.trained import TrainedRun
@@ -72,7 +73,7 @@ def _as_pretrained(
             np.float32(head["kernel"] * scaling.scale),
             np.float32(scaling.undo(head["bias"])),
         )
-    names = [*run.class_names, *map(str, range(len(run.class_names), count))]
+    names = run._output_names
     files: Any = {
         name: path.read_bytes()
         for name in run.pretrained._settings_files()
@@ -143,7 +144,7 @@ def _image_processor(kind: str, data: Any) -> dict[str, Any]:
         if crops or kind == "clip"
         else "ViTImageProcessor",
         "size": dict.fromkeys(square, side) if data.resize == "squash" else {"shortest_edge": side},
-        "resample": ("nearest", "lanczos", "bilinear", "bicubic").index(data.interpolation),
+        "resample": {name: code for code, name in _FILTERS.items()}[data.interpolation],
         "do_center_crop": crops,
         "crop_size": square,
     }

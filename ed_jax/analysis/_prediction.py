@@ -1,7 +1,5 @@
 """A run's predictions as a CSV file."""
 
-import csv
-import io
 from collections.abc import Callable
 from typing import Any
 
@@ -30,10 +28,7 @@ def write_predictions(
             outputs = run.predict(inputs)
             columns = names | _columns(run, outputs)
             rows = [*[columns] * (not count), *zip(*columns.values(), strict=True)]
-            csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
-                map(storage._csv_cell, row) for row in rows
-            )
-            file.write(text.getvalue().encode())
+            file.write(storage._csv_text(rows).encode())
             count += len(outputs)
             advance(len(outputs))
         if not count:
@@ -48,7 +43,7 @@ def _holds_predictions(out: epath.Path, data: epath.Path) -> bool:
 
 
 def _columns(run: TrainedRun, outputs: np.ndarray) -> dict[str, Any]:
-    names = [*run.class_names, *map(str, range(len(run.class_names), outputs.shape[1]))]
+    names = run._output_names
 
     def numbers(values: np.ndarray) -> list[str]:
         return [f"{value:.10g}" if values.dtype == np.float64 else str(value) for value in values]

@@ -128,6 +128,10 @@ def sample(source: Source, count: int) -> Source:
     return select(source, fixed_order(len(source))[:count])
 
 
+def _fingerprinted(source: Source) -> list[int]:
+    return np.linspace(0, len(source) - 1, 16).astype(int).tolist()
+
+
 def fingerprint(source: Source) -> str:
     """A hash of a split's content, wherever it lies: all of an array, or 16 spaced examples."""
     digest = hashlib.sha256(str(len(source)).encode())
@@ -137,7 +141,7 @@ def fingerprint(source: Source) -> str:
             source.labels.astype("<f4" if source.labels.dtype.kind == "f" else "<i4").tobytes()
         )
     else:
-        for index in np.linspace(0, len(source) - 1, 16).astype(int).tolist():
+        for index in _fingerprinted(source):
             content, label = source[index]
             digest.update(bytes(content) + str(np.asarray(label).tolist()).encode())
     return digest.hexdigest()[:16]

@@ -24,7 +24,7 @@ _BLOCK = (
     ("mlp_out", "output.dense", "output.dense", "mlp.fc2"),
 )
 _TOKENS = ("class_token", "position_embedding")  # Lone arrays, which we hold as `[1, n, width]`.
-_OPTIONAL = ("head", "pooler")
+_OPTIONAL = ("head", "pooler")  # Layers that a checkpoint may lack.
 
 
 def _blocks(prefix: str, column: int, depth: int) -> Layout:

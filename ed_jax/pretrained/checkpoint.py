@@ -13,14 +13,13 @@ from flax import traverse_util
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
+from ed_jax.pretrained._layouts import _OPTIONAL
 from ed_jax.pretrained.architectures import Architecture, ImageFormat, read_architecture
 from ed_jax.pretrained.convert import Tree
 from ed_jax.pretrained.files import ModelFiles, Weights
 
 _VOCABULARY_FILES = ("added_tokens.json", "special_tokens_map.json")
 _TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt")
-# Layers that a checkpoint may lack.
-_OPTIONAL = ("head", "pooler")
 
 
 @dataclasses.dataclass(frozen=True)

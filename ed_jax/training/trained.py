@@ -104,6 +104,11 @@ class TrainedRun:
         return _raw_inputs.prepare_rows(given, self.encoding)
 
     @functools.cached_property
+    def _output_names(self) -> list[str]:
+        """An output beyond the data's classes goes by its number."""
+        return [*self.class_names, *map(str, range(len(self.class_names), self.task.num_outputs))]
+
+    @functools.cached_property
     def _tokenizer(self) -> Any:
         return fine_tuning.build_tokenizer(resolve(self.config), self.pretrained)
 

@@ -103,9 +103,13 @@ def printable(name: str) -> str:
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
+def words_in(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
 def split_in(name: str) -> str | None:
     """The split that one word of a name stands for, as in `Training Set`, `x_test` or `valSet`."""
-    words = [w.lower() for w in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    words = words_in(name)
     splits = {standard_split_name(re.sub(r"(?<=.)(set|data)$", "", word)) for word in words} - {
         None
     }

@@ -16,7 +16,7 @@ from ed_jax.core.errors import InputError
 from ed_jax.data import _targets
 from ed_jax.data.readers import arrays
 from ed_jax.data.readers._table import MISSING
-from ed_jax.data.readers._tree import few, split_in
+from ed_jax.data.readers._tree import few, split_in, words_in
 from ed_jax.data.sources import ArraySource, Catalog, standard_split_name
 
 _ROLES = {
@@ -132,12 +132,8 @@ def _check_memory(files: Sequence[epath.Path], origin: str) -> None:
         )
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-
-
 def _role(key: str) -> str | None:
-    return _ROLES.get("".join(word for word in _words(key) if not standard_split_name(word)))
+    return _ROLES.get("".join(word for word in words_in(key) if not standard_split_name(word)))
 
 
 def _natural_order(file: epath.Path) -> list[str]:

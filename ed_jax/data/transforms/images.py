@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data.sources import ArraySource, Source
+from ed_jax.data.sources import ArraySource, Source, _fingerprinted
 from ed_jax.data.transforms.randaugment import randaugment
 
 Box = tuple[float, float, float, float]
@@ -52,7 +52,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
 
 def _check_readable(source: Source) -> None:
     """Before a run: a small set's files by their headers, and those that its fingerprint holds."""
-    sampled = set(np.linspace(0, len(source) - 1, 16).astype(int).tolist())
+    sampled = set(_fingerprinted(source))
     if isinstance(source, ArraySource) or not isinstance(source[0][0], bytes):
         return
     small = len(source) <= _MAX_CHECKED and not storage.is_remote(source.describe(0))
