@@ -46,6 +46,8 @@ def test_the_splits_share_no_level_seed(num_levels):
         ({"ed.num_paths": 3}, "multiple of devices"),
     ],
 )
-def test_impossible_settings_are_refused(overrides, message):
+def test_impossible_settings_are_refused(overrides, message, monkeypatch):
+    game = envs.Game("StarpilotEasy-v0", 200, (64, 64, 3), "uint8", 15)
+    monkeypatch.setattr(envs, "find_game", lambda *arguments: game)  # Without the `rl` extra.
     with pytest.raises(InputError, match=message):
         PPOTrainer.build(training.override(training.load_config("procgen_ppo"), overrides))
