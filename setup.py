@@ -36,9 +36,11 @@ setup(
         "gcsfs",
         "grain>=0.2.19",
         "jax>=0.10.2",
+        "joblib",
         "matplotlib>=3.9",
         "ml-collections>=1.1",
         "numpy>=2",
+        "opencv-python-headless>=4.10",
         "optax>=0.2.9",
         "orbax-checkpoint>=0.12",
         "pillow>=11",
@@ -46,6 +48,7 @@ setup(
         "python-calamine>=0.3",
         "scikit-learn",
         "scipy>=1.16",
+        "simplejpeg>=1.8",
         "tensorboardX",
         "tensorflow-datasets>=4.9.10",
         "tqdm",
@@ -56,6 +59,8 @@ setup(
     extras_require={
         "cuda": ["jax[cuda12]"],
         "tpu": ["jax[tpu]"],
+        # XLA's GPU compiler at jax's own version, without NVIDIA's libraries.
+        "plan": ["jax[cuda13-local]"],
         "prepare": [
             "tensorflow-cpu; platform_machine == 'x86_64' and sys_platform == 'linux'",
             "tensorflow; platform_machine != 'x86_64' or sys_platform != 'linux'",

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import errno
 import io
 import json
 import math
@@ -9,8 +10,9 @@ import os
 import pathlib
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
-from typing import IO, Any
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, TypeVar
 
 from etils import epath
 
@@ -18,6 +20,9 @@ from ed_jax.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
 MAX_TEXT_BYTES = 2**30
+_Read = TypeVar("_Read")
+_PAUSES = (0.1, 0.5, 2, 8, 20)  # Seconds between tries.
+_PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ECONNRESET)
 
 # Otherwise `epath` imports TensorFlow for `gs://` paths wherever that is installed.
 os.environ.setdefault("EPATH_USE_TF", "0")
@@ -76,6 +81,19 @@ def _encoding_of(data: bytes, path: epath.Path) -> str:
     if found is None or "\0" in str(found):
         raise InputError(f"{path} is not readable as text; save the file as UTF-8.")
     return found.encoding
+
+
+def _retrying(read: Callable[[], _Read], remote: bool) -> _Read:
+    """Outlasts a passing fault of a bucket or a network disk, which would end a run of days."""
+    for pause in _PAUSES:
+        try:
+            return read()
+        except Exception as error:
+            passing = remote or getattr(error, "errno", None) in _PASSING_FAULTS
+            if not passing or isinstance(error, FileNotFoundError):
+                raise
+        time.sleep(pause)
+    return read()
 
 
 def _memory_share() -> float:

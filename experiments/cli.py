@@ -10,6 +10,7 @@ from . import command
 COMMANDS = {
     "train": "train a model or a policy, or resume its run",
     "compare": "find out whether ED helps on your problem",
+    "plan": "estimate what a config's step needs of some GPUs, without them",
     "predict": "write a run's predictions for new inputs to CSV",
     "evaluate": "score a run on labelled data",
     "export": "write a run's weights as safetensors",

@@ -84,8 +84,17 @@ def set_up_process() -> None:
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache, "ed_jax", "xla"))
     accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if not accelerated or os.environ.get("JAX_PLATFORMS") == "cpu":
+    if not jax.config.values["jax_platforms"] and _has_only_the_gpu_compiler():
+        jax.config.update("jax_platforms", "cpu")
+    if not accelerated or jax.config.values["jax_platforms"] == "cpu":
         _keep_freed_memory()
+
+
+def _has_only_the_gpu_compiler() -> bool:
+    """As after installing the `plan` extra. JAX would log a traceback, and then take the CPU."""
+    driver = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))  # The latter is WSL's.
+    plugin, tpu = map(importlib.util.find_spec, ("jax_cuda13_plugin", "libtpu"))
+    return bool(plugin) and not driver and not tpu
 
 
 def _ignore_late_callbacks(event: "sys.UnraisableHookArgs") -> None:

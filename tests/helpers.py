@@ -19,6 +19,7 @@ from ed_jax.tasks.building import build_task
 from ed_jax.training import _step
 
 ROOT = pathlib.Path(__file__).parents[1]
+TIMINGS = ("examples_per_second", "data_wait_fraction")
 # An MLP on the digits, which compiles and trains in a moment.
 TINY = {
     "model.name": "mlp", "model.width": 16, "model.depth": 1, "train.steps": 12,
@@ -80,7 +81,7 @@ def logged_steps(workdir):
 def log_without_timings(workdir):
     """Every line of `metrics.jsonl`, each of which must be whole."""
     rows = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
-    return [{k: v for k, v in row.items() if k != "examples_per_second"} for row in rows]
+    return [{k: v for k, v in row.items() if k not in TIMINGS} for row in rows]
 
 
 def assert_same(first, second, atol=0.0):

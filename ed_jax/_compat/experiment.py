@@ -118,7 +118,7 @@ class Experiment:
                 self.strengths,
                 self.settings,
             )
-            trainer.as_given = getattr(self, "as_given", {})
+            trainer.as_given, trainer._given = getattr(self, "as_given", {}), config
             vars(self)["_trainer"] = trainer
         return vars(self)["_trainer"]
 

@@ -91,6 +91,7 @@ class StepPlan:
     adaptive_sam: bool = False
     batch_norm_momentum: float = 0.9
     timetable: _ed_variants.Timetable | None = None
+    in_turn: bool = False
 
     def _current(self) -> _step.StepPlan:
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(_step.StepPlan)}

@@ -10,7 +10,8 @@ def _moved(old: str, new: str, names: str) -> dict[str, str]:
 
 
 MOVED: dict[str, str | list[str]] = {
-    **_moved("core", "core._cpu", "fused jacobi"),
+    "core.fused": "core._cpu.fused",
+    "core.jacobi": "core._jacobi",
     "core.stand_in": ["stand_in=core._cpu.batched:with_batched_gradient"],
     **_moved("data", "data.readers", "arrays class_names digits folders glue modular npz"),
     **_moved("data", "data.readers", "tables texts tfds tfrecords"),

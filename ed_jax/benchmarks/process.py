@@ -5,7 +5,6 @@ import functools
 import multiprocessing
 import pathlib
 import re
-import resource
 from collections.abc import Callable
 
 Figures = dict[str, float]
@@ -23,5 +22,7 @@ def _with_peak(work: Callable[[], Figures]) -> Figures:
     if status.exists():  # On Linux, `ru_maxrss` would start from the parent's peak.
         peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
     else:
+        import resource
+
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return figures | {"peak_mib": peak / 2**20}

@@ -24,11 +24,17 @@ INT32 = 2**31 - 1
 TASKS, DECIMALS = ("classification", "regression", "multilabel"), ("auto", "point", "comma")
 FOLDERS = ("auto", "classes", "splits")
 RESIZES, FILTERS = ("auto", "crop", "squash"), ("bilinear", "bicubic", "nearest", "lanczos")
+# Keys that a shipped config sets, though its first release lacked them. See `runs/_earlier.py`.
+RECIPE_UPDATES: tuple[Mapping[str, Any], ...] = (
+    {"augment.crop_sampler": "tensorflow", "augment.backend": "opencv", "model.pre_logits": True},
+    {"augment.crop_sampler": "torchvision", "optimizer.decay": "all", "data.distinct_names": True},
+)
+SAMPLERS, ATTENTIONS = ("uniform", "tensorflow", "torchvision"), ("auto", "xla", "cudnn")
 DTYPES, SCHEDULES = ("float32", "bfloat16"), ("cosine", "constant")
 
 
 class Data(Section):
-    name: str = key("", "`digits`, `modular_division`, or a TFDS name such as `cifar10`.")
+    name: str = key("", "`digits`, `modular_division`, `synthetic`, or a TFDS name like `cifar10`.")
     path: str = key("", "Arrays, class folders, tables or a TFDS directory.", operational=True)
     train_split: str = key("train", "A split's name, or a slice such as `train[:80%]`.")
     validation_split: str = key("", "Likewise. By default the data's own, or part of `train`.")
@@ -59,10 +65,11 @@ class Data(Section):
     standardize: bool = key(False, "Standardise arrays of features, as a table's always are.")
     max_length: int = key(128, "Tokens for each example.")
     class_names: str = key("", "Words for the classes in CLIP's prompts.", operational=True)
+    distinct_names: bool = key(False, "Tell apart classes whose names in CLIP's prompts are equal.")
     extra_tests: str = key("", "Further test sets.", operational=True)
     extra_path: str = key("", "The folder that holds them.", operational=True)
     workers: int | None = key(
-        None, "Reading processes. None is 0 on a CPU, else cores − 2, up to 32.", operational=True
+        None, "Reading processes. None is 0 on a CPU, else cores − 2.", operational=True
     )
 
 
@@ -71,6 +78,8 @@ class Augment(Section):
     flip: bool = key(False, "Flip left and right, on the device.")
     inception_crop: bool = key(False, "A random resized crop.")
     min_area: float = key(0.05, "The least share of the area that it keeps.", most=1)
+    crop_sampler: str = key("uniform", "Whose way of drawing that crop.", choices=SAMPLERS)
+    backend: str = key("pillow", "For it and RandAugment.", choices=("pillow", "opencv"))
     randaugment_ops: int = key(0, "RandAugment's operations for each image.")
     randaugment_magnitude: float = key(10.0, "Their strength.", most=30)
 
@@ -88,11 +97,15 @@ class Model(Section):
     mlp_ratio: float = key(4.0, "Of a ViT.", positive=True)
     pool: str = key("mean", "Of a ViT: `mean` or `token`.")
     positions: str = key("sincos", "Of a ViT: `sincos` or `learned`.")
+    pre_logits: bool = key(False, "Of a ViT: a dense layer and tanh before the head.")
     stages: tuple[int, ...] = key((2, 2, 2, 2), "A ResNet's blocks in each stage.", least=1)
     stem: str = key("cifar", "Of a ResNet: `cifar` or `imagenet`.")
     batch_norm_momentum: float = key(0.9, "The share of the statistics that a step keeps.", below=1)
     dropout: float = key(0.0, "Applied to the task's loss, never to path points.", below=1)
     dtype: str = key("float32", "To compute in. Weights, logits, ED stay float32.", choices=DTYPES)
+    attention: str = key(
+        "auto", "`auto` is cuDNN's where it can be.", choices=ATTENTIONS, operational=True
+    )
     remat: bool = key(False, "Recompute blocks in the backward pass.", operational=True)
 
 
@@ -108,7 +121,8 @@ class Train(Section):
 class Optimizer(Section):
     name: str = key("adamw", "SGD has Nesterov momentum.", choices=("adamw", "sgd"))
     learning_rate: float = key(1e-3, "The peak.", positive=True)
-    weight_decay: float = key(0.0, "On kernels only. As in optax, it is multiplied by the rate.")
+    weight_decay: float = key(0.0, "As in optax, it is multiplied by the rate.")
+    decay: str = key("kernels", "Which parameters decay.", choices=("kernels", "all"))
     schedule: str = key("cosine", "After the warm-up.", choices=SCHEDULES)
     warmup_steps: int = key(0, "Over which the rate rises linearly.")
     clip_norm: float = key(0.0, "Clip the gradient's global norm; 0 is off.")
@@ -135,7 +149,7 @@ class EDPenalty(Method):
     num_paths: int | None = key(None, "For one update, over all devices and microbatches.")
     num_nodes: int = key(4, "r.")
     degree: int = key(3, "K.")
-    kernel: str = key("auto", "`plain` leaves out the tuned CPU route.", operational=True)
+    kernel: str = key("auto", "`plain` leaves out the tuned routes.", operational=True)
 
 
 class ED(EDPenalty):

@@ -10,13 +10,14 @@ from jax.typing import ArrayLike
 
 from ed_jax.core._cpu import fused
 from ed_jax.core._cpu.batched import with_batched_gradient
+from ed_jax.core._jacobi import eigh_in_fixed_steps
 from ed_jax.core._sharding import automatic
 from ed_jax.core.bases import basis_matrix
 from ed_jax.core.config import _KERNELS, check_enough_nodes
 from ed_jax.core.errors import InputError, check_choice, check_integer, check_number
 from ed_jax.core.fit import fit_coefficients
 from ed_jax.core.numerics import magnitude, matmul, safe_divide, unit_scale, upcast
-from ed_jax.core.pca import pca_scores
+from ed_jax.core.pca import _scores, pca_scores
 
 
 class PathFit(NamedTuple):
@@ -102,8 +103,8 @@ def path_ed(
       pca_dim: how many principal axes to fit; 0 fits the outputs themselves.
       basis: `chebyshev` or `legendre`.
       normalize: divide by `Σ |c_k|`, which removes the outputs' scale.
-      kernel: `auto` takes a tuned route on a CPU, for up to 16 nodes with PCA. `plain` is
-        `effective_degree` of `fit_path`, on every platform.
+      kernel: for up to 16 nodes with PCA, `auto` takes a tuned route that calls no solver.
+        `plain` is `effective_degree` of `fit_path`, on every platform.
 
     Returns:
       A scalar: float64 for float64 input, and otherwise float32.
@@ -137,6 +138,9 @@ def _path_ed(
 
     if kernel == "plain" or not pca_dim or len(outputs) > fused.MAX_NODES:
         return plain(design, outputs)
+    rotating = functools.partial(
+        _without_solver, damping=damping, pca_dim=pca_dim, normalize=normalize
+    )
     degree_of = functools.partial(effective_degree, normalize=normalize)
     batched = functools.partial(
         fused.value_and_gradient,
@@ -146,4 +150,12 @@ def _path_ed(
         normalize=normalize,
     )
     tuned = with_batched_gradient(plain, batched)
-    return jax.lax.platform_dependent(design, outputs, cpu=tuned, default=plain)
+    return jax.lax.platform_dependent(design, outputs, cpu=tuned, default=rotating)
+
+
+def _without_solver(
+    design: jax.Array, outputs: jax.Array, damping: float, pca_dim: int, normalize: bool
+) -> jax.Array:
+    """An accelerator's route: the plain one, with Jacobi rotations for its `eigh`."""
+    scores = _scores(outputs, pca_dim, eigh_in_fixed_steps)
+    return effective_degree(fit_coefficients(design, scores, damping=damping), normalize=normalize)

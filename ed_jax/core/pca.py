@@ -1,5 +1,8 @@
 """Principal components of one path's outputs, with a true and finite gradient."""
 
+import functools
+from collections.abc import Callable
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,7 @@ from ed_jax.core.numerics import matmul, safe_divide, safe_norm, unit_scale, upc
 
 # Eigenvalues closer than this share of their sum count as tied.
 _TIE_WIDTH = 1e-3
+_Solver = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 
 
 def pca_scores(outputs: ArrayLike, pca_dim: int) -> jax.Array:
@@ -30,6 +34,10 @@ def pca_scores(outputs: ArrayLike, pca_dim: int) -> jax.Array:
     [[5.0], [5.0]]
     """
     check_integer("pca_dim", pca_dim, 0)
+    return _scores(outputs, pca_dim, _library_eigh)
+
+
+def _scores(outputs: ArrayLike, pca_dim: int, solver: _Solver) -> jax.Array:
     outputs = upcast(outputs)
     chex.assert_rank(outputs, 2)
     if pca_dim == 0:
@@ -40,9 +48,9 @@ def pca_scores(outputs: ArrayLike, pca_dim: int) -> jax.Array:
     shifted, scale = unit_scale(outputs - outputs[:1])
     centred = shifted - shifted.mean(axis=0, keepdims=True)
     if width < num_nodes:
-        _, axes = _eigh(matmul(centred.T, centred))
+        _, axes = _eigh(solver, matmul(centred.T, centred))
         return scale * matmul(centred, axes[:, :keep])
-    directions = _eigh(matmul(centred, centred.T))[1][:, :keep]
+    directions = _eigh(solver, matmul(centred, centred.T))[1][:, :keep]
     # The root of an eigenvalue would turn rounding of 1e-7 into a score of 3e-4.
     lengths = safe_norm(matmul(directions.T, centred), axis=1)
     return scale * (directions * lengths[None, :])
@@ -53,20 +61,24 @@ def _decompose(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
     return values[::-1], vectors[:, ::-1]
 
 
-@jax.custom_jvp
-def _eigh(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Eigenvalues, falling, and eigenvectors of a positive semi-definite matrix."""
+def _library_eigh(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
     # A batched LAPACK call waits on XLA's CPU thread pool from inside it, so two of them
     # (two penalties in one loss) can deadlock. An unbatched call uses no other thread.
     one_by_one = jax.custom_batching.sequential_vmap(_decompose)
     return jax.lax.platform_dependent(gram, cpu=one_by_one, default=_decompose)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _eigh(solver: _Solver, gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Eigenvalues, falling, and eigenvectors of a positive semi-definite matrix."""
+    return solver(gram)
+
+
 @_eigh.defjvp
 def _eigh_jvp(
-    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+    solver: _Solver, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
-    values, vectors = _eigh(*primals)
+    values, vectors = _eigh(solver, *primals)
     change = matmul(matmul(vectors.T, tangents[0]), vectors)
     rotation = change * inverse_gaps(values)
     return (values, vectors), (jnp.diagonal(change), matmul(vectors, rotation))

@@ -12,7 +12,7 @@ from ed_jax.core.errors import InputError
 from ed_jax.data import _classes, _targets, sources
 from ed_jax.data._splits import encode_splits, make_splits, open_split
 from ed_jax.data._targets import Scaling
-from ed_jax.data.readers import tables, texts
+from ed_jax.data.readers import _synthetic, tables, texts
 from ed_jax.data.readers._table_files import table_suffix
 from ed_jax.data.readers._tree import few, is_image
 from ed_jax.data.sources import Catalog, Source
@@ -25,7 +25,8 @@ class DataSpec:
     """Which data to read and how to split it. The fields are the config's `data.*` keys.
 
     With a `tokenizer` the data is text. `encoding` is a run's `Dataset.encoding` as JSON, to be
-    used in place of one from this data's training split.
+    used in place of one from this data's training split. `synthetic` is the form of the data
+    of that name.
     """
 
     name: str = ""
@@ -52,6 +53,7 @@ class DataSpec:
     decimal: str = "auto"
     folders: str = "auto"
     encoding: str = ""
+    synthetic: _synthetic.Form | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +139,10 @@ def _read_catalog(spec: DataSpec) -> Catalog:
         raise InputError(
             f"data.path {storage.as_path(spec.path)} does not exist; check its spelling."
         )
+    if spec.name == "synthetic" and not spec.path:
+        form, validates = spec.synthetic or _synthetic.Form(), spec.test_split.startswith("val")
+        held_out = "validation" if validates else "test"
+        return _synthetic.open_synthetic(form, spec.num_classes, spec.task, held_out)
     if spec.tokenizer:
         names = tuple(name.strip() for name in spec.text_columns.split(",") if name.strip())
         columns = tables.Columns(names, spec.label_column)

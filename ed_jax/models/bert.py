@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from ed_jax.models._attention import attend, fuses
 from ed_jax.models.layers import ACTIVATIONS
 
 _INIT = nn.initializers.normal(0.02)
@@ -35,6 +36,7 @@ class BertBlock(nn.Module):
     activation: str
     epsilon: float
     first_only: bool
+    attention: str = "xla"
 
     @nn.compact
     def __call__(self, x: jax.Array, bias: jax.Array) -> jax.Array:
@@ -51,9 +53,16 @@ class BertBlock(nn.Module):
             )
             for name, rows in (("query", x), ("key", context), ("value", context))
         )
-        scores = jnp.einsum("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key)
-        attention = dropout(nn.softmax(scores.astype(jnp.float32) + bias)).astype(value.dtype)
-        y = jnp.einsum("bhqk,bkhd->bqhd", attention, value).reshape(x.shape)
+        # The fused kernel drops no weights out, and takes a bias only at an even length.
+        length = query.shape[1]
+        if fuses(self.attention, query) and not (self.train and self.dropout) and length % 2 == 0:
+            square = jnp.broadcast_to(bias, (batch, 1, length, length)).astype(query.dtype)
+            y = attend(query, key, value, self.attention, bias=square)
+        else:
+            scores = jnp.einsum("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key)
+            weights = dropout(nn.softmax(scores.astype(jnp.float32) + bias)).astype(value.dtype)
+            y = jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+        y = y.reshape(x.shape)
         x = norm(name="attention_norm")(x + dropout(dense(width, name="attention_out")(y)))
 
         y = ACTIVATIONS[self.activation](dense(self.mlp_dim, name="mlp_in")(x))
@@ -80,6 +89,7 @@ class Bert(nn.Module):
     dropout: float = 0.0
     remat: bool = False
     dtype: DTypeLike = jnp.float32
+    attention: str = "xla"
 
     def __call__(self, tokens: jax.Array, train: bool = False) -> jax.Array:
         return self.classify(self.embed(tokens), train)
@@ -107,7 +117,8 @@ class Bert(nn.Module):
         for i in range(self.depth):
             options = self.dropout, train, self.dtype, self.activation, self.epsilon
             last = first_only and i == self.depth - 1
-            x = block(self.num_heads, self.mlp_dim, *options, last, name=f"block_{i}")(x, bias)
+            fields = self.num_heads, self.mlp_dim, *options, last, self.attention
+            x = block(*fields, name=f"block_{i}")(x, bias)
         return x
 
     @nn.compact

@@ -37,6 +37,7 @@ class ClipClassifier(nn.Module):
     dropout: float = 0.0
     remat: bool = False
     dtype: DTypeLike = jnp.float32
+    attention: str = "xla"
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -59,7 +60,9 @@ class ClipClassifier(nn.Module):
         block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
         for i in range(self.depth):
             options = self.dropout, train, self.dtype, self.activation, self.epsilon
-            x = block(self.num_heads, self.mlp_dim, *options, name=f"block_{i}")(x)
+            x = block(
+                self.num_heads, self.mlp_dim, *options, attention=self.attention, name=f"block_{i}"
+            )(x)
         x = nn.LayerNorm(self.epsilon, jnp.float32, name="final_norm")(x[:, 0])
         return nn.Dense(self.feature_dim, use_bias=False, name="projection")(x)
 

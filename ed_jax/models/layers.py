@@ -7,6 +7,8 @@ import flax.linen as nn
 import jax
 from jax.typing import DTypeLike
 
+from ed_jax.models._attention import attend
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(nn.gelu, approximate=False),
     "gelu_tanh": nn.gelu,
@@ -33,6 +35,7 @@ class EncoderBlock(nn.Module):
     activation: str = "gelu_tanh"
     epsilon: float = 1e-6
     causal: bool = False
+    attention: str = "xla"
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -50,7 +53,7 @@ class EncoderBlock(nn.Module):
             dense(width, name=name)(y).reshape(batch, length, self.num_heads, -1)
             for name in ("query", "key", "value")
         )
-        y = jax.nn.dot_product_attention(query, key, value, is_causal=self.causal).reshape(x.shape)
+        y = attend(query, key, value, self.attention, is_causal=self.causal).reshape(x.shape)
         x = x + dropout(dense(width, name="attention_out")(y))
 
         y = norm(name="mlp_norm")(x)

@@ -24,6 +24,7 @@ class Transformer(nn.Module):
     dropout: float = 0.0
     remat: bool = False
     dtype: DTypeLike = jnp.float32
+    attention: str = "xla"
 
     def __call__(self, ids: jax.Array, train: bool = False) -> jax.Array:
         return self.classify(self.embed(ids), train)
@@ -53,6 +54,6 @@ class Transformer(nn.Module):
         mlp_dim = round(self.mlp_ratio * self.width)
         for i in range(self.depth):
             fields = self.num_heads, mlp_dim, self.dropout, train, self.dtype
-            x = block(*fields, causal=True, name=f"block_{i}")(x)
+            x = block(*fields, causal=True, attention=self.attention, name=f"block_{i}")(x)
         x = nn.LayerNorm(dtype=jnp.float32, name="final_norm")(x[:, -1])
         return nn.Dense(self.num_classes, name="head")(x)

@@ -28,6 +28,8 @@ class ViT(nn.Module):
       dtype: of the computation. Parameters and logits are always float32.
       activation: of the MLPs; a key of `layers.ACTIVATIONS`.
       epsilon: of every LayerNorm.
+      attention: `xla`, or in bfloat16 `cudnn`, which has no second or forward derivative.
+      pre_logits: a dense layer and tanh before the head.
     """
 
     num_classes: int
@@ -43,6 +45,8 @@ class ViT(nn.Module):
     dtype: DTypeLike = jnp.float32
     activation: str = "gelu_tanh"
     epsilon: float = 1e-6
+    attention: str = "xla"
+    pre_logits: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False, first_block: int = 0) -> jax.Array:
@@ -53,9 +57,13 @@ class ViT(nn.Module):
         mlp_dim = round(self.mlp_ratio * self.width)
         for i in range(first_block, self.depth):
             options = self.dropout, train, self.dtype, self.activation, self.epsilon
-            x = block(self.num_heads, mlp_dim, *options, name=f"block_{i}")(x)
+            x = block(
+                self.num_heads, mlp_dim, *options, attention=self.attention, name=f"block_{i}"
+            )(x)
         x = nn.LayerNorm(self.epsilon, jnp.float32, name="final_norm")(x)
         x = x[:, 0] if self.pool == "token" else x.mean(axis=1)
+        if self.pre_logits:
+            x = jnp.tanh(nn.Dense(self.width, name="pre_logits")(x))
         return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(x)
 
     def _tokens(self, x: jax.Array, train: bool) -> jax.Array:

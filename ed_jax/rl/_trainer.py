@@ -23,7 +23,7 @@ from ed_jax.runs import signals
 from ed_jax.runs.checkpoints import TrainState
 from ed_jax.runs.metrics import Row
 from ed_jax.runs.recorder import Recorder, Scores, Steps
-from ed_jax.runs.trainer import Trainer, _describe_ed, count_flops
+from ed_jax.runs.trainer import Trainer, _counting_device, _describe_ed, count_flops
 from ed_jax.training import sharding
 from ed_jax.training._predictors import MEASURE_SEED, ed_figures
 from ed_jax.training._sizes import check_needs
@@ -158,7 +158,7 @@ class PPOTrainer(Trainer):
 
     def step_flops(self) -> float:
         """Those of the gradient on one minibatch, without the cost of playing."""
-        mesh = sharding.data_mesh(jax.local_devices()[:1])
+        mesh = sharding.data_mesh([_counting_device()])
         plan, size = (
             dataclasses.replace(self.plan, microbatches=1, mesh=mesh),
             self.size // self.plan.minibatches,

@@ -1,14 +1,21 @@
 """Joining the hosts of a job, and keeping them in agreement."""
 
+import contextlib
 import os
+import time
+import uuid
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import numpy as np
+from etils import epath
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 
+from ed_jax import storage
 from ed_jax.core.errors import InputError
+from ed_jax.runs import _slurm
 
 Result = TypeVar("Result")
 _MESSAGE_BYTES = 2048
@@ -38,7 +45,46 @@ def join_hosts(
     elif any(given):
         raise InputError("Give all of --coordinator, --num_processes and --process_id, or none.")
     elif detect and in_cluster():
-        jax.distributed.initialize()
+        jax.distributed.initialize(local_device_ids=_slurm.local_device_ids())
+    else:
+        return
+    _share_or_drop_the_compile_cache()
+
+
+def _share_or_drop_the_compile_cache() -> None:
+    """JAX writes the cache from process 0 only. Were that one alone to find a program there, the
+    others would wait for ever for its part of the autotuning, which XLA divides among them."""
+    if jax.process_count() == 1:
+        return
+    folder, enabled = (
+        jax.config.values["jax_compilation_cache_dir"],
+        jax.config.values["jax_enable_compilation_cache"],
+    )
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    local = folder and enabled and not storage.is_remote(folder)
+    if set(gather_text(folder if local else "")) == {folder}:
+        with contextlib.suppress(InputError):
+            jax.config.update(
+                "jax_enable_compilation_cache", _is_shared(storage.as_path(folder), 0)
+            )
+    compilation_cache.reset_cache()
+
+
+def _is_shared(folder: epath.Path, patience: float) -> bool:
+    """Whether every host can read what the first has just written, within some seconds."""
+    token = gather_text(uuid.uuid4().hex)[0]
+    path = folder / f".probe-{token}"
+    on_all_hosts(lambda: storage.write_whole(path, token) if is_leader() else None)
+    try:
+        for _ in range(round(patience) + 1):
+            if all(gather_text("seen" * on_all_hosts(path.exists))):
+                return True
+            time.sleep(min(patience, 1))
+        return False
+    finally:
+        if is_leader():
+            path.unlink(missing_ok=True)
 
 
 def in_cluster() -> bool:

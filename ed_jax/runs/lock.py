@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-import fcntl
+import os
 import threading
 import time
 import uuid
@@ -28,7 +28,9 @@ class FolderBusyError(InputError):
 @contextlib.contextmanager
 def exclusive(folder: epath.Path) -> Iterator[Callable[[], None]]:
     """Holds a folder, and yields a function that raises if another run has taken it over."""
-    if not storage.is_remote(folder):
+    if not storage.is_remote(folder) and os.name == "posix":
+        import fcntl
+
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / LOCK_FILE, "a") as file:
             try:

@@ -1,7 +1,6 @@
 """Claiming a run's folder, and its `config.json`."""
 
 import contextlib
-import uuid
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.config._overrides import Config, completed, flatten, schema_of
-from ed_jax.config._settings import Settings
+from ed_jax.config._settings import RECIPE_UPDATES, Settings
 from ed_jax.core.errors import InputError
 from ed_jax.runs import _programs, hosts, identity, lock
 
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 CONFIG_FILE, RESULTS_FILE = "config.json", "results.json"
-_PROBE_FILE = ".probe"
+_NFS_SECONDS = 65  # For up to a minute, NFS may tell a host that a new file does not exist.
 
 
 def experiment_hash(experiment: "Trainer") -> str:
@@ -120,7 +119,7 @@ def claim(folder: epath.Path, experiment: "Trainer") -> Iterator[Callable[[], No
             finished = (folder / RESULTS_FILE).exists()
             if finished and read_record(folder)["config"]["train"]["steps"] < experiment.steps:
                 _set_results_aside(folder)
-            storage.write_json(folder / CONFIG_FILE, _record(experiment))
+            storage.write_json(folder / CONFIG_FILE, _record(experiment, folder))
             experiment.save_extras(folder)
             return check
 
@@ -175,31 +174,24 @@ def _check_reusable(folder: epath.Path, experiment: "Trainer") -> None:
 
 
 def _check_shared(folder: epath.Path) -> None:
-    """Has every host read back what the first one has just written."""
-    if jax.process_count() == 1:
-        return
-    path, token = folder / _PROBE_FILE, hosts.gather_text(uuid.uuid4().hex)[0]
-
-    def read_back() -> None:
-        if not path.exists() or path.read_text() != token:
-            raise InputError(
-                f"{folder} is not the folder that process 0 sees. Use a gs:// --workdir, or one "
-                "on a file system that all hosts share."
-            )
-
-    hosts.on_all_hosts(lambda: storage.write_whole(path, token) if hosts.is_leader() else None)
-    try:
-        hosts.on_all_hosts(read_back)
-    finally:
-        if hosts.is_leader():
-            path.unlink(missing_ok=True)
+    patience = 0 if storage.is_remote(folder) else _NFS_SECONDS
+    if jax.process_count() > 1 and not hosts._is_shared(folder, patience):
+        raise InputError(
+            f"For some host, {folder} is not the folder that process 0 sees. Use a gs:// "
+            "--workdir, or one on a file system that all hosts share."
+        )
 
 
-def _record(experiment: "Trainer") -> dict[str, Any]:
-    devices = experiment.mesh.devices.ravel()
+def _record(experiment: "Trainer", folder: epath.Path) -> dict[str, Any]:
+    devices, config = experiment.mesh.devices.ravel(), completed(experiment.settings).to_dict()
+    if (folder / CONFIG_FILE).exists():  # Keys that a run predates stay out: see `_earlier.py`.
+        stored = flatten(read_record(folder)["config"])
+        for key in {key for update in RECIPE_UPDATES for key in update} - stored.keys():
+            section, name = key.split(".")
+            config.get(section, {}).pop(name, None)
     return {
         "format_version": FORMAT_VERSION,
-        "config": completed(experiment.settings).to_dict(),
+        "config": config,
         "versions": _programs.versions(),
         "devices": {
             "platform": devices[0].platform,

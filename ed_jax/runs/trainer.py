@@ -3,8 +3,8 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 from etils import epath
@@ -15,7 +15,7 @@ from ed_jax import storage
 from ed_jax.config._checks import method_config
 from ed_jax.config._overrides import flatten
 from ed_jax.core.errors import InputError
-from ed_jax.runs import hosts, recorder, run_folder
+from ed_jax.runs import _earlier, hosts, recorder, run_folder
 from ed_jax.runs.checkpoints import TrainState, saved_steps
 from ed_jax.runs.metrics import Row
 from ed_jax.runs.recorder import Callback, Recorder, Scores, Steps
@@ -103,6 +103,14 @@ class Trainer(abc.ABC):
     def save_extras(self, folder: epath.Path) -> None:  # noqa: B027
         """Writes any further files that it takes to open the run."""
 
+    def _as_stored(self, locate: Callable[["Trainer"], epath.Path]) -> Self:
+        """Itself, or the run that the same command began under an earlier release."""
+        earlier = self._before_its_update()
+        return earlier if earlier is not self and _earlier.predates(locate(earlier)) else self
+
+    def _before_its_update(self) -> Self:
+        return self
+
     def _say(self, note: str) -> None:
         if note and self._speaks:
             print(note, flush=True)
@@ -118,7 +126,13 @@ class Trainer(abc.ABC):
         self, workdir: storage.PathLike | None, progress: bool, callbacks: Sequence[Callback] = ()
     ) -> Scores:
         """Says where the run is stored, by default under `runs/`, and runs it."""
-        folder = storage.as_path(workdir) if workdir else run_folder.default_workdir(self)
+
+        def locate(trainer: Trainer) -> epath.Path:
+            return storage.as_path(workdir) if workdir else run_folder.default_workdir(trainer)
+
+        if (earlier := hosts.on_all_hosts(lambda: self._as_stored(locate))) is not self:
+            return earlier.start(workdir, progress, callbacks)
+        folder = locate(self)
         self._speaks = progress and hosts.is_leader()
         self._say(f"Run folder: {folder}\n{self.introduction}")
         if self._speaks and not workdir and not folder.exists():
@@ -145,6 +159,12 @@ def count_flops(lowered: jax.stages.Lowered) -> float:
     """XLA's count of a program's floating-point operations, or NaN if it gives none."""
     analysis = lowered.cost_analysis() or lowered.compile().cost_analysis() or {}
     return float(analysis.get("flops", math.nan))
+
+
+def _counting_device() -> Any:
+    """A CPU if JAX may use one, as for a GPU it would have to compile the program to count."""
+    allowed = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    return jax.local_devices(backend="cpu" if allowed else None)[0]
 
 
 def _describe_ed(results: Scores) -> str:

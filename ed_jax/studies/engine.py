@@ -11,7 +11,7 @@ from ed_jax import plots, storage
 from ed_jax.config._key import declared
 from ed_jax.config._overrides import schema_of
 from ed_jax.core.errors import InputError
-from ed_jax.runs import identity, run_folder
+from ed_jax.runs import _earlier, identity, run_folder
 from ed_jax.runs.averages import DivergedError
 from ed_jax.runs.lock import FolderBusyError
 from ed_jax.runs.recorder import Callback
@@ -70,14 +70,20 @@ class Sweep:
         # Rows that differ only in these keys share a run, and each keeps its own results there.
         keys = declared(schema_of(study.base))
         self._reported = sorted(key for key in varied if key in keys and keys[key].operational)
-        hashes = []
+        hashes, earlier = [], []
         for variant in study.variants:
             for choice in study.candidates(variant):
                 experiment = self._build(variant, choice, seed=0)
                 self._check(variant, experiment)
                 hashes.append(run_folder.experiment_hash(experiment))
-        digest = identity.short_hash({"runs": " ".join(hashes)})
-        self.workdir = storage.as_path(workdir or f"runs/{study.name}-{digest}")
+                earlier.append(run_folder.experiment_hash(experiment._before_its_update()))
+        now, before = (
+            storage.as_path(f"runs/{study.name}-{identity.short_hash({'runs': ' '.join(each)})}")
+            for each in (hashes, earlier)
+        )
+        stored = before.glob(f"runs/*/{run_folder.CONFIG_FILE}") if before != now else ()
+        began = any(_earlier.predates(path.parent) for path in stored)
+        self.workdir = storage.as_path(workdir or (before if began else now))
 
     def run(self, shard: int = 0, num_shards: int = 1) -> None:
         """Does one share of the unfinished runs.
@@ -133,7 +139,8 @@ class Sweep:
         return choice, trials, [get(variant, choice, seed) for seed in seeds]
 
     def _build(self, variant: Variant, choice: dict[str, Any], seed: int) -> Trainer:
-        return build_trainer(self.study.run_config(variant, choice, seed), self._parts)
+        trainer = build_trainer(self.study.run_config(variant, choice, seed), self._parts)
+        return trainer._as_stored(self._folder) if hasattr(self, "workdir") else trainer
 
     def _check(self, variant: Variant, experiment: Trainer) -> None:
         known = experiment.metrics

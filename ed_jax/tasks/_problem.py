@@ -19,6 +19,7 @@ from ed_jax.data import datasets
 from ed_jax.data.datasets import Dataset, DataSpec
 from ed_jax.data.extra_tests import ExtraTest, open_extra_tests
 from ed_jax.data.readers._objects import open_objects
+from ed_jax.data.readers._synthetic import Form
 from ed_jax.data.readers._table_files import table_suffix
 from ed_jax.data.transforms.batches import example_input
 from ed_jax.data.transforms.images import ImagePipeline, _check_readable
@@ -208,7 +209,20 @@ def build_data_spec(config: Settings, pretrained: Pretrained | None = None) -> D
     """What the `data.*` keys say of reading and splitting."""
     tokenizer = fine_tuning.build_tokenizer(config, pretrained)
     task = getattr(config, "task", DataSpec.task)
-    return DataSpec(**fields_of(DataSpec, config.data), tokenizer=tokenizer, task=task)
+    form = _synthetic_form(config) if config.data.name == "synthetic" else None
+    keys = fields_of(DataSpec, config.data)
+    return DataSpec(**keys, tokenizer=tokenizer, task=task, synthetic=form)
+
+
+def _synthetic_form(config: Settings) -> Form:
+    name, side = config.model.name, config.data.image_size
+    if name in TOKEN_MODELS:
+        kind, size = ("texts", config.data.max_length) if name == "bert" else ("symbols", 2)
+    elif side:
+        kind, size = "photos" if config.augment.inception_crop else "pixels", side
+    else:
+        kind, size = "pixels" if name in ("vit", "resnet") else "features", 32
+    return Form(kind, size, config.train.batch_size)
 
 
 def build_pipeline(config: Settings) -> ImagePipeline:

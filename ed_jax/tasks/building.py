@@ -38,7 +38,7 @@ def build_task(
 
     `encoding` is the data set's, which holds the units of regression's targets.
     """
-    if pretrained is None and config.model.pretrained:
+    if pretrained is None and model is None and config.model.pretrained:
         pretrained = open_pretrained(config.model.pretrained)
     model = model or _build_model(config.model, num_classes, pretrained)
     tokens = isinstance(model, models.Bert | models.Transformer) or getattr(model, "tokens", False)
@@ -73,7 +73,7 @@ def _build_model(settings: Any, num_classes: int, pretrained: Pretrained | None)
         return models.ResNet(momentum=momentum, **keys("stages", "stem"), **common)
     common |= keys("depth", "num_heads", "mlp_ratio")
     if settings.name == "vit":
-        return models.ViT(**keys("patch_size", "pool", "positions"), **common)
+        return models.ViT(**keys("patch_size", "pool", "positions", "pre_logits"), **common)
     if settings.name == "transformer":
         return models.Transformer(vocab_size=num_classes, **common)
     raise InputError(

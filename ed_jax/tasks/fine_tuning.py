@@ -13,7 +13,7 @@ from ed_jax import models, storage
 from ed_jax.config._overrides import override
 from ed_jax.config._settings import ARCHITECTURE_KEYS, Settings
 from ed_jax.core.errors import InputError
-from ed_jax.data.readers.class_names import readable_names
+from ed_jax.data.readers.class_names import _distinct_names, readable_names
 from ed_jax.pretrained import Pretrained, zero_shot
 from ed_jax.pretrained.files import ModelFiles
 from ed_jax.pretrained.tokens import Tokenizer
@@ -81,7 +81,8 @@ class StartingPoint:
             raise InputError("CLIP's head has a row for each named class; set data.num_classes=0.")
         path = _names_file(config.data.class_names)
         templates = zero_shot.read_templates(config.model.prompts)
-        return cls(pretrained, zero_shot.prompts_for(readable_names(classes, path), templates))
+        names = (_distinct_names if config.data.distinct_names else readable_names)(classes, path)
+        return cls(pretrained, zero_shot.prompts_for(names, templates))
 
     def fingerprint(self) -> dict[str, str]:
         """Identifies it by content, so that its files can move but not change."""

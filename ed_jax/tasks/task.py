@@ -125,6 +125,10 @@ class Task(abc.ABC):
     def _adapter(self) -> Adapter | BuiltIn:
         return self.model if isinstance(self.model, Adapter) else BuiltIn(self.model)
 
+    def _with_attention(self, attention: str) -> Self:
+        same = getattr(self.model, "attention", attention) == attention
+        return self if same else self._cloned(attention=attention)
+
     def _shapes(self, inputs: Any) -> Variables:
         if isinstance(self.model, Adapter):
             return self.model.shapes

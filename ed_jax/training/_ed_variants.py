@@ -93,7 +93,8 @@ class _Wrapped(Penalty):
     inner: Penalty
 
     def __post_init__(self) -> None:
-        vars(self).update(per_example=self.inner.per_example, forward=self.inner.forward)
+        for name in ("per_example", "forward", "_first_order"):
+            vars(self)[name] = getattr(self.inner, name)
 
     def draw(self, inputs: PyTree, targets: jax.Array, key: jax.Array) -> PyTree:
         return self.inner.draw(inputs, targets, key)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ed_jax.core.paths import PyTree
 from ed_jax.regularizers import mixup
@@ -38,6 +39,9 @@ class Examples(NamedTuple):
     draws: dict[str, PyTree]
 
 
+Part = tuple[Examples, dict[str, PyTree], jax.Array]  # `draw`'s rows for a microbatch, and a key.
+
+
 def draw(
     objective: Objective, inputs: PyTree, targets: jax.Array, key: jax.Array
 ) -> tuple[Examples, dict[str, PyTree]]:
@@ -54,13 +58,13 @@ def draw(
 def loss(
     objective: Objective,
     variables: Variables,
-    part: tuple[Examples, dict[str, PyTree], jax.Array],
+    part: Part,
     hyperparameters: Hyperparameters,
     step: jax.Array,
     mixup_key: jax.Array,
 ) -> tuple[jax.Array, tuple[Metrics, PyTree]]:
-    """The loss, with its terms and BatchNorm's statistics. `part` is `draw`'s rows and a key."""
-    task, (examples, draws, key) = objective.task, part
+    """The loss, with its terms and BatchNorm's statistics."""
+    task, (examples, _, key) = objective.task, part
     points = task.embed(variables, examples.inputs)
     mixed, targets = (
         points,
@@ -77,13 +81,65 @@ def loss(
     total = task.loss(outputs, targets).mean()
     metrics = {"task_loss": total, **task.training_metrics(outputs, targets)}
 
-    current, stored = {**variables, "batch_stats": statistics}, variables["batch_stats"]
+    stored, current = variables["batch_stats"], {**variables, "batch_stats": statistics}
+    context = Context(points, examples.targets, key, step, task, current, stored, hidden=hidden)
+    total, penalties = _add_penalties(total, objective, context, part, hyperparameters)
+    return total, ({"loss": total, **metrics, **penalties}, statistics)
+
+
+def _add_penalties(
+    total: jax.Array,
+    objective: Objective,
+    context: Context,
+    part: Part,
+    hyperparameters: Hyperparameters,
+) -> tuple[jax.Array, Metrics]:
+    (examples, draws, key), values = part, {}
     for name, penalty in objective.penalties:
-        own_key = jax.random.fold_in(key, zlib.crc32(name.encode()))
-        rows = (examples.draws | draws)[name]
-        context = Context(
-            points, examples.targets, own_key, step, task, current, stored, rows, hidden
+        own = context._replace(
+            key=jax.random.fold_in(key, zlib.crc32(name.encode())),
+            task=context.task if penalty._first_order else context.task._with_attention("xla"),
+            draws=(examples.draws | draws)[name],
         )
-        metrics[name] = penalty(context)
-        total += penalty.weight(hyperparameters, step) * metrics[name]
-    return total, ({"loss": total, **metrics}, statistics)
+        values[name] = penalty(own)
+        total += penalty.weight(hyperparameters, context.step) * values[name]
+    return total, values
+
+
+def value_and_grad(
+    objective: Objective,
+    variables: Variables,
+    part: Part,
+    hyperparameters: Hyperparameters,
+    step: jax.Array,
+    mixup_key: jax.Array,
+    in_turn: bool,
+) -> tuple[tuple[jax.Array, tuple[Metrics, PyTree]], PyTree]:
+    """`loss`, and its gradient in the parameters.
+
+    `in_turn` finishes the task's backward pass before the penalties begin, so that they can reuse
+    its memory. It has no effect if they need that pass, as for BatchNorm's statistics.
+    """
+
+    def whole(params: PyTree, objective: Objective) -> tuple[jax.Array, tuple[Metrics, PyTree]]:
+        own = {**variables, "params": params}
+        return loss(objective, own, part, hyperparameters, step, mixup_key)
+
+    def penalties(params: PyTree) -> tuple[jax.Array, Metrics]:
+        task, own, (examples, _, key) = objective.task, {**variables, "params": params}, part
+        points = task.embed(own, examples.inputs)
+        context = Context(points, examples.targets, key, step, task, own, own["batch_stats"])
+        return _add_penalties(jnp.zeros(()), objective, context, part, hyperparameters)
+
+    params, differentiate = variables["params"], jax.value_and_grad(whole, has_aux=True)
+    joined = jax.tree.leaves(variables["batch_stats"]) or any(
+        penalty.forward for _, penalty in objective.penalties
+    )
+    if joined or not (in_turn and objective.penalties):
+        return differentiate(params, objective)
+    task_only = dataclasses.replace(objective, penalties=())
+    (first, (metrics, statistics)), grads = differentiate(params, task_only)
+    params, grads = jax.lax.optimization_barrier((params, grads))
+    (second, values), more = jax.value_and_grad(penalties, has_aux=True)(params)
+    total = first + second
+    return (total, (metrics | values | {"loss": total}, statistics)), optax.tree.add(grads, more)

@@ -29,6 +29,7 @@ class ED(Penalty):
     config: EDConfig
     anchored: bool = True
     ramp_steps: int = 0
+    _first_order = True
 
     def draw(self, inputs: PyTree, targets: jax.Array, key: jax.Array) -> Paths:
         anchors, key = targets if self.anchored else None, stream(key, "paths")

@@ -16,10 +16,11 @@ from ed_jax.config._settings import Settings
 from ed_jax.core.paths import PyTree
 from ed_jax.data.transforms.loading import Batch
 from ed_jax.models._adapters import Adapter
+from ed_jax.models._attention import choose_attention
 from ed_jax.regularizers import sam_gradient
 from ed_jax.runs.averages import Metrics
 from ed_jax.runs.checkpoints import TrainState
-from ed_jax.runs.trainer import count_flops
+from ed_jax.runs.trainer import _counting_device, count_flops
 from ed_jax.tasks.task import Task, Variables
 from ed_jax.training import _objective, sharding
 from ed_jax.training._ed_variants import StoredStatistics, ed_variant
@@ -41,6 +42,7 @@ class StepPlan:
     sam: bool = False
     adaptive_sam: bool = False
     batch_norm_momentum: float = 0.9
+    in_turn: bool = False  # See `_objective.value_and_grad`.
 
 
 def build_plan(
@@ -61,6 +63,8 @@ def build_plan(
         built_in["jacobian_penalty"] = Jacobian()
     if config.ed.statistics == "stored":
         built_in = {name: StoredStatistics(penalty) for name, penalty in built_in.items()}
+    device = mesh.devices.flat[0]
+    task = task._with_attention(choose_attention(config.model.attention, task.model, device))
     parts, sam = config.train.microbatches, config.sam.rho > 0
     objective = Objective(
         task.for_scan() if parts > 1 else task,
@@ -74,7 +78,8 @@ def build_plan(
         OptimizerPlan(config.train.steps or 0, **keys),
         config.model.batch_norm_momentum,
     )
-    return StepPlan(objective, descent, mesh, parts, sam, sam and config.sam.adaptive, momentum)
+    adaptive, in_turn = sam and config.sam.adaptive, device.platform != "cpu"
+    return StepPlan(objective, descent, mesh, parts, sam, adaptive, momentum, in_turn)
 
 
 def build_hyperparameters(config: Settings) -> Hyperparameters:
@@ -131,12 +136,10 @@ def train_step(
         jax.random.split(dropout_key, plan.microbatches),
     )
 
-    def loss(params: PyTree, part: Any) -> tuple[jax.Array, Any]:
-        variables = {**state.variables, "params": params}
-        return _objective.loss(objective, variables, part, hyperparameters, state.step, mixup_key)
-
     def value_and_grad(params: PyTree) -> tuple[Any, PyTree]:
-        return mean_over(functools.partial(jax.value_and_grad(loss, has_aux=True), params), parts)
+        variables = {**state.variables, "params": params}
+        rest = hyperparameters, state.step, mixup_key, plan.in_turn
+        return mean_over(lambda x: _objective.value_and_grad(objective, variables, x, *rest), parts)
 
     rho = hyperparameters.sam_rho if plan.sam else 0
     sam = sam_gradient(value_and_grad, rho, adaptive=plan.adaptive_sam)
@@ -160,14 +163,15 @@ def train_step(
 def step_flops(plan: StepPlan, batch: Batch, hyperparameters: Hyperparameters) -> float:
     """Those of an average step, for the shapes of a batch."""
     # XLA counts a loop's body once, and one device's share only.
-    mesh, objective = sharding.data_mesh(jax.local_devices()[:1]), plan.objective
-    variables = objective.task._shapes(batch["inputs"])
+    mesh, objective = sharding.data_mesh([_counting_device()]), plan.objective
+    task = objective.task._with_attention("xla")  # It cannot see into cuDNN.
+    variables = task._shapes(batch["inputs"])
     state = _with_optimizer.eval_shape(plan.optimizer, mesh, variables)
     costs = {name: penalty.cost(plan.optimizer.steps) for name, penalty in objective.penalties}
 
     def flops(without: str = "") -> float:
         penalties = tuple((name, cost[0]) for name, cost in costs.items() if name != without)
-        terms = dataclasses.replace(objective, penalties=penalties)
+        terms = dataclasses.replace(objective, task=task, penalties=penalties)
         own = dataclasses.replace(plan, objective=terms, microbatches=1, mesh=mesh)
         return count_flops(train_step.lower(own, state, batch, hyperparameters, jax.random.key(0)))
 

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import math
-import os
 import statistics
-from collections.abc import Mapping
-from typing import Any
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -14,21 +14,22 @@ import optax
 from etils import epath
 from jax.sharding import Mesh
 from matplotlib.figure import Figure
+from tqdm.auto import tqdm
 
 from ed_jax import plots, storage
 from ed_jax.config._checks import check_divisible
-from ed_jax.config._overrides import flatten, resolve, schema_of
+from ed_jax.config._overrides import flatten, override, resolve, schema_of
 from ed_jax.config._settings import ARCHITECTURE_KEYS, Settings
 from ed_jax.core.errors import InputError
 from ed_jax.data import sources
 from ed_jax.data.extra_tests import ExtraTest
-from ed_jax.data.transforms import loading
-from ed_jax.data.transforms.batches import Unaugmented
-from ed_jax.runs import hosts
+from ed_jax.data.transforms import _feeding, loading
+from ed_jax.data.transforms.batches import Batches, Unaugmented
+from ed_jax.runs import _earlier, _slurm, hosts
 from ed_jax.runs.averages import DivergedError
 from ed_jax.runs.checkpoints import TrainState
 from ed_jax.runs.metrics import Row
-from ed_jax.runs.recorder import Recorder, Scores, Steps
+from ed_jax.runs.recorder import Callback, Recorder, Scores, Steps
 from ed_jax.runs.trainer import Trainer, _describe_ed
 from ed_jax.tasks._problem import Problem
 from ed_jax.tasks.task import Variables
@@ -37,12 +38,16 @@ from ed_jax.training._sizes import check_sizes
 from ed_jax.training._user import UserParts
 from ed_jax.training.trained import inherit_variables
 
+_STARVED = 0.1  # The share of its time that a run may wait for data without a warning.
+
 
 class SupervisedTrainer(Trainer):
     """Trains a `Task` on batches of examples."""
 
     schema = Settings
     reads_test = True  # A trial that only serves to choose a setting does not.
+    _given: Settings | None = None
+    _warned = False
 
     @classmethod
     def build(cls, config: Any, parts: UserParts | None = None, mesh: Mesh | None = None) -> Any:
@@ -55,7 +60,16 @@ class SupervisedTrainer(Trainer):
         check_divisible(config, mesh.size)
         trainer = cls(*parts.problems.build(config, pretrained), parts, mesh)
         trainer.as_given = {k: v for k, v in flatten(given).items() if k in ARCHITECTURE_KEYS}
+        trainer._given = given
         return trainer
+
+    def _before_its_update(self) -> Self:
+        if not self._given or not (former := _earlier.former_values(self.settings)):
+            return self
+        earlier = self.build(override(self._given, former), self.parts, self.mesh)
+        keys = ", ".join(f"{key}={value}" for key, value in former.items())
+        earlier.introduction += f"\nThis run began under an earlier release, and keeps {keys}."
+        return earlier
 
     def __init__(self, config: Settings, problem: Problem, parts: UserParts, mesh: Mesh) -> None:
         super().__init__(config, mesh)
@@ -70,7 +84,7 @@ class SupervisedTrainer(Trainer):
         start = problem.start.fingerprint() if problem.start else {}
         self.fingerprint, self.main_score = dataset.fingerprint | start | own, dataset.main_score
         self._latest: dict[str, dict[str, np.ndarray]] = {}  # Each split's last example metrics.
-        self.predictors = None
+        self.predictors, self._waits = None, _feeding.Waits()
         if config.measure.predictors != "off":
             self.predictors = _predictors.PredictorSettings.of(config)
 
@@ -127,12 +141,31 @@ class SupervisedTrainer(Trainer):
             batch_size=config.train.batch_size,
             seed=config.seed,
             steps=range(start, self.steps),
-            num_workers=default_workers() if config.data.workers is None else config.data.workers,
+            num_workers=self._workers(),
+            _waits=self._waits,
         )
         with contextlib.closing(batches):
             for batch in batches:
                 state, metrics = _step.train_step(self.plan, state, batch, hyperparameters, key)
+                self._waits.busy = metrics["loss"]
                 yield state, metrics
+
+    def run(self, folder: epath.Path, progress: bool, callbacks: Sequence[Callback] = ()) -> Scores:
+        hosts.on_all_hosts(self._check_workers)
+        return Trainer.run(self._as_stored(lambda _: folder), folder, progress, callbacks)
+
+    def _workers(self) -> int:
+        return default_workers() if self.config.data.workers is None else self.config.data.workers
+
+    def _check_workers(self) -> None:
+        problem, size = self.problem, self.config.train.batch_size
+        plan = Batches(problem.dataset.splits["train"], problem.pipeline, size, np.arange(0))
+        if not (self._workers() and plan.needs_host_work(train=True)):
+            return
+        if self.config.data.workers is None:
+            _slurm.check_cores()
+        rows, tasks = size // jax.process_count(), _slurm.tasks_on_this_node()
+        _feeding.check_shared_memory(self._workers(), problem.example.nbytes, rows, tasks)
 
     def check(self, state: TrainState) -> None:
         size = self.config.eval.batch_size or self.config.train.batch_size
@@ -229,7 +262,19 @@ class SupervisedTrainer(Trainer):
         return found
 
     def describe_step(self, row: Row, speed: float) -> Row:
-        return row | {"examples_per_second": speed * self.config.train.batch_size}
+        row = row | {"examples_per_second": speed * self.config.train.batch_size}
+        if not self._waits.batches:  # Small arrays stay on the devices.
+            return row
+        seconds, share = self._waits.take(speed)
+        if share > _STARVED and seconds > 1 and not self._warned:
+            self._warned = True
+            tqdm.write(
+                f"Warning: process {jax.process_index()} waited for data {share:.0%} of the time, "
+                f"with data.workers={self._workers()} on {_slurm.usable_cores()} cores. Raise "
+                "either, or move the data to a local disk. See docs/data.md.",
+                file=sys.stderr,
+            )
+        return row | {"data_wait_fraction": share}
 
     def describe_data(self) -> dict[str, Any]:
         dataset, example = self.problem.dataset, self.problem.example
@@ -282,5 +327,4 @@ def default_workers() -> int:
     """None beside a CPU backend, which uses every core itself; otherwise most free cores."""
     if jax.default_backend() == "cpu":
         return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max((cores or 1) - 2, 1), 32)
+    return max(_slurm.usable_cores() - 2, 1)

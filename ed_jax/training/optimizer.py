@@ -17,6 +17,7 @@ class OptimizerPlan:
     Attributes:
       given: a user's own, in place of all else.
       decay_matrices: for a model whose names are unknown: decay all but vectors and embeddings.
+      decay: `kernels`, or `all` parameters.
     """
 
     steps: int
@@ -29,6 +30,7 @@ class OptimizerPlan:
     epsilon: float = 1e-8
     given: optax.GradientTransformation | None = None
     decay_matrices: bool = False
+    decay: str = "kernels"
 
     def learning_rate(self, peak: ArrayLike) -> optax.Schedule:
         """A linear warm-up, then a constant or a cosine that reaches 0 at the last step."""
@@ -42,7 +44,7 @@ class OptimizerPlan:
         return lambda step: peak * shape(step)
 
     def build(self, peak: ArrayLike, weight_decay: ArrayLike) -> optax.GradientTransformation:
-        """AdamW, or SGD with Nesterov momentum `b1`. Only kernels decay."""
+        """AdamW, or SGD with Nesterov momentum `b1`."""
         if self.given is not None:
             return self.given
         rate = self.learning_rate(peak)
@@ -58,6 +60,7 @@ class OptimizerPlan:
     def _decays(self, params: PyTree) -> PyTree:
         def decays(path: Any, x: jax.Array) -> bool:
             matrix = x.ndim > 1 and "embed" not in jax.tree_util.keystr(path[-2:]).lower()
-            return path[-1].key == "kernel" or (self.decay_matrices and matrix)
+            kernel = path[-1].key == "kernel" or (self.decay_matrices and matrix)
+            return kernel or self.decay == "all"
 
         return jax.tree.map_with_path(decays, params)

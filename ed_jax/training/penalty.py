@@ -64,11 +64,12 @@ class Penalty(abc.ABC):
 
     Attributes:
       per_example: whether `draw` gives a row for each example, to stay with it.
+      _first_order: whether it takes no derivative of `f`, so that fused attention can serve.
       forward: None, or `forward(task, variables, points, key)` to take the place of
         `task.predict_training`. It returns the same, and then `Context.hidden`.
     """
 
-    per_example = False
+    per_example = _first_order = False
     forward: Any = None
 
     @abc.abstractmethod

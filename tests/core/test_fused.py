@@ -1,6 +1,7 @@
 """The CPU's route for short paths agrees with LAPACK, and with the method's separate steps."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,14 @@ import reference
 from sklearn.datasets import load_digits
 
 import ed_jax
-from ed_jax.core._cpu import jacobi
+from ed_jax.core import _jacobi, degree
 
 
 @pytest.mark.parametrize(("size", "rank"), [(1, 1), (3, 3), (4, 1), (14, 9)])
 def test_jacobi_matches_lapack(size, rank):
     factors = np.random.default_rng(size).normal(size=(20, size, rank))
     matrices = factors @ factors.mT
-    found = jax.jit(jacobi.eigh)(np.moveaxis(matrices, 0, -1))
+    found = jax.jit(_jacobi.eigh)(np.moveaxis(matrices, 0, -1))
     values, vectors = (np.moveaxis(np.asarray(x), -1, 0) for x in found)
     np.testing.assert_allclose(values, np.linalg.eigvalsh(matrices)[:, ::-1], atol=2e-4)
     np.testing.assert_allclose(vectors * values[:, None] @ vectors.mT, matrices, atol=2e-4)
@@ -141,6 +142,31 @@ def test_the_routes_agree_at_every_margin(nodes, width, anchored, normalize):
             assert tuned < 0.01 + 2 * plain, (margin, noise)
 
 
+@pytest.mark.parametrize(("nodes", "width", "anchored", "normalize"), SWEEP[::2] + SWEEP[7:8])
+def test_the_accelerators_route_agrees_at_every_margin(nodes, width, anchored, normalize):
+    @jax.jit
+    @jax.vmap
+    def rotating(alphas, logits, ends):
+        def ed(logits):
+            outputs = jax.nn.softmax(logits)
+            if anchored:
+                outputs = jnp.concatenate([ends[:1], outputs[1:-1], ends[1:]])
+            path = degree._design(alphas, outputs, min(nodes - 1, 7), "chebyshev")
+            return degree._without_solver(*path, 1e-6, 3, normalize)
+
+        return jax.grad(ed)(logits)
+
+    def gradient(*paths, kernel):
+        options = {"kernel": kernel, "anchored": anchored, "normalize": normalize}
+        return rotating(*paths) if kernel == "auto" else gradient_in_logits(*paths, **options)
+
+    for margin in (0, 4, 8, 14, 20, 30, 40, 60):
+        for noise in (0, 1) if margin else (1,):
+            paths = confident_paths(margin, noise, nodes, width, 64, anchored)
+            tuned, plain = errors(gradient, *paths, spare=1)
+            assert tuned < 0.01 + 2 * plain, (margin, noise)
+
+
 def test_the_routes_agree_on_a_trained_model():
     images, labels = load_digits(return_X_y=True)
     images, rng = (images / 16).astype(np.float32), np.random.default_rng(0)
@@ -180,10 +206,12 @@ def test_the_routes_agree_on_a_trained_model():
         assert tuned < 0.01 + 2 * plain, seed
 
 
-def test_the_plain_kernel_leaves_the_tuned_route_out():
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_only_the_plain_kernel_calls_a_solver(platform):
     def program(kernel):
         config, x = ed_jax.EDConfig(kernel=kernel), np.eye(4, dtype=np.float32)
         penalty = jax.jit(lambda x: ed_jax.ed_penalty(jnp.sin, x, jax.random.key(0), config=config))
-        return penalty.trace(x).lower(lowering_platforms=("cpu",)).as_text()
+        return penalty.trace(x).lower(lowering_platforms=(platform,)).as_text()
 
-    assert "lapack" in program("plain") and "lapack" not in program("auto")
+    solver = re.compile("lapack|solver_syev|@Eigh")
+    assert solver.search(program("plain")) and not solver.search(program("auto"))

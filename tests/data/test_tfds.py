@@ -131,7 +131,7 @@ def test_the_imagenet_recipe_trains_evaluates_and_resumes(large_data, tmp_path, 
 
     results = json.loads((run / "results.json").read_text())
     assert logged_steps(run) == [2, 3] and results["test_examples"] == 13
-    assert results["parameters"] == 21_974_632 and results["ed"] > 0
+    assert results["parameters"] == 21_974_632 + 385 * 384 and results["ed"] > 0
     assert json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["ed_penalty"] > 0
     before, after = training.load_run(run, 2), training.load_run(run, 3)
     assert after.class_names == tuple(photos)

@@ -1,5 +1,8 @@
 """Shipped configs and models, and overriding keys."""
 
+import dataclasses
+import re
+
 import checkpoints
 import jax
 import jax.numpy as jnp
@@ -25,7 +28,8 @@ def traced_step(config, mesh):
     config = training.override(config, {"train.steps": 100_000})
     checks.check_config(config)
     checks.check_divisible(config, mesh.size)
-    plan = build_plan(config, config.data.num_classes or 10, mesh)
+    plan = build_plan(config, config.data.num_classes or 10, sharding.data_mesh())
+    plan = dataclasses.replace(plan, mesh=mesh, in_turn=True)
     size, side = config.train.batch_size, config.data.image_size or 8
     rows, everywhere = sharding.by_row(mesh), sharding.replicated(mesh)
     tokens = {"bert": (3, config.data.max_length), "transformer": (2,)}.get(config.model.name)
@@ -69,7 +73,8 @@ def test_the_imagenet_step_lowers_for_eight_accelerators(platform):
     exported = jax.export.export(train_step, platforms=[platform])(*arguments)
     assert exported.nr_devices == 8 and exported.platforms == (platform,)
     text = exported.mlir_module()
-    assert "1024x224x224x3xui8" in text and "bf16" in text and "lapack" not in text
+    assert "1024x224x224x3xui8" in text and "bf16" in text
+    assert not re.search("lapack|solver|Eigh", text)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +85,8 @@ def test_the_imagenet_step_lowers_for_eight_accelerators(platform):
         (models.ResNet(1000, stem="imagenet"), 224, 11_689_512),
         # Without 197 positions and the class token.
         (models.ViT(1000), 224, 22_050_664 - 198 * 384),
+        # big_vision's ViT-S/16 has a dense layer before its head.
+        (models.ViT(1000, pre_logits=True), 224, 22_050_664 - 198 * 384 + 385 * 384),
         # With a 3×3 stem and 10 classes.
         (models.ResNet(10), 32, 11_689_512 - 40 * 3 * 64 - 990 * 513),
     ],

@@ -12,9 +12,11 @@ import pytest
 from helpers import assert_same, build_plan, tiny_config
 
 from ed_jax import training
+from ed_jax.config._overrides import fields_of
 from ed_jax.tasks.image_task import ImageTask
 from ed_jax.training import sharding
 from ed_jax.training._step import build_hyperparameters, init_state, train_step
+from ed_jax.training.optimizer import OptimizerPlan
 
 RNG = np.random.default_rng(0)
 BATCH = {
@@ -75,6 +77,20 @@ def test_no_images_move_between_devices(extra):
     # Only the paths' 4×4 Gram matrices may, which is at most 16 × 16 numbers.
     assert all(math.prod(map(int, shape.split(","))) <= 256 for shape in shapes), shapes
     assert "all-reduce" in text and not re.search(r"\[\d+,8,8,3\]\S* all-reduce", text)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [METHODS["all"] | {"train.microbatches": 2, "model.dropout": 0.1}, RESNET | METHODS["ED"]],
+)
+def test_differentiating_in_turn_gives_the_same_update(overrides):
+    plan, *rest = arguments(overrides)
+    plan = dataclasses.replace(plan, in_turn=True)
+    apart = "optimization_barrier" in train_step.lower(plan, *rest).as_text()
+    assert apart == ("model.stages" not in overrides)  # Paths use the batch's statistics.
+    if apart:
+        state, metrics = train_step(plan, *rest)
+        assert_same((state.variables, metrics), one_step(overrides), atol=2e-5)
 
 
 def test_the_state_is_donated():
@@ -165,6 +181,14 @@ def test_remat_and_bfloat16():
     state, metrics = two_steps({"model.dtype": "bfloat16"})
     assert {x.dtype for x in jax.tree.leaves((state.variables, metrics))} == {jnp.dtype("float32")}
     assert 0 < abs(metrics["loss"] - expected[1]["loss"]) < 0.02
+
+
+def test_the_clip_recipe_decays_every_parameter():
+    keys = fields_of(OptimizerPlan, training.load_config("clip_imagenet").optimizer)
+    optimizer = OptimizerPlan(10, **keys | {"warmup_steps": 0}).build(0.5, 0.1)
+    params = {name: jnp.ones(2) for name in ("kernel", "bias", "scale", "position_embedding")}
+    updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
+    assert_same(updates, optax.tree.scale(-0.05, params), atol=1e-7)
 
 
 def test_the_imagenet_recipe_decays_kernels_by_1e_4_at_its_peak():

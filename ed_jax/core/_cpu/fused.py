@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ed_jax.core._cpu import jacobi
+from ed_jax.core import _jacobi
 from ed_jax.core.numerics import matmul, safe_divide, sum_over, unit_scale, usable_scale
 from ed_jax.core.pca import inverse_gaps
 
@@ -56,7 +56,7 @@ def _wide(outputs: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backward
     scale, products = _scaled_gram(outputs)
     shrink = safe_divide(1.0, scale)[None, None]
     gram = _whiten(_t(_whiten(products)))
-    values, vectors = jacobi.eigh(gram)
+    values, vectors = _jacobi.eigh(gram)
     directions = _to_nodes(vectors[:, :keep])
     axes = _stored_outer(shrink * _t(directions[1:]), outputs)
     overlaps = _over_pairs(jnp.multiply, axes, 0)
@@ -81,7 +81,7 @@ def _narrow(outputs: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backwa
     """The same, from the Gram matrix of the columns."""
     rows, scale = jax.vmap(unit_scale, out_axes=(-1, 0))(outputs[:, 1:] - outputs[:, :1])
     rows = _whiten(rows)
-    values, vectors = jacobi.eigh(_product(_t(rows), rows))
+    values, vectors = _jacobi.eigh(_product(_t(rows), rows))
     axes = vectors[:, :keep]
     scores = _product(rows, axes)
 

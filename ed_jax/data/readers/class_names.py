@@ -1,5 +1,6 @@
 """Words for a data set's classes, as a prompt needs them."""
 
+import collections
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,10 @@ from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data._classes import class_key, outputs_for
 
+# ImageNet's two cranes have no synonyms. Here they are by WordNet id, and by number.
+_CRANES = dict.fromkeys(("n02012849", "134"), "crane bird")
+_CRANES |= dict.fromkeys(("n03126707", "517"), "construction crane")
+
 
 def readable_names(classes: Sequence[str], path: epath.Path | None = None) -> tuple[str, ...]:
     """A name for each class: from a file, or else the class's own.
@@ -20,13 +25,38 @@ def readable_names(classes: Sequence[str], path: epath.Path | None = None) -> tu
     as JSON, or as the `id2label` of a model's `config.json`. Of several synonyms after commas,
     the first is used.
     """
+    return tuple(synonyms[0] for synonyms in _synonyms(classes, path))
+
+
+def _distinct_names(classes: Sequence[str], path: epath.Path | None) -> tuple[str, ...]:
+    """`readable_names`, with a later synonym for a class whose first is another's too."""
+    synonyms = _synonyms(classes, path)
+    firsts = collections.Counter(own[0].casefold() for own in synonyms)
+    names = [
+        own[0]
+        if firsts[own[0].casefold()] == 1
+        else _CRANES[name]
+        if own == ["crane"] and name in _CRANES
+        else next((x for x in own[1:] if x.casefold() not in firsts), own[0])
+        for name, own in zip(classes, synonyms, strict=True)
+    ]
+    name, count = collections.Counter(map(str.casefold, names)).most_common(1)[0]
+    if count > 1:
+        raise InputError(
+            f"{count} classes are called {name!r}, so their prompts would be equal; tell them "
+            "apart in data.class_names, or set data.distinct_names=false."
+        )
+    return tuple(names)
+
+
+def _synonyms(classes: Sequence[str], path: epath.Path | None) -> list[list[str]]:
     if path is None:
         if all(re.fullmatch(r"n?\d+", name) for name in classes):
             raise InputError(
                 f"CLIP needs words for the classes, which have names like {classes[0]!r}; set "
                 "data.class_names to a file with one on each line."
             )
-        return tuple(name.replace("_", " ") for name in classes)
+        return [[name.replace("_", " ")] for name in classes]
     given = _read(path, classes)
     if isinstance(given, Mapping):
         given, keys = (
@@ -49,7 +79,7 @@ def readable_names(classes: Sequence[str], path: epath.Path | None = None) -> tu
             f"{path} has {len(given)} names, and the data {len(classes)} classes; give one for "
             "each in data.class_names, or set it to '' to use the data's own."
         )
-    return tuple(str(name).partition(",")[0].replace("_", " ").strip() for name in given)
+    return [[x.replace("_", " ").strip() for x in str(name).split(",")] for name in given]
 
 
 def _read(path: epath.Path, classes: Sequence[str]) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pathlib
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -27,7 +28,15 @@ class FolderSource:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[bytes, int]:
-        return epath.Path(self.describe(index)).read_bytes(), int(self.labels[index])
+        path, remote = self.describe(index), storage.is_remote(self.root)
+        file = epath.Path(path) if remote else pathlib.Path(path)
+        try:
+            return storage._retrying(file.read_bytes, remote), int(self.labels[index])
+        except Exception as error:  # A bucket's client has many kinds.
+            raise InputError(
+                f"Cannot read {path} ({' '.join(str(error).split())}). Once it can be read, the "
+                "same command goes on."
+            ) from None
 
     def describe(self, index: int) -> str:
         """The file's path."""

@@ -102,7 +102,8 @@ class RecordSource:
         from tensorflow_datasets.proto import tf_example_pb2
 
         try:
-            features = tf_example_pb2.Example.FromString(self.records[index]).features.feature
+            record = storage._retrying(lambda: self.records[index], storage.is_remote(self.origin))
+            features = tf_example_pb2.Example.FromString(record).features.feature
             image = features[self.image_key].bytes_list.value[0]
             label = features[self.label_key].int64_list.value[0]
         except (OSError, RuntimeError, ValueError, IndexError, DecodeError) as error:

@@ -1,18 +1,26 @@
 """Random access to local TFRecord files, which have no index of their own."""
 
+import concurrent.futures
+import contextlib
 import itertools
 import os
 import struct
+import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 # A record is its length (8 bytes), a checksum (4), its data, and a checksum (4).
 _HEADER, _FOOTER = 12, 4
+_INDEXING = threading.Lock()  # Workers are started from several threads at once.
 
 
 class TFRecordFiles:
-    """The records of several files in order. Each file is indexed when first read."""
+    """The records of several files in order. Each file is indexed once.
+
+    That is when it is first read, or before the records are copied to worker processes.
+    """
 
     def __init__(self, paths: Sequence[str], counts: Sequence[int]) -> None:
         self._paths, self._counts = list(paths), list(counts)
@@ -30,6 +38,16 @@ class TFRecordFiles:
                 self._offsets[shard] = self._index(file.fileno(), shard)
             start, end = self._offsets[shard][row : row + 2].tolist()
             return os.pread(file.fileno(), end - start - _HEADER - _FOOTER, start + _HEADER)
+
+    def __getstate__(self) -> dict[str, Any]:
+        def first_record(shard: int) -> None:
+            with contextlib.suppress(OSError, ValueError):  # The worker that meets it says so.
+                self[int(self._starts[shard])]
+
+        with _INDEXING, concurrent.futures.ThreadPoolExecutor(32) as pool:
+            unread = [i for i, count in enumerate(self._counts) if count and i not in self._offsets]
+            list(pool.map(first_record, unread))
+        return vars(self)
 
     def _index(self, descriptor: int, shard: int) -> np.ndarray:
         size, offsets = os.fstat(descriptor).st_size, [0]

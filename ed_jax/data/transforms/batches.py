@@ -7,7 +7,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -93,6 +93,31 @@ class Batches:
         inputs, labels = zip(*examples, strict=True)
         dtype = np.float32 if np.asarray(labels[0]).dtype.kind == "f" else np.int32
         return {"inputs": np.stack(inputs), "labels": np.array(labels, dtype)}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pieces:
+    """The batches of some steps, each cut into `count` pieces that are numbered through."""
+
+    whole: Batches
+    seed: int
+    steps: range
+    count: int
+
+    def read(self, number: int) -> HostBatch:
+        index, piece = divmod(number, self.count)
+        rows = np.array_split(self.whole.rows, self.count)[piece]
+        return dataclasses.replace(self.whole, rows=rows).for_training(self.seed, self.steps[index])
+
+    def join(self, stream: Iterator[HostBatch]) -> HostBatch:
+        """The next batch. Each piece is copied as it comes, which frees its shared memory."""
+        batch: HostBatch = {}
+        for rows in np.array_split(np.arange(len(self.whole.rows)), self.count):
+            for name, x in next(stream).items():
+                if name not in batch:
+                    batch[name] = np.empty((len(self.whole.rows), *x.shape[1:]), x.dtype)
+                batch[name][rows[0] : rows[-1] + 1] = x
+        return batch
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data.sources import ArraySource, Source, _fingerprinted
+from ed_jax.data.transforms import _crops
 from ed_jax.data.transforms.randaugment import randaugment
 
 Box = tuple[float, float, float, float]
@@ -87,6 +88,13 @@ def central_box(size: tuple[int, int], fraction: float) -> Box:
     return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
 
 
+_SAMPLERS = {
+    "uniform": inception_box,
+    "tensorflow": _crops.as_tensorflow,
+    "torchvision": _crops.as_torchvision,
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class ImagePipeline:
     """Turns a source's examples into arrays of one shape.
@@ -100,6 +108,8 @@ class ImagePipeline:
       randaugment_ops: how many RandAugment operations each training image gets.
       resize: `squash` keeps the whole image; otherwise a central square is cut.
       channels: 1 or 3 converts between grey and colour; 0 keeps what is stored.
+      crop_sampler: `uniform` in the area, or as `tensorflow` or `torchvision` draw a crop.
+      backend: `opencv` is faster at a JPEG's bilinear random crop, and at its RandAugment.
     """
 
     size: int = 0
@@ -112,6 +122,8 @@ class ImagePipeline:
     border: int = 0
     resize: str = "auto"
     channels: int = 0
+    crop_sampler: str = "uniform"
+    backend: str = "pillow"
 
     def changes(self, shape: tuple[int, ...], train: bool) -> bool:
         """Whether it does anything to stored arrays of this shape."""
@@ -128,6 +140,8 @@ class ImagePipeline:
         """One example and its label: augmented with an `rng`, and otherwise not."""
         content: Any
         content, label = source[index]
+        if rng is not None and (pixels := self._with_opencv(content, rng)) is not None:
+            return pixels, label
         if (
             self.channels
             and isinstance(content, np.ndarray)
@@ -146,7 +160,7 @@ class ImagePipeline:
         size = (self.size, self.size) if self.size else image.size
         method = Image.Resampling[self.interpolation.upper()]
         if rng is not None and self.inception_crop:
-            box = inception_box(image.size, self.min_area, rng)
+            box = self._random_box(image.size, rng)
             image = image.resize(size, method, box)
         elif size != image.size or self.central_fraction != 1:
             box = central_box(image.size, self.central_fraction)
@@ -157,6 +171,21 @@ class ImagePipeline:
         if rng is not None:
             image = randaugment(image, self.randaugment_ops, self.randaugment_magnitude, rng)
         return np.atleast_3d(np.asarray(image)), label
+
+    def _random_box(self, size: tuple[int, int], rng: np.random.Generator) -> Box:
+        return _SAMPLERS[self.crop_sampler](size, self.min_area, rng)
+
+    def _with_opencv(self, content: Any, rng: np.random.Generator) -> np.ndarray | None:
+        plain = self.interpolation == "bilinear" and not self.border and self.channels != 1
+        crops = self.inception_crop and self.size and isinstance(content, bytes)
+        if not (self.backend == "opencv" and plain and crops):
+            return None
+        from ed_jax.data.transforms import _opencv
+
+        pixels = _opencv.cropped_jpeg(content, self.size, lambda size: self._random_box(size, rng))
+        if pixels is None:
+            return None
+        return _opencv.randaugment(pixels, self.randaugment_ops, self.randaugment_magnitude, rng)
 
 
 def _for_another_model(array: np.ndarray) -> Any:

@@ -3,16 +3,17 @@
 import collections
 import contextlib
 import functools
-import os
+import math
 from collections.abc import Generator, Iterator
 
 import jax
+import joblib
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ed_jax import storage
 from ed_jax.data.sources import ArraySource, Source
-from ed_jax.data.transforms import batches, workers
+from ed_jax.data.transforms import _feeding, batches, workers
 from ed_jax.data.transforms.images import ImagePipeline
 
 Batch = dict[str, jax.Array]
@@ -32,18 +33,41 @@ def train_batches(
     seed: int,
     steps: range,
     num_workers: int = 0,
+    _waits: _feeding.Waits | None = None,
 ) -> Generator[Batch, None, None]:
     """Yields the `inputs` and `labels` of each step. Each host reads its own rows only."""
     plan = _plan(source, pipeline, sharding, batch_size, threads=1)
-    read = functools.partial(plan.for_training, seed)
     if plan.needs_host_work(train=True):
-        with contextlib.closing(workers.prefetch(read, steps, num_workers)) as stream:
-            yield from _to_devices(stream, sharding)
+        stream = _from_workers(plan, seed, steps, num_workers)
+    elif isinstance(source, ArraySource) and source.inputs.nbytes > MAX_RESIDENT_BYTES:
+        stream = (plan.for_training(seed, step) for step in steps)
+    else:
+        yield from _from_resident(plan, sharding, seed, steps)
         return
+    place = functools.partial(jax.make_array_from_process_local_data, sharding)
+    with contextlib.closing(stream):
+        yield from _feeding.ahead(map(place, stream), _waits or _feeding.Waits())
+
+
+def _from_workers(
+    plan: batches.Batches, seed: int, steps: range, num_workers: int
+) -> Generator[batches.HostBatch, None, None]:
+    """Workers read pieces of a batch, so that their memory does not grow with it."""
+    example = np.asarray(plan.pipeline.read(plan.source, 0)[0]) if num_workers else None
+    rows = len(plan.rows)
+    size = rows if example is None else _feeding.rows_in_piece(example.nbytes, rows)
+    pieces = batches._Pieces(plan, seed, steps, math.ceil(rows / size))
+    numbers = range(len(steps) * pieces.count)
+    with contextlib.closing(workers.prefetch(pieces.read, numbers, num_workers)) as stream:
+        for _ in steps:
+            yield pieces.join(stream)
+
+
+def _from_resident(
+    plan: batches.Batches, sharding: NamedSharding, seed: int, steps: range
+) -> Iterator[Batch]:
+    source = plan.source
     assert isinstance(source, ArraySource)
-    if source.inputs.nbytes > MAX_RESIDENT_BYTES:
-        yield from _to_devices(map(read, steps), sharding)
-        return
     resident = jax.make_array_from_process_local_data(
         NamedSharding(sharding.mesh, PartitionSpec()),
         {"inputs": source.inputs, "labels": source.labels},
@@ -57,7 +81,7 @@ def evaluation_batches(
     source: Source, pipeline: ImagePipeline, sharding: NamedSharding, *, batch_size: int
 ) -> Iterator[Batch]:
     """Yields every example exactly once, as `inputs`, `labels` and a `mask` of the real rows."""
-    plan = _plan(source, pipeline, sharding, batch_size, threads=min(os.cpu_count() or 1, 16))
+    plan = _plan(source, pipeline, sharding, batch_size, threads=min(joblib.cpu_count(), 16))
     return _to_devices(map(plan.for_evaluation, range(plan.count())), sharding)
 
 
@@ -80,9 +104,7 @@ def _to_devices(stream: Iterator[batches.HostBatch], sharding: NamedSharding) ->
     """Keeps one transfer in flight while the batch before it is used."""
     queue: collections.deque[Batch] = collections.deque()
     for batch in stream:
-        # Workers hand over shared memory, which a CPU device would alias after its release.
-        owned = {name: x if x.flags.owndata else np.array(x) for name, x in batch.items()}
-        queue.append(jax.make_array_from_process_local_data(sharding, owned))
+        queue.append(jax.make_array_from_process_local_data(sharding, batch))
         if len(queue) > 1:
             yield queue.popleft()
     yield from queue

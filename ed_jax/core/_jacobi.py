@@ -1,6 +1,6 @@
 """Eigenvectors of many small symmetric matrices, by Jacobi rotations across all at once.
 
-LAPACK takes the matrices one by one, and at this size its overhead outweighs the arithmetic.
+At this size, the overhead of LAPACK or of an accelerator's solver outweighs the arithmetic.
 Here the matrices lie along the last axis, so each step is one vectorised loop.
 """
 
@@ -26,8 +26,10 @@ class _Round(NamedTuple):
     sources: np.ndarray  # [3, entries]: for the entry (i, j), those of (i, q), (p, j) and (p, q).
 
 
-def eigh(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
+def eigh(matrices: jax.Array, sweeps: int | None = None) -> tuple[jax.Array, jax.Array]:
     """Eigenvalues, falling, and eigenvectors as columns, of positive semi-definite `[n, n, P]`.
+
+    It takes that many `sweeps`, or else as many as it needs.
 
     >>> eigh(jnp.array([[2.0, 1.0], [1.0, 2.0]])[..., None])[0].round().tolist()
     [[3.0], [1.0]]
@@ -50,9 +52,21 @@ def eigh(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     # Under `jax.shard_map`, `zeros_like` makes it vary over the devices as the matrices do.
     eye = jnp.zeros_like(matrices) + jnp.eye(size, dtype=entries.dtype)[..., None]
-    _, (entries, vectors) = jax.lax.while_loop(unfinished, sweep, (0, (entries, eye)))
+    if sweeps is None:
+        _, (entries, vectors) = jax.lax.while_loop(unfinished, sweep, (0, (entries, eye)))
+    else:
+        rounds = jax.tree.map(lambda x: np.concatenate([x] * sweeps), _tournament(size))
+        (entries, vectors), _ = jax.lax.scan(play, (entries, eye), rounds)
     values, vectors = _falling(entries[diagonal], vectors)
     return values, vectors.swapaxes(0, 1)
+
+
+def eigh_in_fixed_steps(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`eigh` of one matrix, for an accelerator, where each test of convergence would have the
+    devices wait for each other and for the host."""
+    sweeps = 1 if len(matrix) < 3 else 5 + len(matrix) // 3 + 2 * (matrix.dtype == jnp.float64)
+    values, vectors = eigh(matrix[..., None], sweeps)
+    return values[..., 0], vectors[..., 0]
 
 
 def _tournament(size: int) -> _Round:

@@ -1,0 +1,47 @@
+"""Compiles a config's training step for some GPUs, and says what it would need. Nothing is run.
+
+    python -m experiments.plan --config=imagenet_vits --target=h100 --devices=8
+
+It needs no GPU and no data. Any config key can be set as --config.KEY=VALUE. See docs/running.md.
+"""
+
+import sys
+
+import jax
+
+from ed_jax import InputError
+
+from . import command
+
+
+def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
+    parser = command.Parser("plan", __doc__)
+    parser.add_argument("--config", required=True, help="a config file, or a shipped one's name")
+    parser.add_argument(
+        "--target", help="h100, a100 or a100-40 (default: this machine's accelerators, or h100)"
+    )
+    parser.add_argument("--devices", type=int, help="how many (default: all here, or 8)")
+    parser.add_argument("--out", help="a JSON file for the figures")
+    flags, overrides = parser.parse_with_overrides(argv)
+    if flags.target:
+        jax.config.update("jax_platforms", "cpu")
+    command.set_up_process()
+    jax.config.update("jax_enable_compilation_cache", False)  # An absent device cannot load one.
+
+    from ed_jax import storage, training
+    from ed_jax.benchmarks import _plan
+
+    config = training.override(training.load_config(flags.config), overrides)
+    out = flags.out and storage.as_path(flags.out)
+    if out and out.is_dir():
+        raise InputError(f"--out={out} is a folder; name a file, such as {out / 'plan.json'}.")
+    target = flags.target or ("h100" if jax.default_backend() == "cpu" else None)
+    found = _plan.plan(config, target, flags.devices, lambda line: print(line, file=sys.stderr))
+    print(_plan.summary(found))
+    if out:
+        storage.write_json(out, found)
+
+
+if __name__ == "__main__":
+    command.run(main)

@@ -1,0 +1,169 @@
+"""The ImageNet recipes' pipeline: its crops, its faster backend, and reading it for days."""
+
+import dataclasses
+import errno
+import pathlib
+import pickle
+
+import numpy as np
+import pytest
+from helpers import assert_same, encode, write_photos, write_tfds
+from PIL import Image
+from scipy import stats
+from sklearn.datasets import load_sample_images
+
+from ed_jax import InputError, storage
+from ed_jax.data.datasets import DataSpec, load_dataset
+from ed_jax.data.readers.class_names import _distinct_names, readable_names
+from ed_jax.data.readers.tfrecords import TFRecordFiles
+from ed_jax.data.transforms import _crops, _feeding, _opencv, loading
+from ed_jax.data.transforms.batches import Batches
+from ed_jax.data.transforms.images import ImagePipeline
+from ed_jax.data.transforms.randaugment import OPERATIONS
+
+PHOTO = Image.fromarray(load_sample_images().images[0])
+PILLOW = ImagePipeline(224, inception_crop=True, crop_sampler="tensorflow")
+OPENCV = dataclasses.replace(PILLOW, backend="opencv")
+
+
+@dataclasses.dataclass
+class One:
+    content: bytes
+
+    def __getitem__(self, index):
+        return self.content, 0
+
+    def describe(self, index):
+        return "the photo"
+
+
+def read(pipeline, content, seed=0):
+    return pipeline.read(One(content), 0, np.random.default_rng(seed))[0].astype(float)
+
+
+def boxes(sampler, size, min_area, count=3000):
+    rng = np.random.default_rng(0)
+    found = np.array([sampler(size, min_area, rng) for _ in range(count)])
+    assert (found[:, :2] >= 0).all() and (found[:, 2:] <= size).all()
+    return found[:, 2] - found[:, 0], found[:, 3] - found[:, 1]
+
+
+def test_tensorflows_crops_have_a_median_area_of_three_tenths():
+    w, h = boxes(_crops.as_tensorflow, (500, 375), 0.05)
+    assert np.median(w * h) / 500 / 375 == pytest.approx(0.30, abs=0.025)
+    for size in ((1, 1), (2, 900), (900, 3)):
+        assert min(map(np.min, boxes(_crops.as_tensorflow, size, 0.05, 20))) >= 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [(500, 375), (300, 700)])
+def test_they_are_distributed_as_tensorflows_own(size):
+    tf = pytest.importorskip("tensorflow")
+    options = {"area_range": (0.05, 1), "min_object_covered": 0.0}
+    options["use_image_if_no_bounding_boxes"] = True
+    draw, shape = tf.image.stateless_sample_distorted_bounding_box, (*size[::-1], 3)
+    theirs = np.array([draw(shape, tf.zeros((0, 0, 4)), (i, 0), **options)[1] for i in range(3000)])
+    w, h = boxes(_crops.as_tensorflow, size, 0.05)
+    assert stats.ks_2samp(w * h, theirs[:, 0] * theirs[:, 1]).pvalue > 1e-3
+    assert stats.ks_2samp(w / h, theirs[:, 1] / theirs[:, 0]).pvalue > 1e-3
+
+
+def test_where_no_crop_fits_torchvision_takes_the_widest_allowed():
+    rng = np.random.default_rng(0)
+    assert _crops.as_torchvision((900, 300), 0.9, rng) == (250, 0, 650, 300)
+    assert _crops.as_torchvision((300, 900), 0.9, rng) == (0, 250, 300, 650)
+    w, h = boxes(_crops.as_torchvision, (400, 400), 0.9)
+    assert 0.89 < (w * h).min() / 400**2 < 0.91
+
+
+@pytest.mark.parametrize("level", [0.3, 1.0, 2.0])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_each_operation_of_opencv_is_pillows(name, level):
+    for image in (PHOTO.resize((224, 224)).point(lambda x: x // 2 + 9), Image.new("RGB", (9, 9))):
+        for seed in range(3):
+            first, second = np.random.default_rng(seed), np.random.default_rng(seed)
+            expected = np.asarray(OPERATIONS[name](image, level, first), int)
+            found = _opencv._OPERATIONS[name](np.asarray(image), level, second)
+            # A tie between two pixels may fall either way, and Pillow leaves the edge unsharpened.
+            assert np.mean(np.abs(found - expected) > 2) < 0.04
+            assert first.random() == second.random()
+
+
+@pytest.mark.parametrize(("scale", "mode"), [(0.3, "RGB"), (1, "RGB"), (1, "L"), (5, "RGB")])
+def test_opencvs_crop_is_pillows_within_a_few_levels(scale, mode):
+    image = PHOTO.resize((int(640 * scale), int(427 * scale))).convert(mode)
+    content = encode(image, "JPEG", quality=92)
+    for seed in range(6):
+        gaps = read(OPENCV, content, seed) - read(PILLOW, content, seed)
+        assert 0 < np.abs(gaps).mean() < 6 and abs(gaps.mean()) < 0.5
+
+
+@pytest.mark.parametrize("side", [400, 700, 1500, 5000])
+def test_opencv_antialiases(side):
+    stripes = Image.fromarray(np.tile(np.uint8([0, 255]), (side, side // 2)))
+    whole = dataclasses.replace(OPENCV, min_area=0.99)
+    assert read(whole, encode(stripes, "JPEG", quality=100)).std() < 20  # Unfiltered, it is 74.
+
+
+def test_odd_files_are_left_to_pillow():
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    sound = encode(PHOTO, "JPEG")
+    files = encode(PHOTO), encode(PHOTO.convert("CMYK"), "JPEG"), encode(PHOTO, "JPEG", exif=turned)
+    for content in files:
+        np.testing.assert_array_equal(read(OPENCV, content), read(PILLOW, content))
+    for content in (sound[: len(sound) // 2], sound[:40], b""):
+        with pytest.raises(InputError, match="Cannot read the photo"):
+            read(OPENCV, content)
+
+
+def test_a_batch_is_the_same_in_pieces(tmp_path, monkeypatch):
+    photos = load_dataset(DataSpec(path=str(write_photos(tmp_path)))).splits["train"]
+    plan = Batches(photos, dataclasses.replace(PILLOW, size=8), 16, np.arange(8, 16))
+    monkeypatch.setattr(_feeding, "PIECE_BYTES", 3 * 8 * 8 * 3)
+    found = list(loading._from_workers(plan, 1, range(3, 6), num_workers=2))
+    assert_same(found, [plan.for_training(1, step) for step in range(3, 6)])
+
+
+def test_a_passing_fault_of_the_disk_is_outlasted(tmp_path, monkeypatch):
+    photos = load_dataset(DataSpec(path=str(write_photos(tmp_path)))).splits["train"]
+    expected, read_bytes, faults = photos[0], pathlib.Path.read_bytes, []
+
+    def flaky(path):
+        if faults:
+            raise OSError(faults.pop(), "the server is away")
+        return read_bytes(path)
+
+    monkeypatch.setattr(pathlib.Path, "read_bytes", flaky)
+    monkeypatch.setattr(storage, "_PAUSES", (0, 0))
+    faults += [errno.EIO, errno.ESTALE]
+    assert photos[0] == expected
+    for lasting in ([errno.EIO] * 3, [errno.ENOENT]):
+        faults += lasting
+        with pytest.raises(InputError, match=r"Cannot read .*png .*is away"):
+            photos[0]
+
+
+def test_workers_get_the_offsets_of_tfrecords(tmp_path, monkeypatch):
+    paths = sorted(map(str, write_tfds(tmp_path, "tfrecord").glob("*train*")))
+    copy = pickle.loads(pickle.dumps(records := TFRecordFiles(paths, [7, 3])))
+    monkeypatch.delattr(TFRecordFiles, "_index")
+    assert [copy[i] for i in range(10)] == [records[i] for i in range(10)]
+
+
+def test_classes_that_share_a_name_get_their_own(tmp_path):
+    names = {
+        "n02012849": "crane",
+        "n03126707": "crane",
+        "n0": "maillot",
+        "n1": "maillot, tank suit",
+    }
+    names |= {"n2": "Cardigan, Cardigan Welsh corgi", "n3": "cardigan", "n4": "tench, Tinca tinca"}
+    storage.write_json(path := storage.as_path(tmp_path / "names.json"), names)
+    assert _distinct_names(list(names), path) == (
+        "crane bird", "construction crane", "maillot", "tank suit", "Cardigan Welsh corgi",
+        "cardigan", "tench",
+    )  # fmt: skip
+    assert readable_names(list(names), path)[:2] == ("crane", "crane")
+    with pytest.raises(InputError, match="2 classes are called 'a b'"):
+        _distinct_names(["a_b", "A b"], None)
