@@ -20,7 +20,7 @@ from ed_jax.core.errors import check_integer
 
 from . import command
 
-PARTS = ("memory", "head", "steps", "estimate", "trainer", "tables")
+PARTS = ("memory", "head", "steps", "estimate", "trainer", "tables", "pipeline")
 CONFIGS = tuple(BATCHES)
 
 
@@ -60,6 +60,8 @@ def main(argv: command.Argv = None) -> None:
         results["memory"] = _memory(flags.images, flags.paths)
     if "tables" in flags.only:
         results["tables"] = _tables(flags.rows)
+    if "pipeline" in flags.only:
+        results["pipeline"] = _pipeline(flags.rounds)
     results["hardware"] = report.hardware()
     print(", ".join(f"{key}: {value}" for key, value in results["hardware"].items()), flush=True)
 
@@ -126,6 +128,27 @@ def _memory(images: int, paths: int) -> list[dict[str, Any]]:
             flush=True,
         )
     return rows
+
+
+def _pipeline(rounds: int) -> list[dict[str, Any]]:
+    """The images a second of one core, beside those peers that are installed."""
+    from ed_jax import training
+    from ed_jax.benchmarks import _peers, pipeline
+    from ed_jax.benchmarks.process import in_fresh_process
+    from ed_jax.config._overrides import resolve
+    from ed_jax.tasks._problem import build_pipeline
+
+    recipe = build_pipeline(resolve(training.load_config("imagenet_vits")))
+    print("The pipeline of imagenet_vits on one core, and each one's time over ours [quartiles]")
+    with tempfile.TemporaryDirectory() as folder:
+        photos = pipeline.write_photos(pathlib.Path(folder), _peers.IMAGES)
+        rows: Any = in_fresh_process(functools.partial(_peers.compare, photos, recipe, rounds))
+    for row in rows["rows"]:
+        line = "{case:>15}, {contender:<20} {images_per_second:5.0f} images/s".format(**row)
+        print(line, "{median:.2f} [{low:.2f}, {high:.2f}]".format(**row["ratio"]), flush=True)
+    for name in _peers.PEERS.keys() - {row["contender"] for row in rows["rows"]}:
+        print(f"{name} is left out; pip install {_peers.PEERS[name]} adds it.")
+    return list(rows["rows"])
 
 
 def _tables(count: int) -> list[dict[str, Any]]:

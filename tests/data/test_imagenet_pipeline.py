@@ -105,6 +105,16 @@ def test_opencv_antialiases(side):
     assert read(whole, encode(stripes, "JPEG", quality=100)).std() < 20  # Unfiltered, it is 74.
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}]
+)
+def test_stopping_below_the_crop_changes_no_pixel(options, monkeypatch):
+    files = [encode(PHOTO.resize(size), "JPEG", **options) for size in ((333, 217), (1501, 1003))]
+    found = [read(OPENCV, content, seed) for content in files for seed in range(8)]
+    monkeypatch.setattr(_opencv, "_top_rows", lambda *arguments: b"")
+    assert_same(found, [read(OPENCV, content, seed) for content in files for seed in range(8)])
+
+
 def test_odd_files_are_left_to_pillow():
     turned = Image.Exif()
     turned[0x0112] = 6

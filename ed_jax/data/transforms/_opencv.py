@@ -6,6 +6,7 @@ From the same random numbers, both backends make the same choices.
 import functools
 import io
 import math
+import struct
 from collections.abc import Callable
 
 import cv2
@@ -27,7 +28,7 @@ def cropped_jpeg(
 ) -> np.ndarray | None:
     """A crop at its final size, or None for any but a sound, upright JPEG in RGB or grey."""
     try:
-        header = Image.open(io.BytesIO(content), formats=["JPEG"])
+        header = Image.open(file := io.BytesIO(content), formats=["JPEG"])
         upright = header.getexif().get(ExifTags.Base.Orientation, 1) == 1
     except Exception:  # Pillow's route says what is wrong.
         return None
@@ -37,14 +38,27 @@ def cropped_jpeg(
     # The decoder can halve an image up to three times, for less than it takes to read it whole.
     spare = min(box[2] - box[0], box[3] - box[1]) / side
     shrink = 2 ** min(int(math.log2(max(spare, 1))), 3)
-    least = {"min_width": -(-header.width // shrink), "min_height": -(-header.height // shrink)}
+    rows = min(16 * (int(box[3]) // 16 + 2), header.height)
+    top_part = _top_rows(content, file.tell(), header.size, rows)
+    least = {"min_width": -(-header.width // shrink), "min_height": 1}
     try:
-        pixels = simplejpeg.decode_jpeg(content, **least)
+        # Strictly, the rows that are left over would be an error.
+        pixels = simplejpeg.decode_jpeg(top_part or content, strict=not top_part, **least)
     except ValueError:
         return None
     left, top, right, bottom = (round(x * pixels.shape[1] / header.width) for x in box)
     crop = pixels[top:bottom, left:right]
     return _resized(crop, side) if crop.size else None
+
+
+def _top_rows(content: bytes, header_end: int, size: tuple[int, int], rows: int) -> bytes:
+    """A complete baseline colour JPEG, claiming so few rows that a decoder stops there; or b""."""
+    frame = b"\xff\xc0\x00\x11\x08"  # Its marker, length and depth. Then come height and width.
+    start = content.rfind(frame + struct.pack(">HH", *size[::-1]), 0, header_end)
+    if start < 0 or not content.endswith(b"\xff\xd9"):
+        return b""
+    start += len(frame)
+    return b"".join([content[:start], struct.pack(">H", rows), content[start + 2 :]])
 
 
 def _resized(pixels: np.ndarray, side: int) -> np.ndarray:
