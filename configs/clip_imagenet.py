@@ -3,8 +3,8 @@
     python -m experiments.train --config=configs/clip_imagenet.py --config.data.extra_path=DIR
 
 DIR holds the unpacked shifts. For ViT-B/16, set model.pretrained=openai/clip-vit-base-patch16.
-The recipe is WiSE-FT's, and ed.weight is a starting point. It has never been run with real
-CLIP weights. See docs/fine_tuning.md.
+The recipe is WiSE-FT's, sized for eight GPUs, and ed.weight is a starting point. It has never
+been run with real CLIP weights. See docs/fine_tuning.md.
 """
 
 from ed_jax.config import Config, default_config

@@ -2,8 +2,8 @@
 
     python -m experiments.train --config=configs/procgen_ppo.py --config.env.name=dodgeball
 
-25 million steps, for an accelerator. It has not been run at this size, and λ is not tuned.
-docs/rl.md has the install, and a size for a CPU.
+25 million steps, for a GPU of 16 GB or more. It has not been run at this size, and λ is not
+tuned. docs/rl.md has the install, and a size for a CPU.
 """
 
 from ed_jax import rl

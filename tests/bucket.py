@@ -24,6 +24,7 @@ class Bucket(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.objects, self.generations, self.uploads = {}, {}, {}
+        self.faults = iter(())  # The statuses of the next downloads; 0 is no fault.
         self.counter, self.lock = itertools.count(1), threading.Lock()
         self.url = f"http://127.0.0.1:{self.server_port}"
         # Each client gets this address and made-up credentials, so that none searches for any.
@@ -121,6 +122,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return 304, b"", {}
         if query.get("alt") != "media":
             return 200, store.describe(name), {}
+        if fault := next(store.faults, 0):
+            return fault, b"", {}
         content, headers = store.objects[name], {"x-goog-generation": generation}
         if "Range" not in self.headers:
             return 200, content, headers

@@ -164,6 +164,7 @@ def _plan(config: Any, task: Any, mesh: Mesh) -> StepPlan:
             method = dataclasses.replace(method, num_paths=count_paths(config))
         fields |= {"ed": method, "anchored": ed.anchored, "noise_ends": ed.ends == "noise"}
         fields |= {"first_block": ed.first_block, "task_stride": ed.task_stride}
+        fields["_own_anchors"] = count_paths(config) if ed.anchors == "outputs" else 0
     objective = Objective(plan.objective.task, jacobian=config.jacobian.weight > 0, **fields)
     ramp_steps = round(ed.ramp_fraction * (steps.stop - steps.start))
     own: Any = {"ramp_steps": ramp_steps, "timetable": None if steps == always else steps}

@@ -28,6 +28,7 @@ class Objective:
     jacobian: bool = False
     first_block: int = 0
     task_stride: int = 1
+    _own_anchors: int = 0  # The number of paths, for `ed.anchors=outputs`.
 
     def _current(self, ramp_steps: int = 0, timetable: Any = None) -> _objective.Objective:
         penalties: dict[str, Penalty] = {}
@@ -35,6 +36,7 @@ class Objective:
             fields = self.ed, self.anchored, ramp_steps
             ed = (_ed_variants.NoiseEnds if self.noise_ends else _penalties.ED)(*fields)
             ed = _ed_variants.HiddenPaths(*fields, self.first_block) if self.first_block else ed
+            ed = _penalties.OwnAnchors(*fields, self._own_anchors) if self._own_anchors else ed
             penalties["ed_penalty"] = _ed_variants.Scheduled(ed, timetable) if timetable else ed
         if self.jacobian:
             penalties["jacobian_penalty"] = _penalties.Jacobian()
@@ -92,6 +94,7 @@ class StepPlan:
     batch_norm_momentum: float = 0.9
     timetable: _ed_variants.Timetable | None = None
     in_turn: bool = False
+    paired: bool = False
 
     def _current(self) -> _step.StepPlan:
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(_step.StepPlan)}

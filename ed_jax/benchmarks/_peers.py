@@ -118,7 +118,7 @@ def _tf_operations(tf: Any, side: int) -> list[Callable[[Any], Any]]:
         tables = (255 * tf.cumsum(tf.math.bincount(c, minlength=256)) // side**2 for c in channels)
         return tf.stack(list(map(tf.gather, tables, channels)), axis=-1)
 
-    smooth = np.tile(np.float32([1, 1, 1, 1, 5, 1, 1, 1, 1]).reshape(3, 3, 1, 1) / 13, (3, 1))
+    smooth = np.tile(np.array([1, 1, 1, 1, 5, 1, 1, 1, 1], "f4").reshape(3, 3, 1, 1) / 13, (3, 1))
     hole = np.zeros((side, side, 1), bool)
     hole[:80, :80] = True
     return [

@@ -94,7 +94,13 @@ def _check_penalty(config: Settings, labels: bool) -> None:
         raise InputError("ED joins two examples of a batch; set train.batch_size to at least 2.")
     if config.ed.first_block:
         _check_hidden_paths(config)
-    if config.ed.anchored:
+    if config.ed.anchors == "outputs":
+        if config.ed.first_block or config.ed.ends == "noise" or method.num_nodes < 3:
+            raise InputError(
+                "ed.anchors=outputs needs ed.first_block=0, ed.ends=data, and ed.num_nodes of at "
+                "least 3."
+            )
+    elif config.ed.anchored:
         if labels and method.output == "raw":
             raise InputError("Labels cannot anchor ed.output=raw; set ed.anchored=false.")
         if config.ed.ends == "noise":
@@ -114,7 +120,8 @@ def check_divisible(config: Settings, num_devices: int) -> None:
             f"{num_devices} device(s) × {microbatches} microbatch(es)"
             f"{' × 2, as ED and mixup work on pairs' if paired else ''}."
         )
-    unit = parts * config.ed.task_stride * (2 if config.mixup.alpha else 1)
+    pairs = config.mixup.alpha or config.ed.anchors == "outputs"
+    unit = parts * config.ed.task_stride * (2 if pairs else 1)
     if config.ed.weight and config.ed.task_stride > 1 and size % unit:
         raise InputError(
             f"With ed.task_stride={config.ed.task_stride}, train.batch_size={size} must be a "

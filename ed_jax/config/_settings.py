@@ -154,6 +154,9 @@ class EDPenalty(Method):
 
 class ED(EDPenalty):
     anchored: bool = key(True, "Put the targets at each path's ends.")
+    anchors: str = key(
+        "targets", "`outputs` puts the task's own there instead.", choices=("targets", "outputs")
+    )
     path_fraction: float = key(0.5, "Paths an example, unless `num_paths`.", positive=True, most=16)
     task_stride: int = key(1, "Beside ED, the other terms see every k-th example.", least=1)
     every: int = key(1, "Penalise every k-th step, with k times the weight.", least=1, most=INT32)
@@ -241,9 +244,13 @@ class Settings(Common):
     @staticmethod
     def without_effect(values: Mapping[str, Any]) -> dict[str, Any]:
         """Standard values for the dotted keys that, given the others, change nothing."""
-        same = {"data.resize": "auto"} if values["data.resize"] == "crop" else {}
+        same: dict[str, Any] = {"data.resize": "auto"} if values["data.resize"] == "crop" else {}
         if values["model.name"] not in MODELS:  # A fingerprint stands for it.
             return same | {"model.name": CUSTOM}
         # Without BatchNorm or dropout, microbatches give the same update.
         plain = values["model.name"] != "resnet" and not values["model.dropout"]
+        if values["ed.anchors"] == "outputs":  # Further paths pair examples within a microbatch.
+            plain &= values["ed.num_paths"] is None and values["ed.path_fraction"] == 0.5
+            plain &= values["ed.task_stride"] == 1
+            same |= {"ed.anchored": True}
         return same | ({"train.microbatches": 1} if plain else {})

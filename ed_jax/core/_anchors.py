@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ed_jax.core._outputs import SUM_TOLERANCE, kept_positions
+from ed_jax.core._outputs import SUM_TOLERANCE, activate, kept_positions
 from ed_jax.core.errors import InputError
 
 
@@ -32,6 +32,20 @@ def as_anchors(targets: Any, shape: tuple[int, ...], output: str) -> Any:
             'Use output="softmax", pass targets of the outputs\' shape, or leave targets out.'
         )
     return targets
+
+
+def from_outputs(outputs: Any, where: Any, size: int, output: str) -> jax.Array:
+    """A model's own outputs for a batch of `size`, as the targets that stand for them."""
+    outputs = jnp.asarray(outputs)
+    if outputs.shape[:1] != (size,) or not jnp.issubdtype(outputs.dtype, jnp.floating):
+        raise InputError(
+            f"outputs must be what f returns for the {size} examples, not {outputs.dtype}"
+            f"{list(outputs.shape)}. Labels go in targets."
+        )
+    outputs = outputs[:, None] if outputs.ndim == 1 else outputs
+    if where is not None:  # Before the softmax, so that a NaN reaches no gradient.
+        outputs = jnp.where(kept_positions(where, outputs.shape[1:-1])[..., None], outputs, 0)
+    return activate(outputs, output)
 
 
 def check_anchors(targets: Any, where: Any, shape: tuple[int, ...], output: str) -> None:

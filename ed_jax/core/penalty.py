@@ -36,6 +36,7 @@ def ed_penalty(
     key: jax.Array,
     *,
     targets: ArrayLike | None = None,
+    outputs: ArrayLike | None = None,
     where: Any = None,
     context: PyTree = None,
     config: EDConfig = EDConfig(),
@@ -52,6 +53,8 @@ def ed_penalty(
       targets: values of the outputs' shape, or integer labels of that shape without `C`. They
         anchor the paths: they stand in for the outputs at both ends, so `f` sees `r − 2` points
         a path, not `r`. A label outside `0..C − 1` is an error, or gives NaN if it is traced.
+      outputs: `f(inputs)`, if your loss has it already, to anchor the paths in place of `targets`.
+        That saves as much, and needs no labels. The gradient flows through them.
       where: boolean `[B, ...]`. Only positions that are true at both ends count. Targets at the
         others may be anything. With none left, the penalty is 0.
       context: a pytree with one row for each example, which is not blended: a mask, a time step.
@@ -70,6 +73,10 @@ def ed_penalty(
     """
     size, targets = count_examples(inputs), _as_array(targets)
     _outputs.check_rows(where, context, size)
+    if outputs is not None:
+        if targets is not None:
+            raise InputError("Paths are anchored at targets or at outputs; pass only one of them.")
+        targets = _anchors.from_outputs(outputs, where, size, config.output)
     rows = (inputs, where, context)
     paths = sample_paths(rows, key, targets=targets, config=config, pairing=pairing)
     (x1, where1, context), (x2, where2, _) = paths.x1, paths.x2

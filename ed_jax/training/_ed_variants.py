@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from ed_jax.config._checks import count_paths
 from ed_jax.config._settings import Settings
 from ed_jax.core.errors import InputError
 from ed_jax.core.paths import PyTree
 from ed_jax.core.penalty import Paths, paths_ed
-from ed_jax.training._penalties import ED, stream
+from ed_jax.training._penalties import ED, OwnAnchors, stream
 from ed_jax.training.penalty import Context, Hyperparameters, Penalty
 
 
@@ -56,6 +57,8 @@ def ed_variant(config: Settings, method: Any) -> Penalty:
     ed, steps = config.ed, timetable(config)
     fields = method, ed.anchored, round(ed.ramp_fraction * (steps.stop - steps.start))
     plain = NoiseEnds(*fields) if ed.ends == "noise" else ED(*fields)
+    if ed.anchors == "outputs":
+        plain = OwnAnchors(*fields, count_paths(config))
     penalty = HiddenPaths(*fields, ed.first_block) if ed.first_block else plain
     always = steps == Timetable(0, config.train.steps or 0)
     return penalty if always else Scheduled(penalty, steps)

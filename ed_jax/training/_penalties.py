@@ -2,16 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from ed_jax.core._outputs import activate
 from ed_jax.core.config import EDConfig
-from ed_jax.core.paths import PyTree
+from ed_jax.core.paths import PyTree, pair_examples
 from ed_jax.core.penalty import Paths, paths_ed, sample_paths
 from ed_jax.core.schedule import ramp_schedule
 from ed_jax.regularizers import jacobian_penalty
+from ed_jax.tasks.task import Task, Variables
 from ed_jax.training.penalty import Context, Hyperparameters, Penalty
 
 _STREAMS = ("augmentation", "paths", "noise", "jacobian")
@@ -42,6 +45,27 @@ class ED(Penalty):
         paths = context.draws
         x1, x2 = (context.task.embed(context.variables, x) for x in (paths.x1, paths.x2))
         return paths_ed(context.f, paths._replace(x1=x1, x2=x2), config=self.config).mean()
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnAnchors(ED):
+    """`ed.anchors=outputs`: paths join the points of the task's pass, and end at its outputs."""
+
+    count: int = 1
+
+    def draw(self, inputs: PyTree, targets: jax.Array, key: jax.Array) -> Any:
+        config, rows = dataclasses.replace(self.config, num_paths=self.count), jnp.arange(2)
+        return sample_paths(rows, stream(key, "paths"), targets=rows, config=config).alphas
+
+    def forward(self, task: Task, variables: Variables, points: PyTree, key: jax.Array) -> Any:
+        outputs, statistics = task.predict_training(variables, points, key)
+        return outputs, statistics, (points, activate(outputs, self.config.output))
+
+    def __call__(self, context: Context) -> jax.Array:
+        alphas = context.draws
+        ends = pair_examples(context.hidden, context.key, len(alphas), pairing="adjacent")
+        (x1, y1), (x2, y2) = ends
+        return paths_ed(context.f, Paths(alphas, x1, x2, y1, y2), config=self.config).mean()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,6 +43,7 @@ class StepPlan:
     adaptive_sam: bool = False
     batch_norm_momentum: float = 0.9
     in_turn: bool = False  # See `_objective.value_and_grad`.
+    paired: bool = False  # Whether neighbours stay in one microbatch, as they do for mixup.
 
 
 def build_plan(
@@ -78,8 +79,9 @@ def build_plan(
         OptimizerPlan(config.train.steps or 0, **keys),
         config.model.batch_norm_momentum,
     )
+    paired = bool(config.ed.weight) and config.ed.anchors == "outputs"
     adaptive, in_turn = sam and config.sam.adaptive, device.platform != "cpu"
-    return StepPlan(objective, descent, mesh, parts, sam, adaptive, momentum, in_turn)
+    return StepPlan(objective, descent, mesh, parts, sam, adaptive, momentum, in_turn, paired)
 
 
 def build_hyperparameters(config: Settings) -> Hyperparameters:
@@ -128,10 +130,9 @@ def train_step(
     objective, params = plan.objective, state.variables["params"]
     draw_key, mixup_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step), 3)
     examples, draws = _objective.draw(objective, batch["inputs"], batch["labels"], draw_key)
+    paired = objective.mixup or plan.paired
     parts = (
-        split_microbatches(
-            examples, plan.microbatches, plan.mesh, unit=2 if objective.mixup else 1
-        ),
+        split_microbatches(examples, plan.microbatches, plan.mesh, unit=2 if paired else 1),
         split_microbatches(draws, plan.microbatches, plan.mesh),
         jax.random.split(dropout_key, plan.microbatches),
     )

@@ -199,3 +199,35 @@ def test_importing_loads_the_core_only():
         "assert not loaded & set(sys.modules), loaded & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("output", "shape"), [("softmax", (3, 4)), ("sigmoid", ())])
+def test_own_outputs_as_anchors_give_ed_without_anchors_from_half_the_points(output, shape):
+    rng, key, config = np.random.default_rng(0), jax.random.key(0), ed_jax.EDConfig(output=output)
+    x, w = rng.normal(size=(8, 5)).astype("f4"), rng.normal(size=(5, *shape)).astype("f4")
+    ends = ed_jax.sample_paths(x, key, targets=np.arange(8), config=config)
+    seen = []
+
+    def model(w):
+        return lambda x: seen.append(len(x)) or 2 * jnp.sin(jnp.tensordot(x, w, 1))
+
+    def own(w):
+        return ed_jax.ed_penalty(model(w), x, key, outputs=model(w)(x), config=config)
+
+    def evaluated(w):
+        return ed_jax.paths_ed(model(w), ends._replace(y1=None, y2=None), config=config).mean()
+
+    found, expected = (jax.jit(jax.value_and_grad(f))(w) for f in (own, evaluated))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
+    assert seen == [8, 8, 16]
+
+
+def test_outputs_that_cannot_anchor_are_refused():
+    x, key = np.eye(4, dtype="f4"), jax.random.key(0)
+    for wrong, message in [
+        ({"outputs": x, "targets": x}, "only one"),
+        ({"outputs": np.arange(4)}, "Labels go in targets"),
+        ({"outputs": x[:3]}, "for the 4 examples"),
+    ]:
+        with pytest.raises(ed_jax.InputError, match=message):
+            ed_jax.ed_penalty(jnp.sin, x, key, **wrong)

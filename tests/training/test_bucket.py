@@ -1,5 +1,6 @@
 """Run folders and data in a bucket, through the real clients and a server on loopback."""
 
+import itertools
 import json
 import os
 import signal
@@ -69,6 +70,8 @@ def test_data_in_a_bucket_is_the_same_data(bucket, tmp_path, form):
     else:
         data = write_tfds(data, "array_record")
     bucket.upload(data, "data")
+    if form == "folders":  # The client itself tries again after the first, but not the second.
+        bucket.faults = itertools.cycle([503, *[0] * 20, 403, *[0] * 20])
     arguments = tiny_flags({"data.image_size": 4, "train.batch_size": 4, "train.steps": 3})
     for path, name in ((data, "local"), ("gs://bucket/data", "remote")):
         finish(train(bucket, [*arguments, f"--config.data.path={path}"], tmp_path / name))

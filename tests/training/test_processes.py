@@ -13,6 +13,7 @@ from helpers import (
     assert_same,
     assert_same_run,
     finish,
+    flags,
     log_without_timings,
     logged_steps,
     start,
@@ -26,14 +27,18 @@ from ed_jax import training
 pytestmark = pytest.mark.slow
 
 
-def start_hosts(arguments, workdirs):
+def start_hosts(arguments, workdirs, devices=2, envs=({}, {})):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     cluster = [f"--coordinator={address}", "--num_processes=2"]
     return [
-        start([*arguments, *cluster, f"--process_id={i}", f"--workdir={workdir}"], devices=2)
-        for i, workdir in enumerate(workdirs)
+        start(
+            [*arguments, *cluster, f"--process_id={i}", f"--workdir={workdir}"],
+            devices=devices,
+            env=env,
+        )
+        for i, (workdir, env) in enumerate(zip(workdirs, envs, strict=True))
     ]
 
 
@@ -75,6 +80,33 @@ def test_a_signal_to_one_host_saves_on_both_and_they_resume(tmp_path, number):
 def test_hosts_that_see_different_folders_are_refused(tmp_path):
     for host in start_hosts(tiny_flags(), [tmp_path / "a", tmp_path / "b"]):
         assert "is not the folder that process 0 sees" in finish(host, status=2)
+
+
+def test_hosts_with_caches_of_their_own_use_none(tmp_path):
+    envs = [{"JAX_COMPILATION_CACHE_DIR": str(tmp_path / name)} for name in "ab"]
+    arguments = tiny_flags({"ed.weight": 0, "measure.num_paths": 0})
+    for host in start_hosts(arguments, [tmp_path / "run"] * 2, 1, envs):
+        finish(host)
+    assert not list(tmp_path.glob("[ab]/*"))
+
+
+def test_the_whole_vit_s_is_killed_on_two_hosts_and_resumes(tmp_path):
+    keys = {"data.name": "synthetic", "train.batch_size": 4, "train.steps": 5, "log.every": 1}
+    keys |= {"checkpoint.every": 2, "eval.train_examples": 4, "measure.num_paths": 0}
+    arguments = ["--config=imagenet_vits", *flags(keys | {"optimizer.warmup_steps": 0})]
+    hosts = start_hosts(arguments, [tmp_path] * 2, devices=1)
+    wait_for(lambda: (tmp_path / "checkpoints/2").exists(), *hosts, timeout=900)
+    for host in hosts:
+        os.killpg(host.pid, signal.SIGKILL)
+    for host in hosts:
+        finish(host, -signal.SIGKILL)
+    assert not (tmp_path / "results.json").exists()
+
+    outputs = [finish(host) for host in start_hosts(arguments, [tmp_path] * 2, devices=1)]
+    assert "Resuming from step" in outputs[0] and logged_steps(tmp_path) == [1, 2, 3, 4, 5]
+    assert json.loads((tmp_path / "results.json").read_text())["parameters"] == 22_122_472
+    rows = log_without_timings(tmp_path)
+    assert len({row["loss"] for row in rows}) == 5 and all(row["ed_penalty"] > 0 for row in rows)
 
 
 def test_ctrl_c_reaches_the_workers_too_and_still_saves(tmp_path):

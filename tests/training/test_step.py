@@ -1,6 +1,7 @@
 """The training step: methods, devices, microbatches, BatchNorm and the optimiser."""
 
 import dataclasses
+import functools
 import math
 import re
 
@@ -11,6 +12,7 @@ import optax
 import pytest
 from helpers import assert_same, build_plan, tiny_config
 
+import ed_jax
 from ed_jax import training
 from ed_jax.config._overrides import fields_of
 from ed_jax.tasks.image_task import ImageTask
@@ -93,6 +95,33 @@ def test_differentiating_in_turn_gives_the_same_update(overrides):
         assert_same((state.variables, metrics), one_step(overrides), atol=2e-5)
 
 
+def test_own_anchors_give_unanchored_ed_on_any_devices_and_microbatches():
+    keys = {
+        "ed.weight": 2,
+        "ed.anchors": "outputs",
+        "augment.flip": False,
+        "optimizer.weight_decay": 0,
+    }
+    keys["train.batch_size"] = 32
+    plan, state, *rest = arguments(keys)
+    task, ((_, penalty),) = plan.objective.task, plan.objective.penalties
+    key = jax.random.split(jax.random.fold_in(rest[-1], 0), 3)[0]
+    alphas, x = penalty.draw(None, None, key), task.prepare(BATCH["inputs"])
+
+    def loss(params):
+        f = functools.partial(task.predict, {**state.variables, "params": params})
+        ed = ed_jax.paths_ed(f, ed_jax.Paths(alphas, x[::2], x[1::2])).mean()
+        cross_entropy = optax.softmax_cross_entropy_with_integer_labels(f(x), BATCH["labels"])
+        return cross_entropy.mean() + 2 * ed
+
+    value, grads = jax.jit(jax.value_and_grad(loss))(state.variables["params"])
+    variables, metrics = one_step(keys | {"train.microbatches": 2}, devices=4)
+    assert metrics["loss"] == pytest.approx(float(value), rel=1e-5)
+    # Nesterov's first step is the rate times 1 + momentum.
+    expected = optax.tree.add_scale(state.variables["params"], -0.1 * 1.9, grads)
+    assert_same(variables["params"], expected, atol=2e-5)
+
+
 def test_the_state_is_donated():
     plan, state, *rest = arguments({})
     train_step(plan, state, *rest)
@@ -104,6 +133,7 @@ def test_the_state_is_donated():
     [
         ({}, []),
         ({"ed.weight": 1}, [16 * 2]),
+        ({"ed.weight": 1, "ed.anchors": "outputs", "train.batch_size": 32}, [16 * 2]),
         ({"ed.weight": 1, "ed.num_paths": 5, "ed.num_nodes": 9}, [5 * 7]),
     ],
 )
