@@ -3,7 +3,10 @@
 import importlib.util
 import json
 import math
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -69,3 +72,29 @@ def test_the_imagenet_step_compiles_for_eight_h100s(tmp_path):
     shapes = [shape for each in found["collectives"] for shape in each["shapes"]]
     sizes = [math.prod(map(int, re.findall(r"\d+", x.partition("[")[2]))) for x in shapes]
     assert 0 <= sum(sizes) - 2 * 22_122_472 < 100
+
+
+WITH_CUDNN = """
+import json
+from jax._src.cudnn import fused_attention_stablehlo
+from ed_jax import training
+from ed_jax.benchmarks import _gpus, _lowering, _plan
+from ed_jax.config._overrides import resolve
+
+fused_attention_stablehlo.check_cudnn_version = lambda: 91_000  # The library is not installed.
+config = resolve(training.override(training.load_config("imagenet_vits"), {"model.depth": 1}))
+mesh = training.sharding.data_mesh(_gpus.absent_devices(_gpus.GPUS["h100"], 8))
+program = _lowering.lower(config, mesh).lowered.compile(_gpus.COMPILER_OPTIONS)
+print(json.dumps(_plan.describe(program)))
+"""
+
+
+@pytest.mark.slow
+def test_on_h100s_both_passes_take_cudnn_and_keep_their_rows_in_place():
+    if not importlib.util.find_spec("jax_cuda13_plugin"):
+        pytest.skip("needs the plan extra")
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    found = json.loads(subprocess.check_output([sys.executable, "-c", WITH_CUDNN], env=env))
+    calls = found["library_calls"]
+    assert calls["__cudnn$fmhaSoftmax"] == calls["__cudnn$fmhaSoftmaxBackward"] == 2
+    assert {each["kind"] for each in found["collectives"]} == {"all-reduce"}

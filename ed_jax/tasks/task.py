@@ -126,8 +126,9 @@ class Task(abc.ABC):
         return self.model if isinstance(self.model, Adapter) else BuiltIn(self.model)
 
     def _with_attention(self, attention: str) -> Self:
-        same = getattr(self.model, "attention", attention) == attention
-        return self if same else self._cloned(attention=attention)
+        fusable = isinstance(getattr(self, "model", None), models._FUSABLE)
+        other = fusable and self.model.attention != attention
+        return self._cloned(attention=attention) if other else self
 
     def _shapes(self, inputs: Any) -> Variables:
         if isinstance(self.model, Adapter):

@@ -64,7 +64,7 @@ def build_plan(
         built_in["jacobian_penalty"] = Jacobian()
     if config.ed.statistics == "stored":
         built_in = {name: StoredStatistics(penalty) for name, penalty in built_in.items()}
-    device = mesh.devices.flat[0]
+    device = mesh.devices.flat[0] if isinstance(mesh, Mesh) else None  # It may be abstract.
     task = task._with_attention(choose_attention(config.model.attention, task.model, device))
     parts, sam = config.train.microbatches, config.sam.rho > 0
     objective = Objective(
@@ -80,7 +80,7 @@ def build_plan(
         config.model.batch_norm_momentum,
     )
     paired = bool(config.ed.weight) and config.ed.anchors == "outputs"
-    adaptive, in_turn = sam and config.sam.adaptive, device.platform != "cpu"
+    adaptive, in_turn = sam and config.sam.adaptive, not device or device.platform != "cpu"
     return StepPlan(objective, descent, mesh, parts, sam, adaptive, momentum, in_turn, paired)
 
 

@@ -57,6 +57,9 @@ class SupervisedTrainer(Trainer):
         given, mesh = resolve(config), mesh or sharding.data_mesh()
         parts = UserParts() if parts is None else parts
         config, pretrained = parts.problems.resolve(given)
+        source = config.model.pre_logits and config.init_from
+        if source and _earlier.predates(storage.as_path(source)):  # Its weights lack that layer.
+            config = override(config, {"model.pre_logits": False})
         check_divisible(config, mesh.size)
         trainer = cls(*parts.problems.build(config, pretrained), parts, mesh)
         trainer.as_given = {k: v for k, v in flatten(given).items() if k in ARCHITECTURE_KEYS}
@@ -64,7 +67,7 @@ class SupervisedTrainer(Trainer):
         return trainer
 
     def _before_its_update(self) -> Self:
-        if not self._given or not (former := _earlier.former_values(self.settings)):
+        if not self._given or not (former := _earlier.former_values(flatten(self._given))):
             return self
         earlier = self.build(override(self._given, former), self.parts, self.mesh)
         keys = ", ".join(f"{key}={value}" for key, value in former.items())

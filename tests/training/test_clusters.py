@@ -179,3 +179,5 @@ def test_a_run_from_before_a_recipes_update_resumes_with_the_same_command(
         output = capsys.readouterr().out
         assert f"Resuming from step {step - 1}" in output and "earlier release" in output
     assert "pre_logits" not in training.load_run(path.parent).variables["params"]
+    heir = _trainer.SupervisedTrainer.build(training.override(today, {"init_from": path.parent}))
+    assert "pre_logits" not in heir.first_state().variables["params"]

@@ -1,6 +1,5 @@
 """Shipped configs and models, and overriding keys."""
 
-import dataclasses
 import re
 
 import checkpoints
@@ -28,8 +27,7 @@ def traced_step(config, mesh):
     config = training.override(config, {"train.steps": 100_000})
     checks.check_config(config)
     checks.check_divisible(config, mesh.size)
-    plan = build_plan(config, config.data.num_classes or 10, sharding.data_mesh())
-    plan = dataclasses.replace(plan, mesh=mesh, in_turn=True)
+    plan = build_plan(config, config.data.num_classes or 10, mesh)
     size, side = config.train.batch_size, config.data.image_size or 8
     rows, everywhere = sharding.by_row(mesh), sharding.replicated(mesh)
     tokens = {"bert": (3, config.data.max_length), "transformer": (2,)}.get(config.model.name)
