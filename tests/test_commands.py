@@ -123,7 +123,7 @@ def test_demo(tmp_path):
 def test_cluster_detection(monkeypatch, environment, expected):
     calls = []
     monkeypatch.setattr(hosts.os, "environ", environment)
-    monkeypatch.setattr(hosts.jax.distributed, "initialize", lambda: calls.append(1))
+    monkeypatch.setattr(hosts.jax.distributed, "initialize", lambda **_: calls.append(1))
     hosts.join_hosts(detect=False)
     hosts.join_hosts()
     assert len(calls) == expected
