@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo install test test-slow lint keys
+.PHONY: demo install test test-slow lint keys docs
 
 demo: install
 	$(BIN)/python -m experiments.demo
@@ -16,15 +16,18 @@ $(VENV)/.installed: setup.py pyproject.toml
 	touch $@
 
 test: install
-	$(BIN)/python -m pytest -n 2 -m "not slow"
+	$(BIN)/python -m pytest -n 2 -m "not slow" --quick-compile
 
 test-slow: install
-	$(BIN)/python -m pytest -n 2 -m slow
+	$(BIN)/python -m pytest -n 2 -m "slow or optimized"
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 keys: install
 	$(BIN)/python -m ed_jax.config._manual > docs/keys.md

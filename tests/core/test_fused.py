@@ -14,6 +14,8 @@ from sklearn.datasets import load_digits
 import ed_jax
 from ed_jax.core import _jacobi, degree
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.mark.parametrize(("size", "rank"), [(1, 1), (3, 3), (4, 1), (14, 9)])
 def test_jacobi_matches_lapack(size, rank):

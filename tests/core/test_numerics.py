@@ -139,6 +139,8 @@ if hasattr(os, "sched_setaffinity"):  # The pool has a thread for each core, and
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 import jax, jax.numpy as jnp, ed_jax
 
+pytestmark = pytest.mark.optimized
+
 for paths, nodes, degree, width in [(64, 200, 40, 10), (400, 64, 40, 30)]:
     keys = jax.random.split(jax.random.key(0), paths)
     alphas = jax.vmap(lambda key: ed_jax.sample_nodes(key, nodes))(keys)

@@ -13,6 +13,8 @@ import pytest
 import released
 from helpers import logged_steps, snapshot
 
+pytestmark = pytest.mark.optimized
+
 RELEASES = sorted(file.parent for file in pathlib.Path(__file__).parent.glob("*/interface.json"))
 # Playing CartPole needs the `rl` extra. Opening a policy does not.
 RESUMABLE = ["batch_norm", "text", pytest.param("policy", marks=pytest.mark.slow)]
