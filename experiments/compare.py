@@ -19,7 +19,7 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument(
         "--rivals",
         default="weight_decay,mixup",
-        help="also sam, asam, jacobian, label_smoothing (default: %(default)s)",
+        help="also regmixup, cutmix, sam, asam, jacobian, label_smoothing (default: %(default)s)",
     )
     parser.add_argument("--trials", type=int, default=6, help="at most, a method (default: 6)")
     parser.add_argument("--seeds", type=int, default=5, help="for each method (default: 5)")

@@ -9,7 +9,7 @@ import scipy.stats
 from helpers import assert_same
 
 from ed_jax import InputError
-from ed_jax.regularizers import jacobian_penalty, mixup, sam_gradient, sam_perturbation
+from ed_jax.regularizers import cutmix, jacobian_penalty, mixup, sam_gradient, sam_perturbation
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(7, 4)).astype(np.float32)
@@ -83,3 +83,33 @@ def test_mixup_draws_from_beta():
     assert scipy.stats.kstest(np.asarray(shares), scipy.stats.beta(0.4, 0.4).cdf).pvalue > 0.01
     with pytest.raises(InputError, match="one_hot"):
         mixup(X, np.arange(7), jax.random.key(0), 1.0)
+
+
+@pytest.mark.parametrize("pairing", ["random", "adjacent"])
+def test_cutmix_pastes_one_box_and_blends_targets_by_its_pixels(pairing):
+    images = np.broadcast_to(np.arange(5.0)[:, None, None, None], (5, 9, 14, 2))
+    mix = jax.vmap(lambda key, a: cutmix(images, jnp.eye(5), key, a, pairing=pairing), (0, None))
+    keys = jax.random.split(jax.random.key(0), 50)
+    for mixed, targets in zip(*jax.device_get(jax.jit(mix)(keys, 1.0)), strict=True):
+        shares = [np.bincount(x.astype(int).ravel(), minlength=5) / x.size for x in mixed]
+        np.testing.assert_allclose(targets, shares, atol=1e-6)
+        box = (mixed != images).any(axis=(0, 3))
+        assert (box == np.outer(box.any(1), box.any(0))).all()
+        assert all((np.diff(np.flatnonzero(box.any(axis))) == 1).all() for axis in (0, 1))
+    assert_same([x[0] for x in mix(keys[:1], 0.0)], [images, np.eye(5)])
+    with pytest.raises(InputError, match="needs images"):
+        cutmix(X, jnp.eye(7), keys[0], 1.0)
+
+
+def test_cutmix_boxes_have_the_published_areas():
+    rng, sides = np.random.default_rng(0), np.array([40, 24])
+    half = (np.sqrt(1 - rng.beta(2, 2, (2000, 1))) * sides).astype(int) // 2
+    centre = rng.integers(sides, size=(2000, 2))
+    lengths = np.clip(centre + half, 0, sides) - np.clip(centre - half, 0, sides)
+
+    def pasted(key):
+        return cutmix(jnp.zeros((2, *sides, 1)), jnp.eye(2), key, 2.0, pairing="adjacent")[1][0, 1]
+
+    ours = jax.jit(jax.vmap(pasted))(jax.random.split(jax.random.key(0), 2000))
+    pixels = np.round(np.asarray(ours) * sides.prod())
+    assert scipy.stats.ks_2samp(pixels, lengths.prod(1)).pvalue > 0.01

@@ -157,6 +157,7 @@ def build_plan(config: Any, num_classes: int, mesh: Mesh) -> StepPlan:
 def _plan(config: Any, task: Any, mesh: Mesh) -> StepPlan:
     ed, plan = config.ed, _step.build_plan(config, task, mesh)
     fields = {"stored_statistics": ed.statistics == "stored", "mixup": plan.objective.mixup}
+    fields["_mixing"] = plan.objective.mixing
     always = steps = _ed_variants.Timetable(0, config.train.steps)
     if ed.weight:
         steps, method = _ed_variants.timetable(config), method_config(config, "ed")

@@ -29,6 +29,7 @@ class Objective:
     first_block: int = 0
     task_stride: int = 1
     _own_anchors: int = 0  # The number of paths, for `ed.anchors=outputs`.
+    _mixing: str = "mixup"
 
     def _current(self, ramp_steps: int = 0, timetable: Any = None) -> _objective.Objective:
         penalties: dict[str, Penalty] = {}
@@ -43,7 +44,8 @@ class Objective:
         if self.stored_statistics:
             penalties = {name: _ed_variants.StoredStatistics(p) for name, p in penalties.items()}
         stride = self.task_stride if self.ed else 1
-        return _objective.Objective(_current(self.task), (*penalties.items(),), self.mixup, stride)
+        terms = (*penalties.items(),), self.mixup, stride, self._mixing
+        return _objective.Objective(_current(self.task), *terms)
 
 
 class Examples(NamedTuple):

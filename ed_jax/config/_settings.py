@@ -174,6 +174,11 @@ class SAM(Section):
 
 class Mixup(Section):
     alpha: float = key(0.0, "One Beta(α, α) draw a step.")
+    kind: str = key(
+        "mixup",
+        "`cutmix` pastes a box. `regmixup` adds the mixed batch's loss to the clean one's.",
+        choices=("mixup", "cutmix", "regmixup"),
+    )
 
 
 class Jacobian(Section):
@@ -245,6 +250,7 @@ class Settings(Common):
     def without_effect(values: Mapping[str, Any]) -> dict[str, Any]:
         """Standard values for the dotted keys that, given the others, change nothing."""
         same: dict[str, Any] = {"data.resize": "auto"} if values["data.resize"] == "crop" else {}
+        same |= {} if values["mixup.alpha"] else {"mixup.kind": "mixup"}
         if values["model.name"] not in MODELS:  # A fingerprint stands for it.
             return same | {"model.name": CUSTOM}
         # Without BatchNorm or dropout, microbatches give the same update.

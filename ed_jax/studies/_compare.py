@@ -58,7 +58,8 @@ def compare(
     Args:
       workdir: the comparison's folder; by default one under `runs/`.
       config: the recipe, or its name; by default `tabular`: 1,000 steps of AdamW.
-      rivals: of `weight_decay`, `mixup`, `sam`, `asam`, `jacobian` and `label_smoothing`.
+      rivals: of `weight_decay`, `mixup`, `regmixup`, `cutmix`, `sam`, `asam`, `jacobian` and
+        `label_smoothing`.
       trials: the most strengths that a method may try.
       seeds: how often each method's choice is repeated.
       runs: a budget, which lowers `trials` and `seeds` to fit.
@@ -113,7 +114,7 @@ class _Comparison:
             name for name in dict.fromkeys(["baseline", "ed", *rivals]) if self._applies(name)
         ]
         for name in self.methods[1:]:
-            self._build({METHODS[name].key: 0.1})
+            self._build({METHODS[name].key: 0.1, **METHODS[name].fixed})
         default = f"runs/compare-{config.name}-{run_folder.experiment_hash(base)}"
         self.workdir = storage.as_path(workdir or default)
         if self.workdir.exists() and not self.workdir.is_dir():
@@ -126,7 +127,7 @@ class _Comparison:
         reason = ""
         if self._parts.replaces(METHODS[name].key):
             reason = "your own optimizer has its own settings"
-        elif name == "mixup":
+        elif METHODS[name].key == "mixup.alpha":
             labels = self.base._batch_shapes()["labels"]
             rows = jax.eval_shape(self.base.task.training_targets, labels, 0.0)
             reason = "" if rows.ndim == 2 else "the task's targets are no rows to blend"

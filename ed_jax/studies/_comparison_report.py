@@ -72,7 +72,7 @@ def training_line(found: Found, command: str) -> str | None:
         for word in shlex.split(command)
         if word.removeprefix("--config.").partition("=")[0] not in chosen
     ]
-    return shlex.join([*given, *(f"--config.{key}={value!r}" for key, value in chosen.items())])
+    return shlex.join([*given, *(f"--config.{key}={value}" for key, value in chosen.items())])
 
 
 def markdown(found: Found) -> str:

@@ -25,6 +25,7 @@ from ed_jax.data.transforms.batches import example_input
 from ed_jax.data.transforms.images import ImagePipeline, _check_readable
 from ed_jax.models._adapters import Adapter, adapt, explaining, import_factory
 from ed_jax.pretrained import Pretrained, open_pretrained
+from ed_jax.regularizers import mixing
 from ed_jax.tasks import fine_tuning
 from ed_jax.tasks.building import _TASKS, build_task
 from ed_jax.tasks.classification import Classification
@@ -191,6 +192,8 @@ def _check_model(task: Task, example: np.ndarray, config: Settings) -> None:
             )
     if not jax.tree.leaves(variables["params"]):
         raise InputError("The model has no parameters to train.")
+    if config.mixup.alpha and config.mixup.kind == "cutmix":
+        mixing._check_images(points)
     blending = (
         config.ed.weight,
         config.measure.num_paths,

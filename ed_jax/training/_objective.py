@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from ed_jax.core.paths import PyTree
-from ed_jax.regularizers import mixup
+from ed_jax.regularizers import cutmix, mixup
 from ed_jax.runs.averages import Metrics
 from ed_jax.tasks.task import Task, Variables
 from ed_jax.training._penalties import stream
@@ -23,12 +23,14 @@ class Objective:
     Attributes:
       penalties: each with the name under which it is logged.
       task_stride: the task sees every k-th example; a penalty's `draw` sees them all.
+      mixing: `mixup.kind`.
     """
 
     task: Task
     penalties: tuple[tuple[str, Penalty], ...] = ()
     mixup: bool = False
     task_stride: int = 1
+    mixing: str = "mixup"
 
 
 class Examples(NamedTuple):
@@ -70,9 +72,11 @@ def loss(
         points,
         task.training_targets(examples.targets, hyperparameters.label_smoothing),
     )
+    mix = cutmix if objective.mixing == "cutmix" else mixup
+    beside = objective.mixing == "regmixup"
     if objective.mixup:
-        alpha = hyperparameters.mixup_alpha
-        mixed, targets = mixup(points, targets, mixup_key, alpha, pairing="adjacent")
+        blend = mix(points, targets, mixup_key, hyperparameters.mixup_alpha, pairing="adjacent")
+        mixed, targets = (mixed, targets) if beside else blend
     if forward := next((p.forward for _, p in objective.penalties if p.forward), None):
         outputs, statistics, hidden = forward(task, variables, mixed, key)
     else:
@@ -80,6 +84,9 @@ def loss(
     outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
     total = task.loss(outputs, targets).mean()
     metrics = {"task_loss": total, **task.training_metrics(outputs, targets)}
+    if objective.mixup and beside:
+        others, _ = task.predict_training(variables, blend[0], jax.random.fold_in(key, 1))
+        total += task.loss(others.astype(outputs.dtype), blend[1]).mean()
 
     stored, current = variables["batch_stats"], {**variables, "batch_stats": statistics}
     context = Context(points, examples.targets, key, step, task, current, stored, hidden=hidden)

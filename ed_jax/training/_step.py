@@ -72,6 +72,7 @@ def build_plan(
         (*built_in.items(), *penalties),
         mixup=config.mixup.alpha > 0,
         task_stride=config.ed.task_stride if config.ed.weight else 1,
+        mixing=config.mixup.kind if config.mixup.alpha else "mixup",
     )
     keys = fields_of(OptimizerPlan, config.optimizer)
     keys |= {"given": optimizer, "decay_matrices": isinstance(task.model, Adapter)}

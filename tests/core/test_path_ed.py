@@ -97,6 +97,26 @@ def test_theorem_3_1_random_paths_keep_the_order_of_degrees():
     assert means == sorted(means)
 
 
+@pytest.mark.parametrize("pca_dim", [0, 3])
+def test_normalised_ed_orders_polynomial_networks_of_degree_1_2_and_5(pca_dim):
+    config = ed_jax.EDConfig(
+        num_paths=200, num_nodes=24, degree=8, output="raw", normalize=True, pca_dim=pca_dim
+    )
+
+    def network(params, x):
+        first, second, degree = params
+        return (x @ first) ** degree @ second
+
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        data, first, second = (rng.normal(size=s) for s in ((500, 8), (8, 32), (32, 4)))
+        eds = []
+        for degree in (1, 2, 5):
+            layers = first, second, degree
+            eds.append(ed_jax.estimate_ed(network, layers, data, jax.random.key(0), config=config))
+        assert eds[0].mean < eds[1].mean < eds[2].mean
+
+
 def test_pca_ignores_rotation_and_offset_and_scales_linearly():
     rng = np.random.default_rng(3)
     alphas, outputs = reference.cosine_nodes(rng, 8), rng.normal(size=(8, 5))

@@ -35,6 +35,8 @@ METHODS = {
     "few unanchored paths": {"ed.weight": 2, "ed.anchored": False, "ed.num_paths": 8},
     "SAM": {"sam.rho": 0.1},
     "mixup": {"mixup.alpha": 1, "train.label_smoothing": 0.1},
+    "CutMix": {"mixup.alpha": 10, "mixup.kind": "cutmix"},
+    "RegMixup": {"mixup.alpha": 10, "mixup.kind": "regmixup"},
     "Jacobian": {"jacobian.weight": 0.1},
     "all": {
         "ed.weight": 2, "sam.rho": 0.5, "sam.adaptive": True, "mixup.alpha": 1,
@@ -120,6 +122,23 @@ def test_own_anchors_give_unanchored_ed_on_any_devices_and_microbatches():
     # Nesterov's first step is the rate times 1 + momentum.
     expected = optax.tree.add_scale(state.variables["params"], -0.1 * 1.9, grads)
     assert_same(variables["params"], expected, atol=2e-5)
+
+
+def test_regmixup_takes_the_plain_step_and_mixups_at_once():
+    keys = {"optimizer.weight_decay": 0, "mixup.alpha": 10}
+    start = jax.device_get(arguments(keys)[1].variables)
+    forms = {"mixup.alpha": 0}, {}, {"mixup.kind": "regmixup"}
+    (plain, first), (mixed, second), (both, metrics) = (one_step(keys | form) for form in forms)
+    assert metrics["loss"] == pytest.approx(first["loss"] + second["loss"], rel=1e-5)
+    assert_same(both, jax.tree.map(lambda a, b, c: a + b - c, plain, mixed, start), atol=1e-6)
+
+
+def test_cutmix_is_refused_on_a_table_before_anything_is_written(tmp_path):
+    config = tiny_config({"mixup.alpha": 1.0, "mixup.kind": "cutmix"})
+    data = RNG.normal(size=(200, 3)), np.arange(200) % 2
+    with pytest.raises(ed_jax.InputError, match="CutMix needs images"):
+        training.train_and_evaluate(config, tmp_path / "run", data=data)
+    assert not (tmp_path / "run").exists()
 
 
 def test_the_state_is_donated():
