@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import math
 import re
@@ -82,7 +83,8 @@ def plan(config: Any, target: str | None, count: int | None, say: Callable[[str]
 def _splits(config: Any, devices: int) -> Iterator[int]:
     for parts in range(1, _MAX_MICROBATCHES + 1):
         with contextlib.suppress(InputError):
-            _lowering.check(override(config, {"train.microbatches": parts}), devices)
+            train = dataclasses.replace(config.train, microbatches=parts)
+            _lowering.check(dataclasses.replace(config, train=train), devices)
             yield parts
 
 
