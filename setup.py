@@ -16,6 +16,16 @@ setup(
     description="Effective Degree in JAX: measure and penalise the complexity of a network",
     long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
+    keywords=["effective degree", "generalization", "regularization", "jax", "flax"],
+    classifiers=[
+        "Development Status :: 3 - Alpha",
+        "Intended Audience :: Science/Research",
+        "Operating System :: POSIX :: Linux",
+        "Programming Language :: Python :: 3.11",
+        "Programming Language :: Python :: 3.12",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
     python_requires=">=3.11",
     packages=[
         *find_packages(include=["ed_jax", "ed_jax.*"]),
@@ -35,7 +45,7 @@ setup(
         "fsspec",
         "gcsfs",
         "grain>=0.2.19",
-        "jax>=0.10.2",
+        "jax>=0.10.2,<0.12.2",  # Beside 0.12.2, flax 0.12.12 cannot import NNX.
         "joblib",
         "matplotlib>=3.9",
         "ml-collections>=1.1",
@@ -73,7 +83,8 @@ setup(
             "equinox",
             "ipykernel",
             "ipywidgets",
-            "jax<0.12.2",  # With 0.12.2, flax 0.12.12 cannot import NNX, which the tests use.
+            "mkdocs>=1.6,<2",
+            "mkdocstrings[python]",
             "mypy",
             "nbclient",
             "openpyxl",

@@ -1,6 +1,6 @@
 """PPO on CartPole, with ED on the actor: a quick check that the algorithm learns.
 
-    python -m experiments.train --config=configs/cartpole_ppo.py
+    ed-jax train --config=cartpole_ppo
 
 It passes a mean return of 475, of at most 500.
 """

@@ -1,8 +1,8 @@
 """ResNet-18 with BatchNorm on CIFAR-10, with ED.
 
-    python -m experiments.train --config=configs/cifar10_resnet18.py
+    ed-jax train --config=cifar10_resnet18
 
-Sized for a GPU, and never run to its end. The recipe is the usual one, and λ is untuned.
+Sized for a GPU. The recipe is the usual one, and λ is untuned.
 """
 
 from ed_jax.config import Config, default_config

@@ -1,6 +1,6 @@
 """A small ViT on 10,000 CIFAR-10 images without augmentation, with ED. Sized for a laptop.
 
-    python -m experiments.train --config=configs/cifar10_vit_small.py [--config.data.path=DIR]
+    ed-jax train --config=cifar10_vit_small [--config.data.path=DIR]
 
 Six minutes on two cores. docs/results.md has the accuracy to expect, and how the settings
 were chosen.

@@ -1,9 +1,8 @@
 """ViT-Tiny on CIFAR-10 with ED, the model of the paper's main comparison.
 
-    python -m experiments.train --config=configs/cifar10_vit_tiny.py
+    ed-jax train --config=cifar10_vit_tiny
 
-Sized for a GPU, and never run to its end. The paper reports 87.8% without ED and 90.8% with
-it. Its recipe and its λ are unknown to us: this recipe is ours, and λ is untuned.
+Sized for a GPU. The recipe is ours, as the paper's is unknown to us, and λ is untuned.
 """
 
 from ed_jax.config import Config, default_config

@@ -1,10 +1,10 @@
 """Fine-tunes CLIP ViT-B/32 on ImageNet with ED, and tests it on five shifts.
 
-    python -m experiments.train --config=configs/clip_imagenet.py --config.data.extra_path=DIR
+    ed-jax train --config=clip_imagenet --config.data.extra_path=DIR
 
 DIR holds the unpacked shifts. For ViT-B/16, set model.pretrained=openai/clip-vit-base-patch16.
-The recipe is WiSE-FT's, sized for eight GPUs, and ed.weight is a starting point. It has never
-been run with real CLIP weights. See docs/fine_tuning.md.
+The recipe is WiSE-FT's, sized for eight GPUs, and ed.weight is a starting point.
+See docs/fine_tuning.md.
 """
 
 from ed_jax.config import Config, default_config

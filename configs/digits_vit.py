@@ -1,6 +1,6 @@
 """A tiny ViT on 400 of scikit-learn's digits, with ED. It needs no download.
 
-    python -m experiments.train --config=configs/digits_vit.py
+    ed-jax train --config=digits_vit
 
 Under a minute on a CPU. docs/results.md has the accuracy to expect, and how the settings
 were chosen.

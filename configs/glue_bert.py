@@ -1,11 +1,11 @@
 """Fine-tunes BERT-base with ED in embedding space, on GLUE or on your own labelled texts.
 
-    python -m experiments.train --config=configs/glue_bert.py --config.data.name=glue/rte
-    python -m experiments.train --config=configs/glue_bert.py --config.data.path=reviews.csv
+    ed-jax train --config=glue_bert --config.data.name=glue/rte
+    ed-jax train --config=glue_bert --config.data.path=reviews.csv
 
 GLUE's dev set is the test set, and a tenth of train is held out for validation. The rate, the
-batch and the length are the usual ones for GLUE; ed.weight is a starting point. BERT-base has
-taken only a few steps here. See docs/fine_tuning.md.
+batch and the length are the usual ones for GLUE; ed.weight is a starting point.
+See docs/fine_tuning.md.
 """
 
 from ed_jax.config import Config, default_config

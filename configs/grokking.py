@@ -1,6 +1,6 @@
 """Grokking: a two-layer transformer learns division mod 97 from 30% of the pairs.
 
-    python -m experiments.train --config=configs/grokking.py
+    ed-jax train --config=grokking
 
 It tracks ED in embedding space, sharpness and the L2 norm, and plots them in curves.png. The
 penalty is off. docs/predictors.md has the result and the time to expect.

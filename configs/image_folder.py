@@ -1,6 +1,6 @@
 """ResNet-18 with ED on your own photos, in one folder for each class.
 
-    python -m experiments.train --config=configs/image_folder.py --config.data.path=DIR
+    ed-jax train --config=image_folder --config.data.path=DIR
 
 DIR holds the class folders, or train/ and test/ folders that do. See docs/data.md. This is a
 starting point: choose the length and ed.weight on the validation accuracy.

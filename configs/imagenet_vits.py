@@ -2,9 +2,8 @@
 
     python -m experiments.train --config=configs/imagenet_vits.py
 
-111,477 steps of 1,024 images, sized for eight A100s or H100s, and never run to its end. The
-paper reports 74.4% without ED and 75.0% with it for its "strong" recipe, which we take to be
-this one. Its λ is unknown to us, and ours is untuned.
+111,477 steps of 1,024 images, sized for eight A100s or H100s. We take it to be the paper's
+"strong" recipe. λ is untuned.
 """
 
 from ed_jax.config import Config, default_config

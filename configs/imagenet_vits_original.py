@@ -1,10 +1,9 @@
 """`imagenet_vits` in ViT's first form: a class token, learned positions and batch 4,096.
 
-    python -m experiments.train --config=configs/imagenet_vits_original.py
+    ed-jax train --config=imagenet_vits_original
 
-Sized for eight GPUs of 80 GB; on those of 40 GB, set train.microbatches=2. Never run to its end.
-The paper reports 71.4% without ED and 72.8% with it for its "original" recipe, which we take to
-be this one.
+Sized for eight GPUs of 80 GB; on those of 40 GB, set train.microbatches=2.
+We take it to be the paper's "original" recipe.
 """
 
 from ed_jax.config import Config, load_config

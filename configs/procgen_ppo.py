@@ -1,9 +1,9 @@
 """PPO with IMPALA on 200 easy levels of a Procgen game, with ED on the actor.
 
-    python -m experiments.train --config=configs/procgen_ppo.py --config.env.name=dodgeball
+    ed-jax train --config=procgen_ppo --config.env.name=dodgeball
 
-25 million steps, for a GPU of 16 GB or more. It has not been run at this size, and λ is not
-tuned. docs/rl.md has the install, and a size for a CPU.
+25 million steps, for a GPU of 16 GB or more. λ is untuned.
+docs/rl.md has the install, and a size for a CPU.
 """
 
 from ed_jax import rl

@@ -1,6 +1,6 @@
 """PPO with a small IMPALA on patches, with ED on the actor. Sized for a CPU.
 
-    python -m experiments.train --config=configs/procgen_ppo_small.py
+    ed-jax train --config=procgen_ppo_small
 
 docs/results.md has the speed and the return to expect on StarPilot.
 """

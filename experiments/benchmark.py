@@ -1,7 +1,7 @@
 """Measures speed and memory on the devices at hand, and writes a table and JSON.
 
-    python -m experiments.benchmark
-    python -m experiments.benchmark --only head steps
+    ed-jax benchmark
+    ed-jax benchmark --only head steps
 
 It needs no data. See docs/performance.md.
 """

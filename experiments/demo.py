@@ -1,6 +1,6 @@
 """Trains a tiny ViT on digits without and with ED, and shows what ED did.
 
-    python -m experiments.demo
+    ed-jax demo
 
 --config.KEY=VALUE changes both runs. The same command resumes.
 """

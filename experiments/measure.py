@@ -1,7 +1,7 @@
 """Measures the ED of checkpoints or of pretrained models, and writes JSON and plots.
 
-    python -m experiments.measure --workdir=runs/A runs/B --all_checkpoints
-    python -m experiments.measure --pretrained=timm/resnet18.a1_in1k --data=PHOTOS
+    ed-jax measure --workdir=runs/A runs/B --all_checkpoints
+    ed-jax measure --pretrained=timm/resnet18.a1_in1k --data=PHOTOS
 
 The settings are the first run's, or the paper's. Change them as --config.measure.num_paths=32.
 See docs/predictors.md.

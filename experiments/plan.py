@@ -1,6 +1,6 @@
 """Compiles a config's training step for some GPUs, and says what it would need. Nothing is run.
 
-    python -m experiments.plan --config=imagenet_vits --target=h100 --devices=8
+    ed-jax plan --config=imagenet_vits --target=h100 --devices=8
 
 It needs no GPU and no data. Any config key can be set as --config.KEY=VALUE. See docs/running.md.
 """

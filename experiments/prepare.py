@@ -1,7 +1,7 @@
 """Downloads a TFDS data set and prepares it as ArrayRecord files, which allow random access.
 
-    python -m experiments.prepare --name=cifar10
-    python -m experiments.prepare --name=imagenet2012 --manual_dir=FOLDER_WITH_THE_TARS
+    ed-jax prepare --name=cifar10
+    ed-jax prepare --name=imagenet2012 --manual_dir=FOLDER_WITH_THE_TARS
 
 This step alone needs TensorFlow: pip install ".[prepare]".
 """

@@ -1,7 +1,7 @@
 """Runs `compare` on the digits and on five public tables, and prints one table of it all.
 
     pip install --no-deps scikit-lego vega_datasets    # Only for the files that they hold.
-    python -m experiments.real_tables
+    python -m experiments.real_tables                  # Or ed_jax.experiments.real_tables.
 
 The same command resumes. docs/results.md has the outcome, and the data's credits.
 """

@@ -1,6 +1,6 @@
 """Runs a study, and ends with a table, CSV files and a plot.
 
-    python -m experiments.sweep --config=configs/studies/comparison_digits.py
+    ed-jax sweep --config=comparison_digits
 
 The same command resumes. --config.seeds=0,1 and --config.tuning_seeds change the study, and
 any other --config.KEY=VALUE changes its base run. See docs/studies.md.

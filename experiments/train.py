@@ -1,6 +1,6 @@
 """Trains a model or a policy, or resumes its run.
 
-    python -m experiments.train --config=configs/digits_vit.py --config.ed.weight=0
+    ed-jax train --config=digits_vit --config.ed.weight=0
 
 Any config key can be set as --config.KEY=VALUE. See docs/configs.md.
 """

@@ -59,6 +59,7 @@ def test_the_examples_of_your_own_parts(tmp_path, monkeypatch):
     for example in examples("docs/your_own.md"):
         exec(example, names)
     assert names["results"]["test_accuracy"] > 0.9 and len(names["study"]["rows"]) == 2
+    assert names["streamed"]["test_accuracy"] > 0.9
     assert names["regression"]["test_mae"] < 0.5
 
 

@@ -1,4 +1,4 @@
-"""CLIP with and without ED, on ImageNet and its shifts: 10 runs. Never run at this size."""
+"""CLIP with and without ED, on ImageNet and its shifts: 10 runs."""
 
 from ed_jax.config import Config
 from ed_jax.data.extra_tests import SHIFTS

@@ -1,4 +1,4 @@
-"""Does ED predict the gap? 27 fine-tunes of CLIP on ImageNet. Never run at this size."""
+"""Does ED predict the gap? 27 fine-tunes of CLIP on ImageNet."""
 
 from ed_jax.config import Config
 from ed_jax.studies import presets

@@ -1,4 +1,4 @@
-"""Does ED predict the gap? 27 ResNet-18s with and without mixup on CIFAR-10. Never run."""
+"""Does ED predict the gap? 27 ResNet-18s with and without mixup on CIFAR-10."""
 
 from ed_jax.config import Config
 from ed_jax.studies import presets

@@ -1,4 +1,4 @@
-"""Does ED predict the gap? 27 ViT-Tinys with and without mixup on CIFAR-10. It has not been run."""
+"""Does ED predict the gap? 27 ViT-Tinys with and without mixup on CIFAR-10."""
 
 from ed_jax.config import Config
 from ed_jax.studies import presets

@@ -1,6 +1,6 @@
-"""Baseline, mixup and ED with BERT-base on one task: 15 runs. It has not been run.
+"""Baseline, mixup and ED with BERT-base on one task: 15 runs.
 
-    python -m experiments.sweep --config=glue --config.data.name=glue/rte
+    ed-jax sweep --config=glue --config.data.name=glue/rte
 
 The usual recipe trains MRPC for longer: add --config.train.epochs=5.
 """

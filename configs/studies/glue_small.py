@@ -1,6 +1,6 @@
 """Baseline, mixup and ED with a 2-layer BERT on one task: 15 runs, sized for a CPU.
 
-python -m experiments.sweep --config=glue_small --config.data.name=glue/rte
+ed-jax sweep --config=glue_small --config.data.name=glue/rte
 """
 
 from ed_jax.config import Config

@@ -1,1 +1,1 @@
-"""Measurements of speed and memory, which `python -m experiments.benchmark` reports."""
+"""Measurements of speed and memory, which `ed-jax benchmark` reports."""

@@ -24,8 +24,9 @@ def basis_matrix(alphas: ArrayLike, degree: int, *, basis: str = "chebyshev") ->
     Returns:
       An array `[r, K + 1]`.
 
-    >>> basis_matrix(jnp.array([0.75]), 2).tolist()
-    [[1.0, 0.5, -0.5]]
+    Examples:
+      >>> basis_matrix(jnp.array([0.75]), 2).tolist()
+      [[1.0, 0.5, -0.5]]
     """
     check_choice("basis", basis, BASES)
     check_integer("degree", degree, 1)

@@ -67,8 +67,9 @@ def effective_degree(coefficients: ArrayLike, *, normalize: bool = False) -> jax
       normalize: return `Σ k·|c_k| / Σ |c_k|` instead, with both sums over all outputs.
         It is 0 if every coefficient is.
 
-    >>> float(effective_degree(jnp.array([[9.0], [1.0], [-2.0]])))
-    5.0
+    Examples:
+      >>> float(effective_degree(jnp.array([[9.0], [1.0], [-2.0]])))
+      5.0
     """
     sizes = magnitude(upcast(coefficients))
     chex.assert_rank(sizes, 2)
@@ -109,10 +110,11 @@ def path_ed(
     Returns:
       A scalar: float64 for float64 input, and otherwise float32.
 
-    >>> alphas = jnp.linspace(0, 1, 8)
-    >>> t = 2 * alphas[:, None] - 1
-    >>> round(float(path_ed(alphas, 4 * t**3 - 3 * t, degree=5)), 3)  # T_3 itself.
-    3.0
+    Examples:
+      >>> alphas = jnp.linspace(0, 1, 8)
+      >>> t = 2 * alphas[:, None] - 1
+      >>> round(float(path_ed(alphas, 4 * t**3 - 3 * t, degree=5)), 3)  # T_3 itself.
+      3.0
     """
     design, outputs = _design(alphas, outputs, degree, basis)
     check_integer("pca_dim", pca_dim, 0)

@@ -76,11 +76,12 @@ def estimate_ed(
       precision: the default precision of the model's own matrix products, whose rounding
         would read as high degree. None leaves JAX's setting alone.
 
-    >>> data = jnp.array([[0.0], [2.0]])
-    >>> config = EDConfig.for_measuring(num_paths=4, output="raw")
-    >>> result = estimate_ed(lambda w, x: w * x, 3.0, data, jax.random.key(0), config=config)
-    >>> round(float(result.mean), 2)  # The line 3 + 3t has c_1 = 3.
-    3.0
+    Examples:
+      >>> data = jnp.array([[0.0], [2.0]])
+      >>> config = EDConfig.for_measuring(num_paths=4, output="raw")
+      >>> result = estimate_ed(lambda w, x: w * x, 3.0, data, jax.random.key(0), config=config)
+      >>> round(float(result.mean), 2)  # The line 3 + 3t has c_1 = 3.
+      3.0
     """
     size = count_examples(data)
     check_estimate(config, size, chunk_size)

@@ -21,9 +21,10 @@ def fit_coefficients(design: jax.Array, outputs: jax.Array, *, damping: float = 
     Returns:
       The coefficients `[K + 1, C]`.
 
-    >>> design = jnp.array([[1.0, -1.0], [1.0, 1.0]])
-    >>> fit_coefficients(design, jnp.array([[1.0], [5.0]])).round().tolist()
-    [[3.0], [2.0]]
+    Examples:
+      >>> design = jnp.array([[1.0, -1.0], [1.0, 1.0]])
+      >>> fit_coefficients(design, jnp.array([[1.0], [5.0]])).round().tolist()
+      [[3.0], [2.0]]
     """
     check_number("damping", damping)
     chex.assert_rank([design, outputs], 2)

@@ -25,8 +25,9 @@ def sample_nodes(
     Returns:
       An array `[r]`.
 
-    >>> sample_nodes(jax.random.key(0), 3, nodes="uniform").tolist()
-    [0.0, 0.5, 1.0]
+    Examples:
+      >>> sample_nodes(jax.random.key(0), 3, nodes="uniform").tolist()
+      [0.0, 0.5, 1.0]
     """
     check_choice("nodes", nodes, NODE_SAMPLERS)
     check_integer("num_nodes", num_nodes, 2)

@@ -47,8 +47,9 @@ def interpolate(x1: PyTree, x2: PyTree, alphas: jax.Array) -> PyTree:
     Returns:
       A batch of `r` examples, in the dtypes of `x1`.
 
-    >>> interpolate(jnp.array(4.0), jnp.array(0.0), jnp.array([0.0, 0.25, 1.0])).tolist()
-    [0.0, 1.0, 4.0]
+    Examples:
+      >>> interpolate(jnp.array(4.0), jnp.array(0.0), jnp.array([0.0, 0.25, 1.0])).tolist()
+      [0.0, 1.0, 4.0]
     """
 
     def line(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -82,8 +83,9 @@ def pair_examples(
     Returns:
       Two batches of `num_paths` rows.
 
-    >>> [x.tolist() for x in pair_examples(jnp.arange(8), None, 2, pairing="adjacent")]
-    [[0, 4], [1, 5]]
+    Examples:
+      >>> [x.tolist() for x in pair_examples(jnp.arange(8), None, 2, pairing="adjacent")]
+      [[0, 4], [1, 5]]
     """
     check_choice("pairing", pairing, ("random", "adjacent"))
     size = count_examples(batch)

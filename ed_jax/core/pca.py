@@ -29,9 +29,10 @@ def pca_scores(outputs: ArrayLike, pca_dim: int) -> jax.Array:
     Returns:
       The scores `[r, min(pca_dim, C, r − 1)]`, by falling variance.
 
-    >>> scores = pca_scores(jnp.array([[0.0, 0.0], [6.0, 8.0]]), 3)
-    >>> [[round(abs(x), 3) for x in row] for row in scores.tolist()]
-    [[5.0], [5.0]]
+    Examples:
+      >>> scores = pca_scores(jnp.array([[0.0, 0.0], [6.0, 8.0]]), 3)
+      >>> [[round(abs(x), 3) for x in row] for row in scores.tolist()]
+      [[5.0], [5.0]]
     """
     check_integer("pca_dim", pca_dim, 0)
     return _scores(outputs, pca_dim, _library_eigh)

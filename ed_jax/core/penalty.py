@@ -66,10 +66,11 @@ def ed_penalty(
     Returns:
       A scalar.
 
-    >>> x = jax.random.normal(jax.random.key(0), (8, 5))
-    >>> penalty = lambda f: ed_penalty(f, x, jax.random.key(1), config=EDConfig(output="raw"))
-    >>> bool(penalty(lambda x: x**3) > penalty(lambda x: x))
-    True
+    Examples:
+      >>> x = jax.random.normal(jax.random.key(0), (8, 5))
+      >>> penalty = lambda f: ed_penalty(f, x, jax.random.key(1), config=EDConfig(output="raw"))
+      >>> bool(penalty(lambda x: x**3) > penalty(lambda x: x))
+      True
     """
     size, targets = count_examples(inputs), _as_array(targets)
     _outputs.check_rows(where, context, size)

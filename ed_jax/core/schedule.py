@@ -16,9 +16,10 @@ def ramp_schedule(weight: ArrayLike, ramp_steps: int) -> Callable[[ArrayLike], j
       weight: the final λ. It may be traced.
       ramp_steps: the length of the quarter sine; 0 gives a constant.
 
-    >>> schedule = ramp_schedule(4.0, 300)
-    >>> [round(float(schedule(step)), 3) for step in (0, 100, 300, 1000)]
-    [0.0, 2.0, 4.0, 4.0]
+    Examples:
+      >>> schedule = ramp_schedule(4.0, 300)
+      >>> [round(float(schedule(step)), 3) for step in (0, 100, 300, 1000)]
+      [0.0, 2.0, 4.0, 4.0]
     """
     check_number("ramp_steps", ramp_steps)
 

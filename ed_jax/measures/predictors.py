@@ -23,8 +23,9 @@ def jacobian_norms(f: Model, inputs: PyTree, key: jax.Array, *, probes: int = 8)
     It is exact for up to `2 · probes` outputs. For more, its square is estimated without bias
     from `probes` random directions.
 
-    >>> jacobian_norms(lambda x: 2 * x, jnp.ones((1, 4)), jax.random.key(0)).tolist()
-    [4.0]
+    Examples:
+      >>> jacobian_norms(lambda x: 2 * x, jnp.ones((1, 4)), jax.random.key(0)).tolist()
+      [4.0]
     """
     logits, pull_back = jax.vjp(f, inputs)
     size, width = logits.shape

@@ -31,8 +31,9 @@ def pearson(predictor: ArrayLike, gap: ArrayLike) -> Score:
 def kendall(predictor: ArrayLike, gap: ArrayLike) -> Score:
     """Kendall's τ-b. The bootstrap resamples models.
 
-    >>> round(kendall([1, 2, 3], [1, 3, 2]).value, 3)
-    0.333
+    Examples:
+      >>> round(kendall([1, 2, 3], [1, 3, 2]).value, 3)
+      0.333
     """
     return _over_models(scipy.stats.kendalltau, *_checked(predictor, gap))
 

@@ -35,8 +35,9 @@ def sharpness(
       norm: `linf` or `l2`.
       steps: of the ascent. Their length falls from the ball's diameter to nothing.
 
-    >>> round(float(sharpness(lambda w: w**2, jnp.array(3.0), jax.random.key(0), 1.0)), 3)
-    7.0
+    Examples:
+      >>> round(float(sharpness(lambda w: w**2, jnp.array(3.0), jax.random.key(0), 1.0)), 3)
+      7.0
     """
     check_choice("norm", norm, ("linf", "l2"))
     check_integer("steps", steps, 1)

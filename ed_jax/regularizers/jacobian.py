@@ -20,8 +20,9 @@ def jacobian_penalty(f: Callable[[PyTree], jax.Array], inputs: PyTree, key: jax.
       inputs: a float array, or a pytree of them, with one row for each example.
       key: a typed PRNG key or a legacy one, or `n` typed keys, one for each example.
 
-    >>> round(float(jacobian_penalty(lambda x: 3 * x, jnp.ones((4, 2)), jax.random.key(0))), 3)
-    9.0
+    Examples:
+      >>> round(float(jacobian_penalty(lambda x: 3 * x, jnp.ones((4, 2)), jax.random.key(0))), 3)
+      9.0
     """
     logits, pull_back = jax.vjp(f, inputs)
     size, width = logits.shape

@@ -21,9 +21,10 @@ def mixup(
       pairing: `random` permutes the batch. `adjacent` swaps neighbours, which needs a
         shuffled batch and keeps a sharded one in place; an odd last example stays unmixed.
 
-    >>> x, y = mixup(jnp.eye(2), jnp.eye(2), jax.random.key(0), 1.0, pairing="adjacent")
-    >>> bool((x == y).all()), bool(jnp.allclose(y.sum(axis=1), 1))
-    (True, True)
+    Examples:
+      >>> x, y = mixup(jnp.eye(2), jnp.eye(2), jax.random.key(0), 1.0, pairing="adjacent")
+      >>> bool((x == y).all()), bool(jnp.allclose(y.sum(axis=1), 1))
+      (True, True)
     """
     share_key, order_key = jax.random.split(key)
     others = _partners((inputs, targets), order_key, pairing)

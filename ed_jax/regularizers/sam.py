@@ -20,8 +20,9 @@ def sam_perturbation(
 
     For SAM, `S = 1`. For ASAM, `S = |w| + eta`, except on parameters named `bias`.
 
-    >>> [round(x, 3) for x in sam_perturbation(jnp.zeros(2), jnp.array([3.0, 4.0]), 5.0).tolist()]
-    [3.0, 4.0]
+    Examples:
+      >>> [round(x, 3) for x in sam_perturbation(jnp.zeros(2), jnp.array([3.0, 4.0]), 5.0).tolist()]
+      [3.0, 4.0]
     """
 
     def scale(path: tuple[Any, ...], w: jax.Array) -> ArrayLike:
@@ -49,9 +50,10 @@ def sam_gradient(
       rho: the radius. A Python 0 returns `value_and_grad` itself.
       adaptive: use ASAM.
 
-    >>> value, grad = sam_gradient(jax.value_and_grad(jnp.square), 0.5)(jnp.array(1.0))
-    >>> float(value), float(grad)  # The slope at 1.5.
-    (1.0, 3.0)
+    Examples:
+      >>> value, grad = sam_gradient(jax.value_and_grad(jnp.square), 0.5)(jnp.array(1.0))
+      >>> float(value), float(grad)  # The slope at 1.5.
+      (1.0, 3.0)
     """
     if isinstance(rho, int | float) and rho == 0:
         return value_and_grad

@@ -33,9 +33,10 @@ def gae(
       gamma: the discount.
       gae_lambda: GAE's λ, which is not the penalty's.
 
-    >>> never = jnp.zeros(2, bool)
-    >>> gae(jnp.ones(2), jnp.zeros(3), never, never, gamma=0.5, gae_lambda=1.0).tolist()
-    [1.5, 1.0]
+    Examples:
+      >>> never = jnp.zeros(2, bool)
+      >>> gae(jnp.ones(2), jnp.zeros(3), never, never, gamma=0.5, gae_lambda=1.0).tolist()
+      [1.5, 1.0]
     """
     rewards, values = jnp.asarray(rewards, float), jnp.asarray(values, float)
     terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
