@@ -177,3 +177,10 @@ def test_classes_that_share_a_name_get_their_own(tmp_path):
     assert readable_names(list(names), path)[:2] == ("crane", "crane")
     with pytest.raises(InputError, match="2 classes are called 'a b'"):
         _distinct_names(["a_b", "A b"], None)
+
+
+def test_imagenets_homonyms_are_told_apart_without_synonyms(tmp_path):
+    names = {"n02113186": "Cardigan", "n02963159": "cardigan", "638": "maillot", "639": "maillot"}
+    storage.write_json(path := storage.as_path(tmp_path / "names.json"), names)
+    told_apart = ("Cardigan Welsh corgi", "cardigan", "maillot", "tank suit")
+    assert _distinct_names(list(names), path) == told_apart

@@ -139,7 +139,8 @@ def test_clip_on_real_photos_with_every_shift(tiny_clip, large_data, tmp_path):
     measure.main(
         [f"--pretrained={config.model.pretrained}", f"--data={tmp_path / 'data'}",
          f"--config.data.class_names={config.data.class_names}", f"--out={tmp_path / 'out'}",
-         "--config.measure.num_paths=4", "--config.measure.num_nodes=41"]
+         "--config.data.distinct_names=true", "--config.measure.num_paths=4",
+         "--config.measure.num_nodes=41"]
     )  # fmt: skip
     (untrained,) = json.loads((tmp_path / "out/measurements.json").read_text())
     assert untrained["train_loss"] == pytest.approx(zero_shot["test_imagenet_v2_loss"], rel=1e-5)

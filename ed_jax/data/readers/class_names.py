@@ -12,9 +12,17 @@ from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data._classes import class_key, outputs_for
 
-# ImageNet's two cranes have no synonyms. Here they are by WordNet id, and by number.
-_CRANES = dict.fromkeys(("n02012849", "134"), "crane bird")
-_CRANES |= dict.fromkeys(("n03126707", "517"), "construction crane")
+# ImageNet's homonyms, by WordNet id and by number, for files that give them no synonym.
+_HOMONYMS = {
+    (key, word): name
+    for *keys, word, name in (
+        ("n02012849", "134", "crane", "crane bird"),
+        ("n03126707", "517", "crane", "construction crane"),
+        ("n02113186", "264", "cardigan", "Cardigan Welsh corgi"),
+        ("n03710721", "639", "maillot", "tank suit"),
+    )
+    for key in keys
+}
 
 
 def readable_names(classes: Sequence[str], path: epath.Path | None = None) -> tuple[str, ...]:
@@ -35,9 +43,8 @@ def _distinct_names(classes: Sequence[str], path: epath.Path | None) -> tuple[st
     names = [
         own[0]
         if firsts[own[0].casefold()] == 1
-        else _CRANES[name]
-        if own == ["crane"] and name in _CRANES
-        else next((x for x in own[1:] if x.casefold() not in firsts), own[0])
+        else next((x for x in own[1:] if x.casefold() not in firsts), None)
+        or _HOMONYMS.get((name, own[0].casefold()), own[0])
         for name, own in zip(classes, synonyms, strict=True)
     ]
     name, count = collections.Counter(map(str.casefold, names)).most_common(1)[0]
