@@ -75,9 +75,9 @@ def set_up_process() -> None:
     """Call before anything touches a device."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Orbax, TFDS and gcsfs log tracebacks for errors that the command reports in one line.
+    # These log tracebacks for errors that the command outlasts, or reports in one line.
     if not _debugging():
-        for name in ("absl", "asyncio", "gcsfs"):
+        for name in ("absl", "asyncio", "fsspec", "gcsfs"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         sys.unraisablehook = _ignore_late_callbacks
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

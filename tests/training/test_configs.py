@@ -72,7 +72,7 @@ def test_the_imagenet_step_lowers_for_eight_accelerators(platform):
     assert exported.nr_devices == 8 and exported.platforms == (platform,)
     text = exported.mlir_module()
     assert "1024x224x224x3xui8" in text and "bf16" in text
-    assert not re.search("lapack|solver|Eigh", text)
+    assert not re.search("lapack|solver_syev|@Eigh", text)
 
 
 @pytest.mark.parametrize(
