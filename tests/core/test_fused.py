@@ -125,6 +125,15 @@ def test_the_gradient_is_right_where_the_model_is_confident(margin, noise):
     assert tuned < 0.01 and plain < 0.01
 
 
+def kinks(nodes):
+    """On how many of 64 paths a coefficient within rounding of 0 may take the other sign.
+
+    That happens in either route, and the processor decides where. On these smooth paths it is
+    rare at a low degree. At degree 7 the last coefficients are often 1e-7 of the first.
+    """
+    return 1 if nodes < 8 else 10
+
+
 # The route decomposes the rows if `width >= nodes`, and else the columns.
 SWEEP = [
     (3, 2, True, True), (3, 10, False, False), (4, 3, True, False), (4, 4, False, True),
@@ -139,8 +148,7 @@ def test_the_routes_agree_at_every_margin(nodes, width, anchored, normalize):
     for margin in (0, 4, 8, 14, 20, 30, 40, 60):
         for noise in (0, 1) if margin else (1,):
             paths = confident_paths(margin, noise, nodes, width, 64, anchored)
-            # In either route, a coefficient within rounding of 0 may take the other sign.
-            tuned, plain = errors(gradient, *paths, spare=1)
+            tuned, plain = errors(gradient, *paths, spare=kinks(nodes))
             assert tuned < 0.01 + 2 * plain, (margin, noise)
 
 
@@ -165,7 +173,7 @@ def test_the_accelerators_route_agrees_at_every_margin(nodes, width, anchored, n
     for margin in (0, 4, 8, 14, 20, 30, 40, 60):
         for noise in (0, 1) if margin else (1,):
             paths = confident_paths(margin, noise, nodes, width, 64, anchored)
-            tuned, plain = errors(gradient, *paths, spare=1)
+            tuned, plain = errors(gradient, *paths, spare=kinks(nodes))
             assert tuned < 0.01 + 2 * plain, (margin, noise)
 
 
