@@ -2,8 +2,7 @@
 
     ed-jax train --config=cifar10_vit_small [--config.data.path=DIR]
 
-Six minutes on two cores. docs/results.md has the accuracy to expect, and how the settings
-were chosen.
+Six minutes on two cores. docs/results.md has the accuracy to expect.
 """
 
 from ed_jax.config import Config, default_config

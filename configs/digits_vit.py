@@ -2,8 +2,7 @@
 
     ed-jax train --config=digits_vit
 
-Under a minute on a CPU. docs/results.md has the accuracy to expect, and how the settings
-were chosen.
+Under a minute on a CPU. docs/results.md has the accuracy to expect.
 """
 
 from ed_jax.config import Config, default_config

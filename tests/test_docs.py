@@ -25,8 +25,8 @@ def test_the_examples_of_the_api_and_the_readme(tmp_path, monkeypatch):
     assert names["results"]["test_accuracy"] > 0.8
     assert names["result"].stderr <= 0.05 * names["result"].mean
 
-    for example in examples("README.md") + examples("docs/performance.md"):
-        exec(example, names)
+    for page in ("README.md", "docs/performance.md"):
+        exec("\n".join(examples(page)), names)
         gradient = jax.jit(jax.grad(names.pop("loss_fn")))
         grads = gradient(*(names[k] for k in ("params", "x", "y", "key")))
         assert all(leaf.any() for leaf in jax.tree.leaves(grads))
