@@ -13,6 +13,8 @@ import reference
 
 import ed_jax
 
+pytestmark = pytest.mark.optimized
+
 
 def degenerate_paths(alphas, width):
     first, second = np.eye(width)[:2]
@@ -138,8 +140,6 @@ import os
 if hasattr(os, "sched_setaffinity"):  # The pool has a thread for each core, and two suffice.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 import jax, jax.numpy as jnp, ed_jax
-
-pytestmark = pytest.mark.optimized
 
 for paths, nodes, degree, width in [(64, 200, 40, 10), (400, 64, 40, 30)]:
     keys = jax.random.split(jax.random.key(0), paths)
