@@ -28,15 +28,12 @@ def main(argv: command.Argv = None) -> None:
     """Runs the command."""
     parser = command.Parser("benchmark", __doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all")
-    usual, purpose = (
-        [name for name in CONFIGS if name != "digits_vit"],
-        "for steps; default: all but digits_vit",
-    )
-    parser.add_argument("--configs", nargs="+", choices=CONFIGS, default=usual, help=purpose)
+    purpose = "for steps; default: cifar10_vit_small, and on accelerators the larger ones too"
+    parser.add_argument("--configs", nargs="+", choices=CONFIGS, help=purpose)
     parser.add_argument("--rounds", type=int, default=5, help="at least; default: %(default)s")
     parser.add_argument("--images", type=int, default=1000, help="for memory; default: %(default)s")
     parser.add_argument("--paths", type=int, default=40, help="for memory; default: %(default)s")
-    parser.add_argument("--rows", type=int, default=10**6, help="for tables; default: %(default)s")
+    parser.add_argument("--rows", type=int, default=10**5, help="for tables; default: %(default)s")
     parser.add_argument("--out", default="runs/benchmark.json", help="default: %(default)s")
     flags = parser.parse_args(argv)
     check_integer("--rounds", flags.rounds, 1)
@@ -78,9 +75,10 @@ def main(argv: command.Argv = None) -> None:
         results["language_model_mib"] = head._language_model_buffers()
         for loss, size in results["language_model_mib"].items():
             print(f"{loss:>20}: {size:,.0f} MiB", flush=True)
+    usual = CONFIGS[1:2] if jax.default_backend() == "cpu" else CONFIGS[1:]
     parts: dict[str, Callable[[timing.Budget], Iterator[timing.Row]]] = {
         "head": head.compare,
-        "steps": functools.partial(steps.compare, names=flags.configs),
+        "steps": functools.partial(steps.compare, names=flags.configs or usual),
         "estimate": estimate.compare,
         "trainer": trainer.compare,
     }

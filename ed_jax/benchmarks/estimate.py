@@ -35,9 +35,10 @@ def compare(budget: timing.Budget) -> Iterator[timing.Row]:
     """ViT-Tiny: forward passes on as many points, the estimate, and sharpness on one batch."""
     settings = resolve(steps.sized("cifar10_vit_tiny"))
     model = build_task(settings, 10).model
-    config = EDConfig.for_measuring(num_paths=8 if jax.default_backend() == "cpu" else 400)
+    paths, size = (2, 8) if jax.default_backend() == "cpu" else (400, 128)
+    config = EDConfig.for_measuring(num_paths=paths)
     key = jax.random.key(0)
-    points = jax.random.normal(key, (config.num_paths or 1, config.num_nodes, 32, 32, 3))
+    points = jax.random.normal(key, (paths, config.num_nodes, 32, 32, 3))
     params = jax.jit(model.init)(key, points[0, :1])
 
     def forward(params: PyTree, points: jax.Array) -> Any:
@@ -51,11 +52,10 @@ def compare(budget: timing.Budget) -> Iterator[timing.Row]:
         return measures.sharpness(loss, params, key, 1e-4)
 
     estimate = functools.partial(estimate_ed, model.apply, config=config)
-    size = settings.train.batch_size // jax.device_count()
     contenders = {
         "forward passes": timing.jitted(forward, params, points),
         "estimate_ed": timing.jitted(estimate, params, points[0], key),
         f"sharpness, {size} examples": timing.jitted(sharpness, params, points[0, :size]),
     }
-    case = f"ViT-Tiny, {config.num_paths} paths"
+    case = f"ViT-Tiny, {paths} paths"
     yield from timing.rows(case, contenders, timing.race(contenders, budget))
