@@ -143,7 +143,8 @@ class _Comparison:
         self._say(
             f"Comparison folder: {self.workdir}\n{self.base.introduction}\n"
             f"It takes {f'{least} to ' * (least < most)}{most} runs of {self.base.steps:,} steps. "
-            f"Each of {titles} has up to {trials} trials, and then {seeds} fresh seeds."
+            f"Each of {titles} has {f'up to {trials} trials' if trials > 1 else 'one trial'}, "
+            f"and then {seeds} fresh seeds."
         )
         self._tune()
         choices = {name: self._choice(name) for name in self.methods}

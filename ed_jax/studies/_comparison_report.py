@@ -106,19 +106,20 @@ def markdown(found: Found) -> str:
             METHODS[row["method"]].title,
         )
         side = "lowest" if row["strength"] == min(strengths, default=0) else "highest"
-        edge = [f"the best value is the {side} tried, so a better one may lie beyond"] * row[
-            "at_edge"
-        ]
-        for doubt in filter(None, (*edge, *row["doubt"].split("; "))):
+        edge = f"the best value is the {side} tried, so a better one may lie beyond"
+        edge = "only one value was tried, so nothing was tuned" if len(strengths) == 1 else edge
+        for doubt in filter(None, (edge * row["at_edge"], *row["doubt"].split("; "))):
             doubts.setdefault(doubt, []).append(name)
     notes += [f"For {', '.join(names)}: {doubt}." for doubt, names in doubts.items()]
     if found["constant"] is not None:
         notes.append(
             f"A prediction that ignores the input scores {_number(found['constant'], score)}."
         )
+    trials = len(rows[1]["trials"])
     method = (
-        f"Each method had {len(rows[1]['trials'])} trials on {found['examples']['validation']:,} "
-        f"validation examples. Intervals cover {len(found['seeds'])} fresh seeds and "
+        f"Each method had {trials} trial{'s' * (trials != 1)} on "
+        f"{found['examples']['validation']:,} validation examples. "
+        f"Intervals cover {len(found['seeds'])} fresh seeds and "
         f"{found['examples']['test']:,} test examples, and differences are paired."
     )
     text = f"{tables.markdown(table)}\n" + "".join(f"- {note}\n" for note in (method, *notes))

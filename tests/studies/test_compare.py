@@ -95,6 +95,14 @@ def test_divergence_is_a_row(tmp_path):
     assert "ED (every trial diverged)" in (tmp_path / "c/comparison.md").read_text()
 
 
+def test_one_trial_is_not_called_a_search(tmp_path):
+    own = config(**{"data.path": write_table(tmp_path / "a.csv")})
+    studies.compare(own, workdir=tmp_path / "c", rivals=(), trials=1, seeds=2)
+    report = (tmp_path / "c/comparison.md").read_text()
+    assert "had 1 trial on" in report and "nothing was tuned" in report
+    assert "lowest tried" not in report
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
