@@ -126,6 +126,9 @@ def test_scores_match_scikit_learn(classes):
         "tench\r\n\r\nwhite_shark\r\n",
         "n02 white shark, Carcharodon\nn01 tench, Tinca tinca\n",
         "id,name\nn01,tench\nn02,white shark",
+        '"id","name"\n"n01","tench, Tinca tinca"\n"n02","white shark"',
+        '"tench, Tinca tinca"\nwhite shark',
+        "N01,tench\nn02,white shark",
         json.dumps(["tench", "white shark"]),
         json.dumps({"n02": "white shark", "n01": "tench"}),
         json.dumps({"0": ["n01", "tench"], "1": ["n02", "white_shark"]}),
@@ -138,6 +141,32 @@ def test_files_of_class_names(content, tmp_path):
     assert readable_names(("n01", "n02"), path) == ("tench", "white shark")
     with pytest.raises(InputError, match="names"):
         readable_names(("n01", "n02", "n03", "n04"), path)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("a.txt", "n01 tench\nn02 shark\nn33 ray", "no name for the class 'n03'"),
+        ("a.csv", "n01,tench\nn02,\nn03,ray", "no name for the class 'n02'"),
+        ("a.json", "3", "has 0 names"),
+        ("a.json", '["tench", null, "ray"]', "no name for the class 'n02'"),
+        ("a.json", '```json\n["tench", "shark", "ray"]\n```', "not valid JSON"),
+    ],
+)
+def test_a_class_without_a_name_is_refused(file, content, message, tmp_path):
+    (path := epath.Path(tmp_path / file)).write_text(content)
+    with pytest.raises(InputError, match=message):
+        readable_names(("n01", "n02", "n03"), path)
+
+
+def test_classes_that_differ_in_case_keep_their_own_names(tmp_path):
+    (path := epath.Path(tmp_path / "a.txt")).write_text("a small a\nA capital a")
+    assert readable_names(("A", "a"), path) == ("capital a", "small a")
+
+
+def test_a_listed_name_may_begin_with_a_number(tmp_path):
+    (path := epath.Path(tmp_path / "a.txt")).write_text("1 star\n2 stars\n3 stars")
+    assert readable_names(("0", "1", "2"), path) == ("1 star", "2 stars", "3 stars")
 
 
 def test_prompts_need_words_and_a_gap(tmp_path):

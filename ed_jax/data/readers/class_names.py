@@ -65,7 +65,9 @@ def _synonyms(classes: Sequence[str], path: epath.Path | None) -> list[list[str]
             )
         return [[name.replace("_", " ")] for name in classes]
     given = _read(path, classes)
-    if isinstance(given, Mapping):
+    if isinstance(given, Mapping) and set(classes) <= set(given):
+        given, keys = dict(given), list(classes)  # `A` and `a` may be two classes.
+    elif isinstance(given, Mapping):
         given, keys = (
             {class_key(str(k)): x for k, x in given.items()},
             list(map(class_key, classes)),
@@ -86,22 +88,33 @@ def _synonyms(classes: Sequence[str], path: epath.Path | None) -> list[list[str]
             f"{path} has {len(given)} names, and the data {len(classes)} classes; give one for "
             "each in data.class_names, or set it to '' to use the data's own."
         )
-    return [[x.replace("_", " ").strip() for x in str(name).split(",")] for name in given]
+    synonyms = [[x.replace("_", " ").strip() for x in str(name).split(",")] for name in given]
+    for own, name, words in zip(classes, given, synonyms, strict=True):
+        if name is None or not words[0]:
+            raise InputError(f"{path} has no name for the class {own!r}; add one.")
+    return synonyms
+
+
+def _unquoted(cell: str) -> str:
+    return re.sub(r'^"(.*)"$', r"\1", cell)
 
 
 def _read(path: epath.Path, classes: Sequence[str]) -> Any:
     text = storage.read_text(path)
-    if not text.lstrip().startswith(("{", "[")):
+    if path.suffix.lower() != ".json" and not text.lstrip().startswith(("{", "[")):
         lines = [line.strip() for line in text.split("\n") if line.strip()]
         pairs = [re.split(r"[\s,;:]+", line, maxsplit=1) for line in lines]
-        keyed = {pair[0]: pair[1] for pair in pairs if len(pair) == 2}
-        return keyed if set(classes) <= set(keyed) else lines
+        keyed = {_unquoted(pair[0]): _unquoted(pair[1]) for pair in pairs if len(pair) == 2}
+        # A word or a number may begin a name, as in `2 stars`. A WordNet id can only be a key.
+        codes = {class_key(name) for name in classes if re.fullmatch(r"n\d+", name)}
+        coded = len(codes & set(map(class_key, keyed))) > len(classes) / 2
+        return keyed if coded or set(classes) <= set(keyed) else list(map(_unquoted, lines))
     try:
         content = json.loads(text)
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON ({error}); mend it.") from None
-    if isinstance(content, list):
-        return content
+    if not isinstance(content, dict):
+        return content if isinstance(content, list) else []
     content = content.get("id2label", content)
     # Keras's index of ImageNet holds [class, name] under each number.
     return dict(
