@@ -65,19 +65,13 @@ def _synonyms(classes: Sequence[str], path: epath.Path | None) -> list[list[str]
             )
         return [[name.replace("_", " ")] for name in classes]
     given = _read(path, classes)
-    if isinstance(given, Mapping) and set(classes) <= set(given):
-        given, keys = dict(given), list(classes)  # `A` and `a` may be two classes.
-    elif isinstance(given, Mapping):
-        given, keys = (
-            {class_key(str(k)): x for k, x in given.items()},
-            list(map(class_key, classes)),
-        )
-        if not set(keys) <= set(given) and set(given) == set(map(str, range(len(given)))):
-            given = [given[str(number)] for number in range(len(given))]
     if isinstance(given, Mapping):
-        if missing := [key for key in keys if key not in given]:
-            raise InputError(f"{path} has no name for the class {missing[0]!r}; add one.")
-        given = [given[key] for key in keys]
+        keyed = {class_key(str(key)): name for key, name in given.items()}
+        numbers = list(map(str, range(len(keyed))))
+        if set(keyed) == set(numbers) and not set(map(class_key, classes)) <= set(keyed):
+            given = [keyed[number] for number in numbers]
+    if isinstance(given, Mapping):  # Its own spelling first, as `A` and `a` may be two classes.
+        given = [given.get(own, keyed.get(class_key(own))) for own in classes]
     elif None not in (found := outputs_for(classes, list(map(str, given)))):
         given = [given[i] for i in found]
     elif len(given) == len(classes) and all(name.isdecimal() for name in classes):
