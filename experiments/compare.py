@@ -19,7 +19,11 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument(
         "--rivals",
         default="weight_decay,mixup",
-        help="also regmixup, cutmix, sam, asam, jacobian, label_smoothing (default: %(default)s)",
+        help="also regmixup, cutmix, sam, asam, jacobian, label_smoothing, full_ed "
+        "(default: %(default)s)",
+    )
+    parser.add_argument(
+        "--form", default="half_batch", help="of ED; full is the paper's (default: %(default)s)"
     )
     parser.add_argument("--trials", type=int, default=6, help="at most, a method (default: 6)")
     parser.add_argument("--seeds", type=int, default=5, help="for each method (default: 5)")
@@ -36,7 +40,7 @@ def main(argv: command.Argv = None) -> None:
         workdir=flags.workdir,
         rivals=flags.rivals.replace(",", " ").split(),
         command=shlex.join(["ed-jax", "train", f"--config={flags.config}", *keys]),
-        **{name: getattr(flags, name) for name in ("trials", "seeds", "runs", "minutes")},
+        **{name: getattr(flags, name) for name in ("form", "trials", "seeds", "runs", "minutes")},
     )
 
 

@@ -1,4 +1,4 @@
-"""Runs `compare` on the digits and on five public tables, and prints one table of it all.
+"""Runs `compare` on five public tables, and prints one table of it all.
 
     pip install --no-deps scikit-lego vega_datasets    # Only for the files that they hold.
     python -m experiments.real_tables                  # Or ed_jax.experiments.real_tables.
@@ -16,6 +16,7 @@ from ed_jax import InputError
 
 from . import command
 
+RIVALS = ("full_ed", "weight_decay", "mixup")
 # The column to predict, and the task.
 TABLES = {
     "wine.csv": ("target", "classification"),
@@ -37,11 +38,14 @@ def main(argv: command.Argv = None) -> None:
     from ed_jax.studies import _comparison_report, tables
 
     _write_tables(folder / "data")
-    configs = {"digits": training.load_config("digits_vit")}
+    configs = {}
     for file, (label, task) in TABLES.items():
         keys = {"data.path": folder / "data" / file, "data.label_column": label, "task": task}
         configs[file.partition(".")[0]] = training.override(training.load_config("tabular"), keys)
-    found = {name: studies.compare(config=c, workdir=folder / name) for name, c in configs.items()}
+    found = {
+        name: studies.compare(config, workdir=folder / name, rivals=RIVALS)
+        for name, config in configs.items()
+    }
     runs = [
         {"data": name, "method": row["method"], row["key"]: row["strength"], "seed": seed}
         | {f"test_{own['score']}": value}

@@ -1,18 +1,18 @@
-"""Label anchors, own anchors and mixup on `cifar10_vit_small`: 25 runs, sized for a CPU."""
+"""The forms of ED against mixup on `cifar10_vit_small`: 25 runs, sized for a CPU."""
 
-from ed_jax.config import Config
+from ed_jax.config import HALF_BATCH_ED, Config
 from ed_jax.studies import Times, study_config
 from ed_jax.studies.presets import tuned
 
 
 def get_config() -> Config:
-    own, half = {"ed.anchors": "outputs"}, {"ed.task_stride": 2, "ed.path_fraction": 0.25}
+    own, half = {"ed.anchors": "outputs"}, dict(HALF_BATCH_ED)
     variants = [
         tuned("baseline", "optimizer.weight_decay", (Times(2), Times(4), Times(8))),
-        tuned("ED", "ed.weight", (1.0, 3.0, 10.0)),
-        tuned("ED, own anchors", "ed.weight", (1.0, 3.0, 10.0), own),
-        tuned("ED, own anchors, half batch", "ed.weight", (1.0, 3.0, 10.0), own | half),
+        tuned("ED, own anchors, half batch", "ed.weight", (0.5, 1.5, 4.5), own | half),
         tuned("mixup", "mixup.alpha", (0.3, 1.0, 3.0)),
+        tuned("ED", "ed.weight", (1.0, 3.0, 10.0)),
+        tuned("ED, half batch", "ed.weight", (1.0, 3.0, 10.0), half),
     ]
     return study_config(
         "cifar10_vit_small",

@@ -20,6 +20,7 @@ from ed_jax.training._step import build_hyperparameters, build_plan, init_state,
 METHODS: dict[str, dict[str, Any]] = {
     "baseline": {},
     "ED": {"ed.weight": 1.0},
+    "half-batch ED": {"ed.weight": 1.0, **training.HALF_BATCH_ED},
     "fast ED": {"ed.weight": 1.0, **training.FAST_ED},
     "mixup": {"mixup.alpha": 1.0},
     "SAM": {"sam.rho": 0.05},

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from ed_jax import plots, storage
-from ed_jax.config import Config, load_config, override
+from ed_jax.config import HALF_BATCH_ED, Config, load_config, override
+from ed_jax.config._checks import check_divisible
 from ed_jax.config._overrides import schema_of
 from ed_jax.core.errors import InputError, check_choice
 from ed_jax.data import _targets, sources
@@ -21,7 +22,7 @@ from ed_jax.runs.metrics import read_metrics
 from ed_jax.studies import _comparison_report as report
 from ed_jax.studies import _scores, _verdict
 from ed_jax.studies._budget import Budget
-from ed_jax.studies._methods import METHODS, RIVALS, ed_search, first_search
+from ed_jax.studies._methods import FORMS, METHODS, RIVALS, ed_search, first_search, own_size
 from ed_jax.studies._scores import Run
 from ed_jax.studies._search import FIRST_TRIALS, Search, search_together
 from ed_jax.training import _evaluation
@@ -44,6 +45,7 @@ def compare(
     optimizer: Any = None,
     penalties: Any = None,
     rivals: Sequence[str] = ("weight_decay", "mixup"),
+    form: str = "half_batch",
     trials: int = 6,
     seeds: int = 5,
     runs: int | None = None,
@@ -58,8 +60,9 @@ def compare(
     Args:
       workdir: the comparison's folder; by default one under `runs/`.
       config: the recipe, or its name; by default `tabular`: 1,000 steps of AdamW.
-      rivals: of `weight_decay`, `mixup`, `regmixup`, `cutmix`, `sam`, `asam`, `jacobian` and
-        `label_smoothing`.
+      rivals: of `weight_decay`, `mixup`, `regmixup`, `cutmix`, `sam`, `asam`, `jacobian`,
+        `label_smoothing` and `full_ed`.
+      form: of ED: `half_batch`, which has a plain step's FLOPs, or `full`, as the config has it.
       trials: the most strengths that a method may try.
       seeds: how often each method's choice is repeated.
       runs: a budget, which lowers `trials` and `seeds` to fit.
@@ -80,8 +83,9 @@ def compare(
     say = functools.partial(print, flush=True) if progress else lambda line: None
     parts = UserParts(model, data, optimizer, penalties, task)
     rivals = [rivals] if isinstance(rivals, str) else rivals
-    comparison = _Comparison(config, parts, rivals, workdir, say)
+    comparison = _Comparison(config, parts, rivals, form, workdir, say)
     costs = {name: METHODS[name].cost for name in comparison.methods}
+    costs |= {"ed": 1.0} if comparison.form == "half_batch" else {}
     found = comparison.run(Budget(costs, trials, seeds, runs, minutes))
     found["train"] = report.training_line(found, command)
     found, folder = json.loads(storage.to_json(found)), comparison.workdir
@@ -100,21 +104,26 @@ class _Comparison:
         config: Config,
         parts: UserParts,
         rivals: Sequence[str],
+        form: str,
         workdir: Any,
         say: Callable[[str], None],
     ) -> None:
         for name in rivals:
             check_choice("A rival", name, RIVALS)
+        check_choice("form", form, FORMS)
         self._config = override(config, {**_LEAN, "measure.predictors": "off", "ed.weight": 0})
         self._parts, self._say, self.notes = parts, say, list[str]()
         self.base = base = self._build({})
         if "validation" not in base.problem.dataset.splits:
             raise InputError("compare chooses on validation data; set data.validation_fraction.")
+        self.form = form if form == "full" else self._cheapest_form()
+        self._fixed = {name: method.fixed for name, method in METHODS.items()}
+        self._fixed["ed"] = HALF_BATCH_ED if self.form == "half_batch" else {}
         self.methods = [
             name for name in dict.fromkeys(["baseline", "ed", *rivals]) if self._applies(name)
         ]
         for name in self.methods[1:]:
-            self._build({METHODS[name].key: 0.1, **METHODS[name].fixed})
+            self._build({METHODS[name].key: 0.1, **self._fixed[name]})
         default = f"runs/compare-{config.name}-{run_folder.experiment_hash(base)}"
         self.workdir = storage.as_path(workdir or default)
         if self.workdir.exists() and not self.workdir.is_dir():
@@ -123,7 +132,23 @@ class _Comparison:
         self._trials: dict[str, dict[float, Run]] = {name: {} for name in self.methods}
         self._shared: dict[str, Any] = {}
 
+    def _cheapest_form(self) -> str:
+        if key := own_size(self.base.settings):
+            self.notes.append(f"ED is as the config has it, since that sets {key}.")
+            return "full"
+        try:
+            check_divisible(
+                override(self.base.config, {"ed.weight": 1.0, **HALF_BATCH_ED}), self.base.mesh.size
+            )
+        except InputError:
+            self.notes.append("ED is in its full form, as train.batch_size does not halve evenly.")
+            return "full"
+        self.notes.append("ED is in its half-batch form. The paper's is --form=full.")
+        return "half_batch"
+
     def _applies(self, name: str) -> bool:
+        if name == "full_ed" and self.form == "full":
+            return False
         reason = ""
         if self._parts.replaces(METHODS[name].key):
             reason = "your own optimizer has its own settings"
@@ -179,15 +204,18 @@ class _Comparison:
         trials = self._trials["baseline"]
         best = trials.get(self._shared.get(METHODS["baseline"].key, 0), next(iter(trials.values())))
         trained = self.workdir / best.folder if best.results else None
-        self._searches["ed"] = ed_search(self._build(self._shared | {"ed.weight": 1.0}), trained)
-        for name in self.methods[2:]:
-            self._searches[name] = first_search(name, self._build(self._shared).config)
+        for name in self.methods[1:]:
+            self._searches[name] = (
+                ed_search(self._build(self._overrides(name, 1.0)), trained)
+                if METHODS[name].key == "ed.weight"
+                else first_search(name, self._build(self._shared).config)
+            )
         search_together(self._searches, trial, limit)
         # Its further trials may have refined the rate. In the end only the methods may differ.
         self._shared = self._choice("baseline") or {}
 
     def _overrides(self, name: str, value: float) -> dict[str, Any]:
-        return self._shared | {METHODS[name].key: value, **METHODS[name].fixed}
+        return self._shared | {METHODS[name].key: value, **self._fixed[name]}
 
     def _choice(self, name: str) -> dict[str, Any] | None:
         """None if every trial diverged."""
@@ -274,6 +302,7 @@ class _Comparison:
         constant = self._constant(scores)
         found = _verdict.judge(arms, score, self.base.task.lower_is_better, constant) | {
             "ed_weight": rows[1]["strength"],
+            "form": self.form,
             "score": score,
             "lower_is_better": self.base.task.lower_is_better,
             "constant": constant and (constant.results or {})[f"test_{score}"],

@@ -154,14 +154,17 @@ def figure(found: Found) -> Figure:
 
 
 def overview(comparisons: Mapping[str, Found]) -> str:
-    """Several comparisons of the same methods, with a row for each."""
-    titles = [METHODS[row["method"]].title for row in next(iter(comparisons.values()))["rows"]]
-    changes = [f"{name[0].upper()}{name[1:]}: difference" for name in titles[1:]]
-    table = [["Data (train / test)", "Score", "Baseline", *changes, "λ", "Verdict"]]
+    """Several comparisons that have `full_ed` and another rival, with a row for each."""
+    header = ["Data (train / test)", "Score", "Baseline", "Best rival", "Full ED", "ED", "Verdict"]
+    table = [header]
     for name, found in comparisons.items():
-        (baseline, *others), score, sizes = found["rows"], found["score"], found["examples"]
+        rows, score = {row["method"]: row for row in found["rows"]}, found["score"]
+        sizes, rival = found["examples"], found["best_rival"]["method"]
         data = f"{name.replace('_', ' ')} ({sizes['train']:,} / {sizes['test']:,})"
-        changes = [_estimate(row["difference"], score, "+") for row in others]
-        verdict = f"{found['ed_weight'] or math.nan:g}", found["verdict"]
-        table.append([data, title(score), _estimate(baseline, score), *changes, *verdict])
+        best, *forms = (
+            f"{_estimate(row['difference'], score, '+')}, {row['step_flops']:.2f}×"
+            for row in (rows[rival], rows["full_ed"], rows["ed"])
+        )
+        baseline, best = _estimate(rows["baseline"], score), f"{METHODS[rival].title} {best}"
+        table.append([data, title(score), baseline, best, *forms, found["verdict"]])
     return tables.markdown(table)

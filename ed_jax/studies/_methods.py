@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 from etils import epath
 
-from ed_jax.config._settings import Settings
+from ed_jax.config._overrides import flatten
+from ed_jax.config._settings import HALF_BATCH_ED, Settings
 from ed_jax.runs import checkpoints
 from ed_jax.studies._search import Search
 from ed_jax.training._trainer import SupervisedTrainer
@@ -32,6 +33,7 @@ class Method(NamedTuple):
 METHODS = {
     "baseline": Method("baseline", "optimizer.learning_rate"),
     "ed": Method("ED", "ed.weight", cost=2),
+    "full_ed": Method("full ED", "ed.weight", cost=2),
     "weight_decay": Method("weight decay", "optimizer.weight_decay"),
     "mixup": Method("mixup", "mixup.alpha", (1.0, 0.01, 100.0), 1, {"mixup.kind": "mixup"}),
     "regmixup": Method("RegMixup", "mixup.alpha", (10.0, 0.01, 1e3), 2, {"mixup.kind": "regmixup"}),
@@ -42,6 +44,15 @@ METHODS = {
     "label_smoothing": Method("label smoothing", "train.label_smoothing", (0.1, 1e-3, 0.6)),
 }
 RIVALS = tuple(METHODS)[2:]
+FORMS = ("half_batch", "full")
+# A config that sets one of these has chosen the penalty's size itself.
+_SIZE_KEYS = (*HALF_BATCH_ED, "ed.num_paths", "ed.num_nodes", "ed.first_block")
+
+
+def own_size(settings: Mapping[str, Any]) -> str:
+    """A key by which a config sizes the penalty, if it has one."""
+    defaults = flatten(Settings())
+    return next((key for key in _SIZE_KEYS if settings[key] != defaults[key]), "")
 
 
 def first_search(name: str, config: Settings) -> Search:

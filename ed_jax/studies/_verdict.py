@@ -56,7 +56,7 @@ def judge(
     rivals = {
         name: _scores.merit([run for run in arm.runs if run.results])
         for name, arm in arms.items()
-        if name not in ("baseline", "ed") and _scores.finished(arm.runs, metric)
+        if name not in ("baseline", "ed", "full_ed") and _scores.finished(arm.runs, metric)
     }
     if not rivals:
         return found

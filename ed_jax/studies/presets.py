@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ed_jax.config import FAST_ED, Config
+from ed_jax.config import FAST_ED, HALF_BATCH_ED, Config
 from ed_jax.studies.design import Times, Variant, combinations, describe, study_config
 
 # Every variant starts from here, whatever the base run has switched on.
@@ -42,6 +42,18 @@ def comparison(
         tuned("ED with mixup", "ed.weight", (0.3, 1.0, 3.0), {"mixup.alpha": 1.0}),
     ]
     return [variant for variant in variants if not names or variant.name in names]
+
+
+def confirmation(base: str, overrides: dict[str, Any], baseline: Variant) -> Config:
+    """Does a choice carry over? The baseline and mixup are tuned, and ED keeps λ = 3."""
+    ed = NO_REGULARIZER | {"ed.weight": 3.0}
+    variants = comparison("baseline", "mixup", baseline=baseline)
+    return study_config(
+        base,
+        variants=[*variants, Variant("ED", ed), Variant("ED, half batch", {**ed, **HALF_BATCH_ED})],
+        overrides={"eval.every": 0, "checkpoint.every": 0, "measure.num_paths": 0} | overrides,
+        metrics=("test_accuracy", "test_loss", "test_calibration_error"),
+    )
 
 
 def ablations() -> list[Variant]:

@@ -4,7 +4,7 @@
 `load_pretrained` opens published weights in the same form.
 """
 
-from ed_jax.config import FAST_ED, default_config, load_config, override
+from ed_jax.config import FAST_ED, HALF_BATCH_ED, default_config, load_config, override
 from ed_jax.runs.averages import DivergedError
 from ed_jax.runs.recorder import Interrupted
 from ed_jax.training.loop import train_and_evaluate
@@ -13,6 +13,7 @@ from ed_jax.training.trained import TrainedRun, load_pretrained, load_run
 
 __all__ = [
     "FAST_ED",
+    "HALF_BATCH_ED",
     "Context",
     "DivergedError",
     "Interrupted",

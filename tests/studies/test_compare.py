@@ -12,6 +12,9 @@ import pytest
 from helpers import finish, flags, snapshot, start, wait_for
 
 from ed_jax import InputError, studies, training
+from ed_jax.studies._compare import _Comparison
+from ed_jax.studies._comparison_report import overview
+from ed_jax.training._user import UserParts
 from experiments import cli
 
 SMALL = {"model.width": 32, "train.steps": 100, "train.batch_size": 32}
@@ -43,7 +46,8 @@ def test_the_command_gives_a_verdict_and_a_line_that_trains(tmp_path, capsys, mo
     for row in found["rows"]:
         assert row["interval"][0] < row["mean"] <= row["interval"][1] and len(row["trials"]) == 2
         assert row["overrides"]["optimizer.learning_rate"] == found["rows"][0]["strength"]
-    assert found["rows"][1]["step_flops"] > 1.5 and found["constant"] < 0.7
+    assert found["rows"][1]["step_flops"] < 1.5 and found["constant"] < 0.7
+    assert found["form"] == "half_batch" and "--config.ed.task_stride=2" in found["train"]
     for trial in tmp_path.glob("c/trials/*/*.json"):
         assert '"test_accuracy"' not in trial.read_text()
 
@@ -85,7 +89,33 @@ def test_where_ed_must_win_it_helps(tmp_path):
         rivals=["weight_decay"],
     )
     assert found["verdict"] == "helps" and found["difference"]["interval"][1] < 0
-    assert len(found["rows"]) == 2 and "weight_decay is left out" in found["notes"][1]
+    assert len(found["rows"]) == 2 and "weight_decay is left out" in found["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("form", "keys", "reason"),
+    [
+        ("full", {}, None),
+        ("half_batch", {"ed.path_fraction": 0.125}, "ed.path_fraction"),
+        ("half_batch", {"train.batch_size": 40}, "does not halve"),  # 10 paths on 4 devices.
+    ],
+)
+def test_the_form_stays_the_configs_if_asked_for_or_needed(form, keys, reason, tmp_path):
+    own = config(**{"data.path": write_table(tmp_path / "a.csv")}, **keys)
+    plan = _Comparison(own, UserParts(), ["full_ed"], form, tmp_path / "c", print)
+    assert plan.form == "full" and plan.methods == ["baseline", "ed"]
+    assert plan._overrides("ed", 2.0) == {"ed.weight": 2.0}
+    assert [reason in note for note in plan.notes] == [True] * bool(reason)
+
+
+@pytest.mark.slow
+def test_both_forms_side_by_side(tmp_path):
+    own = config(**{"data.path": write_table(tmp_path / "a.csv")})
+    found = studies.compare(own, workdir=tmp_path / "c", rivals=["full_ed", "mixup"], runs=12)
+    _, half, full, _ = found["rows"]
+    assert full["step_flops"] == pytest.approx(2 * half["step_flops"], rel=0.15)
+    assert "ed.task_stride" not in full["overrides"] and found["best_rival"]["method"] == "mixup"
+    assert f"{full['step_flops']:.2f}×" in overview({"a": found})
 
 
 def test_divergence_is_a_row(tmp_path):
@@ -107,6 +137,7 @@ def test_one_trial_is_not_called_a_search(tmp_path):
     ("options", "message"),
     [
         ({"rivals": ["mixp"]}, "mixup"),
+        ({"form": "ful"}, "full"),
         ({"seeds": 1}, "seeds"),
         ({"runs": 3}, "runs"),
         ({"minutes": -1}, "minutes"),
