@@ -44,10 +44,15 @@ def comparison(
     return [variant for variant in variants if not names or variant.name in names]
 
 
-def confirmation(base: str, overrides: dict[str, Any], baseline: Variant) -> Config:
+def confirmation(
+    base: str,
+    overrides: dict[str, Any],
+    baseline: Variant,
+    alphas: Sequence[float] = (0.3, 1.0, 3.0),
+) -> Config:
     """Does a choice carry over? The baseline and mixup are tuned, and ED keeps λ = 3."""
     ed = NO_REGULARIZER | {"ed.weight": 3.0}
-    variants = comparison("baseline", "mixup", baseline=baseline)
+    variants = [baseline, tuned("mixup", "mixup.alpha", alphas)]
     return study_config(
         base,
         variants=[*variants, Variant("ED", ed), Variant("ED, half batch", {**ed, **HALF_BATCH_ED})],
