@@ -23,7 +23,8 @@ def main(argv: command.Argv = None) -> None:
 
     grid = presets.optimizer_grid((5e-4, 1e-3, 2e-3), (0.01, 0.1, 0.3), (32, 64, 128))
     keys = {"train.epochs": 100.0, "optimizer.schedule": "constant", "eval.every": 50}
-    keys = presets.SMALL_POOL | keys | {"measure.num_paths": 64} | overrides
+    sizes = {"data.train_examples": 1000, "measure.num_paths": 64}
+    keys = presets.SMALL_POOL | keys | sizes | overrides
     study = presets.correlation("cifar10_vit_small", grid, {"ViT": {}}, keys)
     study.name = "equal_loss"
     studies.run_study(

@@ -154,17 +154,18 @@ def figure(found: Found) -> Figure:
 
 
 def overview(comparisons: Mapping[str, Found]) -> str:
-    """Several comparisons that have `full_ed` and another rival, with a row for each."""
-    header = ["Data (train / test)", "Score", "Baseline", "Best rival", "Full ED", "ED", "Verdict"]
-    table = [header]
+    """Several comparisons that have `full_ed` and `mixup`, with a row for each."""
+    changes = ["ED", "Full ED", "Mixup", "Best rival"]
+    table = [["Data (train / test)", "Score", "Baseline", *changes, "ED's FLOPs", "Verdict"]]
     for name, found in comparisons.items():
         rows, score = {row["method"]: row for row in found["rows"]}, found["score"]
         sizes, rival = found["examples"], found["best_rival"]["method"]
         data = f"{name.replace('_', ' ')} ({sizes['train']:,} / {sizes['test']:,})"
-        best, *forms = (
-            f"{_estimate(row['difference'], score, '+')}, {row['step_flops']:.2f}×"
-            for row in (rows[rival], rows["full_ed"], rows["ed"])
+        *changes, best = (
+            _estimate(rows[method]["difference"], score, "+")
+            for method in ("ed", "full_ed", "mixup", rival)
         )
-        baseline, best = _estimate(rows["baseline"], score), f"{METHODS[rival].title} {best}"
-        table.append([data, title(score), baseline, best, *forms, found["verdict"]])
+        flops = " / ".join(f"{rows[form]['step_flops']:.2f}×" for form in ("ed", "full_ed"))
+        cells = [_estimate(rows["baseline"], score), *changes, f"{METHODS[rival].title} {best}"]
+        table.append([data, title(score), *cells, flops, found["verdict"]])
     return tables.markdown(table)
