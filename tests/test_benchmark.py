@@ -39,9 +39,10 @@ def test_the_floor_has_the_batch_and_the_interior_nodes():
     assert steps.floor(config).train.batch_size == 72
 
 
-def test_the_fast_preset_puts_a_batch_and_a_quarter_through_the_model():
+def test_the_presets_put_a_batch_and_a_quarter_or_one_batch_through_the_model():
     config = training.override(steps.sized("cifar10_vit_tiny"), {"train.batch_size": 32})
     assert steps.floor(training.override(config, training.FAST_ED)).train.batch_size == 40
+    assert steps.floor(training.override(config, training.HALF_BATCH_ED)).train.batch_size == 32
 
 
 def test_the_timed_digits_are_shaped_like_the_real_ones():

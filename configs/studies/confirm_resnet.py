@@ -1,4 +1,4 @@
-"""ED, not retuned, for a ResNet that fits 4,000 CIFAR-10 images: 18 runs, sized for a CPU."""
+"""ED, not retuned, for a ResNet that fits 4,000 CIFAR-10 images: 16 runs, sized for a CPU."""
 
 from ed_jax.config import Config
 from ed_jax.studies import presets
@@ -14,5 +14,4 @@ def get_config() -> Config:
         "train.steps": 2000,
         "train.batch_size": 64,
     }
-    baseline = presets.tuned("baseline", "optimizer.weight_decay", (0.5, 1.0, 2.0, 4.0))
-    return presets.confirmation("cifar10_vit_small", overrides, baseline, (0.3, 1.0, 3.0, 10.0))
+    return presets.confirmation("cifar10_vit_small", overrides, presets.TUNED_DECAY)

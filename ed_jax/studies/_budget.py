@@ -33,6 +33,7 @@ class Budget:
         if minutes is not None:
             check_number("minutes", minutes, minimum=1e-9)
         self._costs, self._most, self._minutes = costs, (trials, seeds), minutes
+        self._runs = runs or math.inf
         self._rounds = runs // len(costs) if runs else trials + seeds
         self._seconds: dict[str, list[float]] = collections.defaultdict(list)
         self._typical: dict[str, float] = {}
@@ -70,6 +71,11 @@ class Budget:
     def allows(self, runs: Mapping[str, int]) -> bool:
         """Whether there is time until each method has had so many runs."""
         return max(runs.values()) <= self._rounds and self.seconds_until(runs) <= self._left
+
+    def spares(self, method: str, more: int) -> bool:
+        """Whether a method can have `more` runs beyond the plan."""
+        seconds = self.seconds_until({method: self.count(method) + more})
+        return sum(map(self.count, self._costs)) + more <= self._runs and seconds <= self._left
 
     def check(self) -> None:
         """Before a run without which there is no verdict."""

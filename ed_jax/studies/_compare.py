@@ -184,6 +184,17 @@ class _Comparison:
                     runs[name].append(self._run(name, choice, self._config.seed + 1 + repeat, left))
         return self._summary(choices, runs)
 
+    def _control(self, choice: dict[str, Any], runs: Sequence[Run]) -> list[Run]:
+        """ED's runs again with a weight too small to matter, which needs no new compilation."""
+        if not self._budget.spares("ed", len(runs)):
+            self.notes.append(
+                "The budget left no runs to check whether halving the batch alone has this effect."
+            )
+            return []
+        self._say(f"{len(runs)} more runs check whether halving the batch alone has this effect.")
+        choice = choice | {"ed.weight": 1e-12}
+        return [self._run("ed", choice, run.seed, len(runs) - i) for i, run in enumerate(runs)]
+
     def _tune(self) -> None:
         """The baseline goes first, and the others take over its learning rate."""
 
@@ -300,7 +311,11 @@ class _Comparison:
                 }
             )
         constant = self._constant(scores)
-        found = _verdict.judge(arms, score, self.base.task.lower_is_better, constant) | {
+        judge = functools.partial(
+            _verdict.judge, arms, score, self.base.task.lower_is_better, constant
+        )
+        decided = self.form == "half_batch" and judge()["verdict"] != "unclear"
+        found = judge(self._control(choices["ed"], runs["ed"]) if decided else ()) | {
             "ed_weight": rows[1]["strength"],
             "form": self.form,
             "score": score,

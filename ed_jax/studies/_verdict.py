@@ -25,11 +25,16 @@ class Arm(NamedTuple):
 
 
 def judge(
-    arms: Mapping[str, Arm], score: str, lower_is_better: bool, constant: Run | None = None
+    arms: Mapping[str, Arm],
+    score: str,
+    lower_is_better: bool,
+    constant: Run | None = None,
+    control: Sequence[Run] = (),
 ) -> dict[str, Any]:
     """The verdict on the arm `ed`, and how it stands to the rival that did best on validation.
 
-    `constant` has the scores of a prediction that ignores the input.
+    `constant` has the scores of a prediction that ignores the input. `control` has runs of
+    half-batch ED with no weight, which show what halving the batch does by itself.
     """
     ed, baseline, metric = arms["ed"], arms["baseline"], f"test_{score}"
 
@@ -47,6 +52,8 @@ def judge(
         reason = (
             f"some runs {'with' if sign > 0 else 'without'} it diverged, and only the rest count"
         )
+    elif sign and control and against(control)[1] != sign:
+        reason = "the change cannot be told from that of halving the batch alone"
     elif sign > 0 and constant:
         # On labels that are noise, any regulariser gains by giving up.
         _, learnt = against([constant._replace(seed=run.seed) for run in ed.runs])

@@ -44,15 +44,10 @@ def comparison(
     return [variant for variant in variants if not names or variant.name in names]
 
 
-def confirmation(
-    base: str,
-    overrides: dict[str, Any],
-    baseline: Variant,
-    alphas: Sequence[float] = (0.3, 1.0, 3.0),
-) -> Config:
+def confirmation(base: str, overrides: dict[str, Any], baseline: Variant) -> Config:
     """Does a choice carry over? The baseline and mixup are tuned, and ED keeps λ = 3."""
     ed = NO_REGULARIZER | {"ed.weight": 3.0}
-    variants = [baseline, tuned("mixup", "mixup.alpha", alphas)]
+    variants = comparison("baseline", "mixup", baseline=baseline)
     return study_config(
         base,
         variants=[*variants, Variant("ED", ed), Variant("ED, half batch", {**ed, **HALF_BATCH_ED})],

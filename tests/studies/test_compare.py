@@ -89,6 +89,7 @@ def test_where_ed_must_win_it_helps(tmp_path):
         rivals=["weight_decay"],
     )
     assert found["verdict"] == "helps" and found["difference"]["interval"][1] < 0
+    assert found["runs"] == len(list(tmp_path.glob("*/*/results.json"))) == 1 + 2 + 3 * 3
     assert len(found["rows"]) == 2 and "weight_decay is left out" in found["notes"][-1]
 
 

@@ -97,6 +97,14 @@ def test_a_gain_that_rests_on_divergence_or_on_giving_up_is_unclear():
         assert found["verdict"] == "unclear" and "diverged" in found["reason"]
 
 
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "helps"), (-1, "hurts")])
+def test_a_change_that_the_halved_batch_explains_is_unclear(gain, verdict):
+    arms = simulate(np.random.default_rng(0), gain=gain)
+    assert judge(arms, "accuracy", False, control=arms["baseline"].runs)["verdict"] == verdict
+    found = judge(arms, "accuracy", False, control=arms["ed"].runs)
+    assert found["verdict"] == "unclear" and "halving the batch" in found["reason"]
+
+
 def test_ties_go_to_the_lower_loss_and_doubt_is_told():
     def setting(right, count, loss=0.0):
         return runs(np.arange(count)[None] < right * count, "validation", loss)
@@ -141,6 +149,8 @@ def test_budgets():
     assert timed.plan() == (6, 5)
     timed.spend("baseline", 10)  # A round takes 30 s, so 6 fit.
     assert timed.plan() == (3, 3) and timed.seconds_until(dict.fromkeys(costs, 6)) == 170
+    assert timed.spares("ed", 8) and not timed.spares("ed", 9)
+    assert not Budget(costs, 6, 5, 15, None).spares("ed", 16)
     timed.spend("ed", 170)
     with pytest.raises(InputError, match="more minutes"):
         timed.check()
