@@ -23,7 +23,7 @@ def main(argv: command.Argv = None) -> None:
         "(default: %(default)s)",
     )
     parser.add_argument(
-        "--form", default="half_batch", help="of ED; full is the paper's (default: %(default)s)"
+        "--form", default="full", help="of ED, or the cheaper half_batch (default: %(default)s)"
     )
     parser.add_argument("--trials", type=int, default=6, help="at most, a method (default: 6)")
     parser.add_argument("--seeds", type=int, default=5, help="for each method (default: 5)")

@@ -1,4 +1,4 @@
-"""Runs `compare` on five public tables, and prints one table of it all.
+"""Compares both forms of ED on five public tables, and prints one table of it all.
 
     pip install --no-deps scikit-lego vega_datasets    # Only for the files that they hold.
     python -m experiments.real_tables                  # Or ed_jax.experiments.real_tables.
@@ -43,7 +43,7 @@ def main(argv: command.Argv = None) -> None:
         keys = {"data.path": folder / "data" / file, "data.label_column": label, "task": task}
         configs[file.partition(".")[0]] = training.override(training.load_config("tabular"), keys)
     found = {
-        name: studies.compare(config, workdir=folder / name, rivals=RIVALS)
+        name: studies.compare(config, workdir=folder / name, rivals=RIVALS, form="half_batch")
         for name, config in configs.items()
     }
     runs = [

@@ -45,7 +45,7 @@ def compare(
     optimizer: Any = None,
     penalties: Any = None,
     rivals: Sequence[str] = ("weight_decay", "mixup"),
-    form: str = "half_batch",
+    form: str = "full",
     trials: int = 6,
     seeds: int = 5,
     runs: int | None = None,
@@ -62,7 +62,7 @@ def compare(
       config: the recipe, or its name; by default `tabular`: 1,000 steps of AdamW.
       rivals: of `weight_decay`, `mixup`, `regmixup`, `cutmix`, `sam`, `asam`, `jacobian`,
         `label_smoothing` and `full_ed`.
-      form: of ED: `half_batch`, which has a plain step's FLOPs, or `full`, as the config has it.
+      form: of ED: `full`, as the config has it, or `half_batch`, which has a plain step's FLOPs.
       trials: the most strengths that a method may try.
       seeds: how often each method's choice is repeated.
       runs: a budget, which lowers `trials` and `seeds` to fit.

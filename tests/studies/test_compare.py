@@ -35,6 +35,7 @@ def test_the_command_gives_a_verdict_and_a_line_that_trains(tmp_path, capsys, mo
     monkeypatch.chdir(tmp_path)
     keys = SMALL | {"data.path": write_table(tmp_path / "my data.csv"), "ed.weight": 7}
     command = ["compare", "--config=tabular", "--workdir=c", "--runs=16", *flags(keys)]
+    command.append("--form=half_batch")
     cli.dispatch(command)
     printed, found = (
         capsys.readouterr().out,
@@ -70,7 +71,10 @@ class Wide(nn.Module):
         return nn.Dense(1)(jnp.sin(8 * nn.Dense(256)(x)))
 
 
-def test_where_ed_must_win_it_helps(tmp_path):
+@pytest.mark.parametrize(
+    ("form", "runs"), [("full", 9), pytest.param("half_batch", 12, marks=pytest.mark.slow)]
+)
+def test_where_ed_must_win_it_helps(form, runs, tmp_path):
     """The truth is a line, and the model can bend freely between 24 exact points."""
     x = np.random.default_rng(0).normal(size=(424, 2)).astype(np.float32)
     data = {
@@ -87,9 +91,10 @@ def test_where_ed_must_win_it_helps(tmp_path):
         trials=2,
         seeds=3,
         rivals=["weight_decay"],
+        form=form,
     )
     assert found["verdict"] == "helps" and found["difference"]["interval"][1] < 0
-    assert found["runs"] == len(list(tmp_path.glob("*/*/results.json"))) == 1 + 2 + 3 * 3
+    assert found["runs"] == len(list(tmp_path.glob("*/*/results.json"))) == runs
     assert len(found["rows"]) == 2 and "weight_decay is left out" in found["notes"][-1]
 
 
@@ -112,7 +117,9 @@ def test_the_form_stays_the_configs_if_asked_for_or_needed(form, keys, reason, t
 @pytest.mark.slow
 def test_both_forms_side_by_side(tmp_path):
     own = config(**{"data.path": write_table(tmp_path / "a.csv")})
-    found = studies.compare(own, workdir=tmp_path / "c", rivals=["full_ed", "mixup"], runs=12)
+    found = studies.compare(
+        own, workdir=tmp_path / "c", rivals=["full_ed", "mixup"], runs=12, form="half_batch"
+    )
     _, half, full, _ = found["rows"]
     assert full["step_flops"] == pytest.approx(2 * half["step_flops"], rel=0.15)
     assert "ed.task_stride" not in full["overrides"] and found["best_rival"]["method"] == "mixup"
