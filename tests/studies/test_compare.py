@@ -31,11 +31,12 @@ def write_table(path, rows=120):
     return path
 
 
-def test_the_command_gives_a_verdict_and_a_line_that_trains(tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize("half", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_command_gives_a_verdict_and_a_line_that_trains(half, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     keys = SMALL | {"data.path": write_table(tmp_path / "my data.csv"), "ed.weight": 7}
     command = ["compare", "--config=tabular", "--workdir=c", "--runs=16", *flags(keys)]
-    command.append("--form=half_batch")
+    command += ["--form=half_batch"] * half
     cli.dispatch(command)
     printed, found = (
         capsys.readouterr().out,
@@ -47,8 +48,10 @@ def test_the_command_gives_a_verdict_and_a_line_that_trains(tmp_path, capsys, mo
     for row in found["rows"]:
         assert row["interval"][0] < row["mean"] <= row["interval"][1] and len(row["trials"]) == 2
         assert row["overrides"]["optimizer.learning_rate"] == found["rows"][0]["strength"]
-    assert found["rows"][1]["step_flops"] < 1.5 and found["constant"] < 0.7
-    assert found["form"] == "half_batch" and "--config.ed.task_stride=2" in found["train"]
+    flops = found["rows"][1]["step_flops"]
+    assert (flops < 1.5 if half else flops > 1.5) and found["constant"] < 0.7
+    assert found["form"] == ("half_batch" if half else "full")
+    assert ("--config.ed.task_stride=2" in found["train"]) == half
     for trial in tmp_path.glob("c/trials/*/*.json"):
         assert '"test_accuracy"' not in trial.read_text()
 
