@@ -38,14 +38,13 @@ def main(argv: command.Argv = None) -> None:
     from ed_jax.studies import _comparison_report, tables
 
     _write_tables(folder / "data")
-    configs = {}
+    found = {}
     for file, (label, task) in TABLES.items():
         keys = {"data.path": folder / "data" / file, "data.label_column": label, "task": task}
-        configs[file.partition(".")[0]] = training.override(training.load_config("tabular"), keys)
-    found = {
-        name: studies.compare(config, workdir=folder / name, rivals=RIVALS, form="half_batch")
-        for name, config in configs.items()
-    }
+        config, name = training.override(training.load_config("tabular"), keys), file.split(".")[0]
+        found[name] = studies.compare(
+            config, workdir=folder / name, rivals=RIVALS, form="half_batch"
+        )
     runs = [
         {"data": name, "method": row["method"], row["key"]: row["strength"], "seed": seed}
         | {f"test_{own['score']}": value}

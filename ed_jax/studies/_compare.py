@@ -11,8 +11,7 @@ import jax
 import numpy as np
 
 from ed_jax import plots, storage
-from ed_jax.config import HALF_BATCH_ED, Config, load_config, override
-from ed_jax.config._checks import check_divisible
+from ed_jax.config import Config, load_config, override
 from ed_jax.config._overrides import schema_of
 from ed_jax.core.errors import InputError, check_choice
 from ed_jax.data import _targets, sources
@@ -22,7 +21,7 @@ from ed_jax.runs.metrics import read_metrics
 from ed_jax.studies import _comparison_report as report
 from ed_jax.studies import _scores, _verdict
 from ed_jax.studies._budget import Budget
-from ed_jax.studies._methods import FORMS, METHODS, RIVALS, ed_search, first_search, own_size
+from ed_jax.studies._methods import FORMS, RIVALS, choose_methods, ed_search, first_search
 from ed_jax.studies._scores import Run
 from ed_jax.studies._search import FIRST_TRIALS, Search, search_together
 from ed_jax.training import _evaluation
@@ -84,8 +83,7 @@ def compare(
     parts = UserParts(model, data, optimizer, penalties, task)
     rivals = [rivals] if isinstance(rivals, str) else rivals
     comparison = _Comparison(config, parts, rivals, form, workdir, say)
-    costs = {name: METHODS[name].cost for name in comparison.methods}
-    costs |= {"ed": 1.0} if comparison.form == "half_batch" else {}
+    costs = {name: method.cost for name, method in comparison.methods.items()}
     found = comparison.run(Budget(costs, trials, seeds, runs, minutes))
     found["train"] = report.training_line(found, command)
     found, folder = json.loads(storage.to_json(found)), comparison.workdir
@@ -112,18 +110,13 @@ class _Comparison:
             check_choice("A rival", name, RIVALS)
         check_choice("form", form, FORMS)
         self._config = override(config, {**_LEAN, "measure.predictors": "off", "ed.weight": 0})
-        self._parts, self._say, self.notes = parts, say, list[str]()
+        self._parts, self._say = parts, say
         self.base = base = self._build({})
         if "validation" not in base.problem.dataset.splits:
             raise InputError("compare chooses on validation data; set data.validation_fraction.")
-        self.form = form if form == "full" else self._cheapest_form()
-        self._fixed = {name: method.fixed for name, method in METHODS.items()}
-        self._fixed["ed"] = HALF_BATCH_ED if self.form == "half_batch" else {}
-        self.methods = [
-            name for name in dict.fromkeys(["baseline", "ed", *rivals]) if self._applies(name)
-        ]
-        for name in self.methods[1:]:
-            self._build({METHODS[name].key: 0.1, **self._fixed[name]})
+        self.methods, self.form, self.notes = choose_methods(base, rivals, form)
+        for method in list(self.methods.values())[1:]:
+            self._build({method.key: 0.1, **method.fixed})
         default = f"runs/compare-{config.name}-{run_folder.experiment_hash(base)}"
         self.workdir = storage.as_path(workdir or default)
         if self.workdir.exists() and not self.workdir.is_dir():
@@ -132,44 +125,18 @@ class _Comparison:
         self._trials: dict[str, dict[float, Run]] = {name: {} for name in self.methods}
         self._shared: dict[str, Any] = {}
 
-    def _cheapest_form(self) -> str:
-        if key := own_size(self.base.settings):
-            self.notes.append(f"ED is as the config has it, since that sets {key}.")
-            return "full"
-        try:
-            check_divisible(
-                override(self.base.config, {"ed.weight": 1.0, **HALF_BATCH_ED}), self.base.mesh.size
-            )
-        except InputError:
-            self.notes.append("ED is in its full form, as train.batch_size does not halve evenly.")
-            return "full"
-        self.notes.append("ED is in its half-batch form. The paper's is --form=full.")
-        return "half_batch"
-
-    def _applies(self, name: str) -> bool:
-        if name == "full_ed" and self.form == "full":
-            return False
-        reason = ""
-        if self._parts.replaces(METHODS[name].key):
-            reason = "your own optimizer has its own settings"
-        elif METHODS[name].key == "mixup.alpha":
-            labels = self.base._batch_shapes()["labels"]
-            rows = jax.eval_shape(self.base.task.training_targets, labels, 0.0)
-            reason = "" if rows.ndim == 2 else "the task's targets are no rows to blend"
-        if reason:
-            self.notes.append(f"The search for {METHODS[name].key} is left out: {reason}.")
-        return name == "baseline" or not reason
-
     def run(self, budget: Budget) -> dict[str, Any]:
         self._budget, count = budget, len(self.methods)
         trials, seeds = budget.plan()
         least, most = (count * (n + seeds) for n in (min(FIRST_TRIALS, trials), trials))
-        titles = ", ".join(METHODS[name].title for name in self.methods)
+        titles = ", ".join(method.title for method in self.methods.values())
         self._say(
             f"Comparison folder: {self.workdir}\n{self.base.introduction}\n"
             f"It takes {f'{least} to ' * (least < most)}{most} runs of {self.base.steps:,} steps. "
             f"Each of {titles} has {f'up to {trials} trials' if trials > 1 else 'one trial'}, "
             f"and then {seeds} fresh seeds."
+            + f" To confirm a verdict takes {seeds} runs more."
+            * (self.form == "half_batch")
         )
         self._tune()
         choices = {name: self._choice(name) for name in self.methods}
@@ -213,12 +180,14 @@ class _Comparison:
         else:  # Its ED still tells where λ starts.
             self._trials["baseline"][0] = self._run("baseline", {}, self._config.seed)
         trials = self._trials["baseline"]
-        best = trials.get(self._shared.get(METHODS["baseline"].key, 0), next(iter(trials.values())))
+        best = trials.get(
+            self._shared.get(self.methods["baseline"].key, 0), next(iter(trials.values()))
+        )
         trained = self.workdir / best.folder if best.results else None
-        for name in self.methods[1:]:
+        for name in list(self.methods)[1:]:
             self._searches[name] = (
                 ed_search(self._build(self._overrides(name, 1.0)), trained)
-                if METHODS[name].key == "ed.weight"
+                if self.methods[name].key == "ed.weight"
                 else first_search(name, self._build(self._shared).config)
             )
         search_together(self._searches, trial, limit)
@@ -226,7 +195,7 @@ class _Comparison:
         self._shared = self._choice("baseline") or {}
 
     def _overrides(self, name: str, value: float) -> dict[str, Any]:
-        return self._shared | {METHODS[name].key: value, **self._fixed[name]}
+        return self._shared | {self.methods[name].key: value, **self.methods[name].fixed}
 
     def _choice(self, name: str) -> dict[str, Any] | None:
         """None if every trial diverged."""
@@ -290,7 +259,7 @@ class _Comparison:
         costs = {name: self._cost(choices[name], runs[name]) for name in runs}
         rows = []
         for name, arm in arms.items():
-            search, method = self._searches.get(name), METHODS[name]
+            search, method = self._searches.get(name), self.methods[name]
             tried = sorted(self._trials[name].items()) if search else []
             strength = (choices[name] or {}).get(method.key)
             doubt = _scores.doubt([[run] for run in arm.trials])

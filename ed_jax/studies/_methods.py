@@ -2,14 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from etils import epath
 
-from ed_jax.config._overrides import flatten
+from ed_jax.config._checks import check_divisible
+from ed_jax.config._overrides import flatten, override
 from ed_jax.config._settings import HALF_BATCH_ED, Settings
+from ed_jax.core.errors import InputError
 from ed_jax.runs import checkpoints
 from ed_jax.studies._search import Search
 from ed_jax.training._trainer import SupervisedTrainer
@@ -49,10 +51,46 @@ FORMS = ("half_batch", "full")
 _SIZE_KEYS = (*HALF_BATCH_ED, "ed.num_paths", "ed.num_nodes", "ed.first_block")
 
 
-def own_size(settings: Mapping[str, Any]) -> str:
-    """A key by which a config sizes the penalty, if it has one."""
+def choose_methods(
+    base: SupervisedTrainer, rivals: Sequence[str], form: str
+) -> tuple[dict[str, Method], str, list[str]]:
+    """The methods that apply to a baseline, the form that ED takes, and notes on both."""
+    methods, notes = {}, []
+    if form == "half_batch":
+        reason = _why_not_half_batch(base)
+        notes.append(reason or "ED is in its half-batch form. The paper's is --form=full.")
+        form = "full" if reason else form
+    for name in dict.fromkeys(["baseline", "ed", *rivals]):
+        if name == "full_ed" and form == "full":
+            notes.append("The rival full_ed is left out: ED itself is in the full form.")
+            continue
+        if reason := _why_not(METHODS[name], base):
+            notes.append(f"The search for {METHODS[name].key} is left out: {reason}.")
+        if name == "baseline" or not reason:
+            methods[name] = METHODS[name]
+    if form == "half_batch":
+        methods["ed"] = METHODS["ed"]._replace(cost=1.0, fixed=HALF_BATCH_ED)
+    return methods, form, notes
+
+
+def _why_not_half_batch(base: SupervisedTrainer) -> str:
     defaults = flatten(Settings())
-    return next((key for key in _SIZE_KEYS if settings[key] != defaults[key]), "")
+    if key := next((key for key in _SIZE_KEYS if base.settings[key] != defaults[key]), ""):
+        return f"ED is as the config has it, since that sets {key}."
+    try:
+        check_divisible(override(base.config, {"ed.weight": 1.0, **HALF_BATCH_ED}), base.mesh.size)
+    except InputError:
+        return "ED is in its full form, as train.batch_size does not halve evenly."
+    return ""
+
+
+def _why_not(method: Method, base: SupervisedTrainer) -> str:
+    if base.parts.replaces(method.key):
+        return "your own optimizer has its own settings"
+    if method.key == "mixup.alpha":
+        rows = jax.eval_shape(base.task.training_targets, base._batch_shapes()["labels"], 0.0)
+        return "" if rows.ndim == 2 else "the task's targets are no rows to blend"
+    return ""
 
 
 def first_search(name: str, config: Settings) -> Search:

@@ -112,9 +112,10 @@ def test_where_ed_must_win_it_helps(form, runs, tmp_path):
 def test_the_form_stays_the_configs_if_asked_for_or_needed(form, keys, reason, tmp_path):
     own = config(**{"data.path": write_table(tmp_path / "a.csv")}, **keys)
     plan = _Comparison(own, UserParts(), ["full_ed"], form, tmp_path / "c", print)
-    assert plan.form == "full" and plan.methods == ["baseline", "ed"]
+    assert plan.form == "full" and list(plan.methods) == ["baseline", "ed"]
     assert plan._overrides("ed", 2.0) == {"ed.weight": 2.0}
-    assert [reason in note for note in plan.notes] == [True] * bool(reason)
+    assert [reason in note for note in plan.notes[:-1]] == [True] * bool(reason)
+    assert "full_ed is left out" in plan.notes[-1]
 
 
 @pytest.mark.slow
