@@ -16,7 +16,7 @@ $(VENV)/.installed: setup.py pyproject.toml
 	touch $@
 
 test: install
-	$(BIN)/python -m pytest -n 2 -m "not slow" --quick-compile
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" --quick-compile
 
 test-slow: install
 	$(BIN)/python -m pytest -n 2 -m "slow or optimized"

@@ -3,9 +3,11 @@
 With `JAX_PLATFORMS=cuda,cpu` they run on the GPU instead. Implicit rank promotion is an error.
 """
 
+import gc
 import os
 import pathlib
 import socket
+import types
 
 import jax
 import pytest
@@ -13,6 +15,7 @@ import pytest
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(200_000, 20, 100)  # Tracing makes many objects, and JAX's caches keep them.
 
 
 def pytest_addoption(parser):
@@ -23,9 +26,15 @@ def pytest_configure(config):
     """Small tests spend their time in the compiler, and these flags halve it."""
     if config.getoption("--quick-compile"):
         flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
-        if jax.__version_info__[:2] == (0, 10):  # Later releases abort on this flag.
-            flags.append("--xla_cpu_use_fusion_emitters=false")
+        flags += ["--xla_llvm_disable_expensive_passes=true"]
+        if jax.__version_info__[:2] == (0, 10):  # An unknown flag aborts another release.
+            flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_multi_thread_eigen=false"]
+            flags += ["--xla_cpu_parallel_codegen_split_count=1"]
         os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Or the last collections outlast the time that a worker is given to exit.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,6 +46,34 @@ def compilation_cache(tmp_path_factory):
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def curves_drawn_once():
+    """Rendering takes most of a tiny run. Curves with the same labels reuse the first picture."""
+    from ed_jax import plots
+    from ed_jax.runs import recorder
+
+    pictures = {}
+
+    def to_png(figure):
+        labels = str([(ax.get_title(), ax.get_legend_handles_labels()[1]) for ax in figure.axes])
+        if labels not in pictures:
+            pictures[labels] = plots.to_png(figure)
+        return pictures[labels]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recorder, "plots", types.SimpleNamespace(to_png=to_png))
+        yield
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    """For runs of many steps, each of which takes twice as long on four devices."""
+    from ed_jax.training import sharding
+
+    mesh = sharding.data_mesh
+    monkeypatch.setattr(sharding, "data_mesh", lambda own=None: mesh(own or jax.devices()[:1]))
 
 
 @pytest.fixture(autouse=True)

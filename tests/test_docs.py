@@ -17,7 +17,7 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_examples_of_the_api_and_the_readme(tmp_path, monkeypatch):
+def test_the_examples_of_the_api_and_the_readme(tmp_path, monkeypatch, one_device):
     monkeypatch.chdir(tmp_path)
     names = {}
     for example in examples("docs/api.md"):
@@ -53,7 +53,7 @@ def test_the_page_of_keys_is_up_to_date():
     assert (ROOT / "docs/keys.md").read_text() == _manual.page(), "run: make keys"
 
 
-def test_the_examples_of_your_own_parts(tmp_path, monkeypatch):
+def test_the_examples_of_your_own_parts(tmp_path, monkeypatch, one_device):
     monkeypatch.chdir(tmp_path)
     names = {}
     for example in examples("docs/your_own.md"):

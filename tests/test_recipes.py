@@ -1,5 +1,7 @@
 """Every loop of docs/recipes.md runs, learns, and ends with a lower ED than without the penalty."""
 
+import dataclasses
+import functools
 import re
 
 import jax
@@ -12,6 +14,16 @@ import ed_jax
 INTRODUCTION, *SECTIONS = re.split(r"(?m)^## ", (ROOT / "docs/recipes.md").read_text())
 RECIPES = {section.partition("\n")[0]: section for section in SECTIONS}
 PYTORCH = RECIPES.pop("Measuring a PyTorch model")
+MEASURING = ed_jax.EDConfig.for_measuring()
+
+
+@pytest.fixture(autouse=True)
+def few_paths(monkeypatch):
+    def briefly(measure, *arguments, config=MEASURING, **options):
+        return measure(*arguments, config=dataclasses.replace(config, num_paths=32), **options)
+
+    for name in ("estimate_ed", "measure_ed"):
+        monkeypatch.setattr(ed_jax, name, functools.partial(briefly, getattr(ed_jax, name)))
 
 
 def run(section, **changes):
@@ -24,8 +36,10 @@ def run(section, **changes):
 
 
 @pytest.mark.parametrize("title", RECIPES)
-def test_the_penalty_lowers_the_measured_ed(title):
-    penalised, plain = (run(RECIPES[title], weight=weight)["result"] for weight in (1.0, 0.0))
+def test_the_penalty_lowers_the_measured_ed(title, monkeypatch):
+    penalised = run(RECIPES[title])["result"]
+    monkeypatch.setattr(ed_jax, "ed_penalty", lambda *arguments, **options: 0.0)
+    plain = run(RECIPES[title])["result"]
     assert 0 < penalised.mean < 0.9 * plain.mean
 
 

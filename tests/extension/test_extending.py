@@ -19,7 +19,7 @@ OWN = {"model": factory, "data": DATA, "task": Regression, "progress": False}
 RAW = {"ed.output": "raw", "measure.output": "raw", "ed.weight": 0.01, "eval.every": 0}
 
 
-def test_they_train_together(tmp_path):
+def test_they_train_together(tmp_path, one_device):
     config = tiny_config(RAW | {"train.steps": 300, "log.every": 100, "checkpoint.every": 0})
     results, logged = {}, {}
     for strength in (0.0, 5.0):

@@ -77,7 +77,7 @@ class Wide(nn.Module):
 @pytest.mark.parametrize(
     ("form", "runs"), [("full", 9), pytest.param("half_batch", 12, marks=pytest.mark.slow)]
 )
-def test_where_ed_must_win_it_helps(form, runs, tmp_path):
+def test_where_ed_must_win_it_helps(form, runs, tmp_path, one_device):
     """The truth is a line, and the model can bend freely between 24 exact points."""
     x = np.random.default_rng(0).normal(size=(424, 2)).astype(np.float32)
     data = {

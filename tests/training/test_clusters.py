@@ -108,9 +108,10 @@ def test_a_starved_run_says_so_once(tmp_path, capsys):
             return np.full(3, index, np.float32), index % 2
 
     def slow_down(step, metrics):
-        Slow.pause = 0.04
+        Slow.pause = 0.02
 
     keys = {"ed.weight": 0, "measure.num_paths": 0, "train.batch_size": 8, "train.steps": 36}
+    keys["eval.batch_size"] = 4
     config = tiny_config(keys | {"eval.every": 12, "log.every": 12, "eval.train_examples": 2})
     held = np.zeros((2, 3), np.float32), np.arange(2)
     data = {"train": Slow(), "validation": held, "test": held}

@@ -80,7 +80,7 @@ def test_several_labels_are_learnt_from_a_source(tmp_path):
 
 
 @pytest.mark.parametrize(("task", "score"), [("regression", "r2"), ("multilabel", "f1")])
-def test_texts_take_both_tasks(task, score, tmp_path):
+def test_texts_take_both_tasks(task, score, tmp_path, one_device):
     lines = [f"{'good' if i % 2 else 'bad'} {'abc'[i % 3]},{i % 2},{1 - i % 2}" for i in range(60)]
     (tmp_path / "a.csv").write_text("\n".join(["text,good,bad", *lines]))
     keys = {"model.pretrained": checkpoints.write(tmp_path / "bert", "bert_tiny"), "task": task}

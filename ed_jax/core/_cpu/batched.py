@@ -19,6 +19,8 @@ def with_batched_gradient(plain: Scalar, batched: Callable[[jax.Array, jax.Array
     order, come from `plain`.
     """
 
+    batched = jax.jit(batched)  # Each transformation asks for it again, and it is slow to trace.
+
     @jax.custom_batching.custom_vmap
     def rows(a: jax.Array, b: jax.Array) -> Pair:
         return batched(a, b)
