@@ -47,9 +47,13 @@ def main(argv: command.Argv = None) -> None:
     overrides |= {"measure.predictors": "final"} if flags.predictors else {}
     folder = command.out_folder("measure", flags, overrides)
     folders, every = flags.workdir + flags.folders, flags.all_checkpoints
+    notes: list[str] = []
     wanted = selection.find_models(
-        folders, flags.pretrained, overrides, all_checkpoints=every, model=flags.model
+        folders, flags.pretrained, overrides, all_checkpoints=every, model=flags.model, notes=notes
     )
+    if any(key.startswith("data.") for key in overrides):  # A run has told of its own data.
+        for note in dict.fromkeys(notes):
+            print(note)
     target = flags.target_relative_stderr
     options = {
         "target_relative_stderr": target,

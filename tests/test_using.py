@@ -197,10 +197,8 @@ def test_an_untrained_export_has_its_sources_own_tensors(name, tmp_path):
 def test_their_own_libraries_give_the_same_logits(name, tmp_path):
     torch = pytest.importorskip("torch")
     timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
-    source, out = (
-        name if "/" in name else checkpoints.write(tmp_path / "source", name),
-        tmp_path / "out",
-    )
+    source = name if "/" in name else checkpoints.write(tmp_path / "source", name)
+    out = tmp_path / "out"
     (tmp_path / "a.csv").write_text("text,label" + "\ngood,70\nbad,10" * 9)
     keys = {"data.path": write_photos(tmp_path / "photos"), "data.image_size": 32, "train.steps": 3}
     keys = keys if name != "bert_tiny" else {"data.path": tmp_path / "a.csv", "task": "regression"}

@@ -113,11 +113,9 @@ class Experiment:
             problem = Problem(plan.objective.task, *data, self.start, self.extra_tests)
             config = resolve(self.settings | values)
             trainer = SupervisedTrainer(config, problem, UserParts(), plan.mesh)
-            trainer.plan, trainer.hyperparameters, trainer.settings = (
-                plan,
-                self.strengths,
-                self.settings,
-            )
+            trainer.plan = plan
+            trainer.hyperparameters = self.strengths
+            trainer.settings = self.settings
             trainer.as_given, trainer._given = getattr(self, "as_given", {}), config
             vars(self)["_trainer"] = trainer
         return vars(self)["_trainer"]

@@ -70,11 +70,9 @@ class Experiment:
         values = {key: getattr(self, name) for name, key in _KEYS.items()}
         config = resolve(self.settings | values | _supervised._measure_keys(self.measure))
         trainer = PPOTrainer(config, self.game, self.mesh)
-        trainer.plan, trainer.hyperparameters, trainer.settings = (
-            self.plan,
-            self.strengths,
-            self.settings,
-        )
+        trainer.plan = self.plan
+        trainer.hyperparameters = self.strengths
+        trainer.settings = self.settings
         return trainer
 
 

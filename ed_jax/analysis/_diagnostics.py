@@ -42,10 +42,8 @@ def evaluate_run(
         )
         source, notes = datasets._open_held_out(spec, run.class_names, split)
     else:
-        splits, notes = (
-            datasets.load_dataset(spec).splits,
-            [f"The run's own {split or 'test'} split is scored."],
-        )
+        splits = datasets.load_dataset(spec).splits
+        notes = [f"The run's own {split or 'test'} split is scored."]
         if (split or "test") not in splits:
             raise InputError(f"--split={split} is none of the run's: {', '.join(splits)}.")
         source = splits[split or "test"]

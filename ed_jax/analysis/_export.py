@@ -61,18 +61,14 @@ def _as_pretrained(
     run: TrainedRun, variables: Any, record: Any, out: epath.Path
 ) -> tuple[Any, Any, str]:
     assert run.pretrained
-    source, kind, data, count = (
-        run.pretrained.files,
-        run.pretrained.kind,
-        run.config.data,
-        run.task.num_outputs,
-    )
+    source = run.pretrained.files
+    kind = run.pretrained.kind
+    data = run.config.data
+    count = run.task.num_outputs
     head = variables["params"]["head"]
     if scaling := Scaling.stored(run.encoding, "targets"):  # Its outputs are then in their units.
-        head["kernel"], head["bias"] = (
-            np.float32(head["kernel"] * scaling.scale),
-            np.float32(scaling.undo(head["bias"])),
-        )
+        head["kernel"] = np.float32(head["kernel"] * scaling.scale)
+        head["bias"] = np.float32(scaling.undo(head["bias"]))
     names = run._output_names
     files: Any = {
         name: path.read_bytes()
@@ -84,10 +80,8 @@ def _as_pretrained(
     mean, std = (np.resize(x, 3).tolist() for x in (data.mean, data.std))
     if kind == "resnet":
         settings.pop("label_descriptions", None)
-        size, mode = (
-            [3, data.image_size, data.image_size],
-            "squash" if data.resize == "squash" else "center",
-        )
+        size = [3, data.image_size, data.image_size]
+        mode = "squash" if data.resize == "squash" else "center"
         images = dict(
             input_size=size,
             test_input_size=size,
@@ -134,10 +128,8 @@ def _as_pretrained(
 
 def _image_processor(kind: str, data: Any) -> dict[str, Any]:
     """CLIP's processor can crop, and a ViT's only squashes."""
-    side, square = (
-        round(data.image_size / data.central_fraction),
-        dict.fromkeys(("height", "width"), data.image_size),
-    )
+    side = round(data.image_size / data.central_fraction)
+    square = dict.fromkeys(("height", "width"), data.image_size)
     crops = data.resize != "squash" or side != data.image_size
     return {
         "image_processor_type": "CLIPImageProcessor"

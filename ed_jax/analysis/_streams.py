@@ -35,10 +35,8 @@ def stream_inputs(run: TrainedRun, path: epath.Path) -> Iterator[Part]:
         raise InputError(f"--data {path} does not exist; check its spelling.")
     suffix, table = path.suffix.lower(), not path.is_dir() and table_suffix(path)
     if run.config.model.name == "bert":
-        found, wanted = (
-            _texts(run, path) if table else suffix == ".txt" and _lines(path),
-            "a table of texts, or a .txt file",
-        )
+        found = _texts(run, path) if table else suffix == ".txt" and _lines(path)
+        wanted = "a table of texts, or a .txt file"
     elif suffix in (".npz", ".npy"):
         return _arrays(run, path)
     elif "columns" in run.encoding:

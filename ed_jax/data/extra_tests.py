@@ -47,7 +47,12 @@ SHIFTS = {
 
 
 def open_extra_tests(
-    listing: str, root: str, class_names: Sequence[str], spec: DataSpec
+    listing: str,
+    root: str,
+    class_names: Sequence[str],
+    spec: DataSpec,
+    *,
+    notes: list[str] | None = None,
 ) -> dict[str, ExtraTest | None]:
     """Opens the sets of a listing such as `imagenet_r,night=DIR`. An absent one is None.
 
@@ -56,6 +61,7 @@ def open_extra_tests(
       root: the folder in which those without one are looked for.
       class_names: the training set's.
       spec: the training set's, which says how arrays and texts are read.
+      notes: gains what the readers of a user's own sets chose or left out.
     """
     found: dict[str, ExtraTest | None] = {}
     for entry in filter(str.strip, listing.split(",")):
@@ -71,9 +77,11 @@ def open_extra_tests(
         elif name in SHIFTS:
             found[name] = _open_shift(name, path, class_names)
         else:
-            found[name] = ExtraTest(
-                _open_held_out(dataclasses.replace(spec, name="", path=str(path)), class_names)[0]
-            )
+            own = dataclasses.replace(spec, name="", path=str(path))
+            source, said = _open_held_out(own, class_names)
+            found[name] = ExtraTest(source)
+            if notes is not None:
+                notes += [f"{name}: {note}" for note in said]
     return found
 
 

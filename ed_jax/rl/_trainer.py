@@ -159,10 +159,8 @@ class PPOTrainer(Trainer):
     def step_flops(self) -> float:
         """Those of the gradient on one minibatch, without the cost of playing."""
         mesh = sharding.data_mesh([_counting_device()])
-        plan, size = (
-            dataclasses.replace(self.plan, microbatches=1, mesh=mesh),
-            self.size // self.plan.minibatches,
-        )
+        plan = dataclasses.replace(self.plan, microbatches=1, mesh=mesh)
+        size = self.size // self.plan.minibatches
         observations = jax.ShapeDtypeStruct((size, *self.example.shape[1:]), self.example.dtype)
         actions, numbers = (
             jax.ShapeDtypeStruct((size,), kind) for kind in (jnp.int32, jnp.float32)

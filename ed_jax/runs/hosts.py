@@ -56,10 +56,8 @@ def _share_or_drop_the_compile_cache() -> None:
     others would wait for ever for its part of the autotuning, which XLA divides among them."""
     if jax.process_count() == 1:
         return
-    folder, enabled = (
-        jax.config.values["jax_compilation_cache_dir"],
-        jax.config.values["jax_enable_compilation_cache"],
-    )
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    enabled = jax.config.values["jax_enable_compilation_cache"]
     jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.reset_cache()
     local = folder and enabled and not storage.is_remote(folder)

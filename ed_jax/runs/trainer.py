@@ -48,10 +48,8 @@ class Trainer(abc.ABC):
         self.config, self.settings, self.mesh = config, flatten(config), mesh
         self.steps, self.eval_every = config.train.steps, config.eval.every
         self.log_every, self.tensorboard = config.log.every, config.log.tensorboard
-        self.checkpoint_every, self.checkpoint_keep = (
-            config.checkpoint.every,
-            config.checkpoint.keep,
-        )
+        self.checkpoint_every = config.checkpoint.every
+        self.checkpoint_keep = config.checkpoint.keep
         self.measure = method_config(config, "measure") if config.measure.num_paths else None
         self.metrics = ["ed"] if self.measure else []
         self.reporting: dict[str, Any] = {}

@@ -101,10 +101,8 @@ def markdown(found: Found) -> str:
         )
     doubts: dict[str, list[str]] = {}
     for row in rows:
-        strengths, name = (
-            [trial["strength"] for trial in row["trials"]],
-            METHODS[row["method"]].title,
-        )
+        strengths = [trial["strength"] for trial in row["trials"]]
+        name = METHODS[row["method"]].title
         side = "lowest" if row["strength"] == min(strengths, default=0) else "highest"
         edge = f"the best value is the {side} tried, so a better one may lie beyond"
         edge = "only one value was tried, so nothing was tuned" if len(strengths) == 1 else edge

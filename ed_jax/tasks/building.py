@@ -43,11 +43,9 @@ def build_task(
     model = model or _build_model(config.model, num_classes, pretrained)
     tokens = isinstance(model, models.Bert | models.Transformer) or getattr(model, "tokens", False)
     task = task or _TASKS[getattr(config, "task", "classification")][tokens]
-    data, augmentation, scaling = (
-        config.data,
-        config.augment,
-        Scaling.stored(encoding or {}, "targets"),
-    )
+    data = config.data
+    augmentation = config.augment
+    scaling = Scaling.stored(encoding or {}, "targets")
     units = {"scale": scaling.scale} if scaling else {}
     if issubclass(task, Images):
         images = data.mean, data.std, augmentation.pad, augmentation.flip

@@ -68,10 +68,8 @@ def loss(
     """The loss, with its terms and BatchNorm's statistics."""
     task, (examples, _, key) = objective.task, part
     points = task.embed(variables, examples.inputs)
-    mixed, targets = (
-        points,
-        task.training_targets(examples.targets, hyperparameters.label_smoothing),
-    )
+    mixed = points
+    targets = task.training_targets(examples.targets, hyperparameters.label_smoothing)
     mix = cutmix if objective.mixing == "cutmix" else mixup
     beside = objective.mixing == "regmixup"
     if objective.mixup:

@@ -76,10 +76,8 @@ def build_plan(
     )
     keys = fields_of(OptimizerPlan, config.optimizer)
     keys |= {"given": optimizer, "decay_matrices": isinstance(task.model, Adapter)}
-    descent, momentum = (
-        OptimizerPlan(config.train.steps or 0, **keys),
-        config.model.batch_norm_momentum,
-    )
+    descent = OptimizerPlan(config.train.steps or 0, **keys)
+    momentum = config.model.batch_norm_momentum
     paired = bool(config.ed.weight) and config.ed.anchors == "outputs"
     adaptive, in_turn = sam and config.sam.adaptive, not device or device.platform != "cpu"
     return StepPlan(objective, descent, mesh, parts, sam, adaptive, momentum, in_turn, paired)

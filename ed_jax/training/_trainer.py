@@ -78,10 +78,8 @@ class SupervisedTrainer(Trainer):
         super().__init__(config, mesh)
         self.problem, self.parts, dataset = problem, parts, problem.dataset
         self.plan = _step.build_plan(config, problem.task, mesh, parts.penalties, parts.optimizer)
-        self.task, self.hyperparameters = (
-            self.plan.objective.task,
-            _step.build_hyperparameters(config),
-        )
+        self.task = self.plan.objective.task
+        self.hyperparameters = _step.build_hyperparameters(config)
         check_sizes(config, self.task, problem.example, mesh.size)  # It traces the model too.
         own, self.programs = parts.identify(self.task, self._batch_shapes())
         start = problem.start.fingerprint() if problem.start else {}
@@ -250,10 +248,8 @@ class SupervisedTrainer(Trainer):
         """ED with the model in float32, and the rival predictors if they are due."""
         if self.measure is None:
             return {}
-        task, local = (
-            self.task.in_float32(),
-            jax.tree.map(lambda x: x.addressable_data(0), variables),
-        )
+        task = self.task.in_float32()
+        local = jax.tree.map(lambda x: x.addressable_data(0), variables)
         data = Unaugmented(self.problem.dataset.splits["train"], self.problem.pipeline)
         options = {"chunk_size": self.config.measure.chunk_size, "progress": False}
         estimate = _predictors.task_ed(task, local, data, self.measure, **options)

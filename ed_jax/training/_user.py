@@ -125,10 +125,8 @@ def identify_model(task: Task, inputs: Any) -> tuple[dict[str, str], dict[str, s
 
 
 def _loss(task: Task, outputs: jax.Array, targets: jax.Array) -> jax.Array:
-    losses, metrics = (
-        task.loss(outputs, task.training_targets(targets, 0.0)),
-        task.metrics(outputs, targets),
-    )
+    losses = task.loss(outputs, task.training_targets(targets, 0.0))
+    metrics = task.metrics(outputs, targets)
     if (
         any(x.shape[:1] != outputs.shape[:1] for x in metrics.values())
         or losses.shape != outputs.shape[:1]

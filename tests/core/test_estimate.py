@@ -93,10 +93,8 @@ def test_works_under_jit_and_vmap_and_keeps_its_config():
 
 
 def test_embedding_moves_the_paths():
-    tokens, expected = (
-        np.arange(len(DATA)),
-        estimate_ed(network, PARAMS, DATA, key(), config=CONFIG),
-    )
+    tokens = np.arange(len(DATA))
+    expected = estimate_ed(network, PARAMS, DATA, key(), config=CONFIG)
     embedded = estimate_ed(
         network, PARAMS, tokens, key(), config=CONFIG, embed=lambda p, ids: jnp.asarray(DATA)[ids]
     )

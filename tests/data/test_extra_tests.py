@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import sklearn.metrics
 from etils import epath
-from helpers import encode, write_photos
+from helpers import encode, tiny_config, write_photos
 from PIL import Image
 from shifts import OBJECTNET, WNIDS, A, R, write_shifts
 
@@ -23,6 +23,7 @@ from ed_jax.data.transforms.images import ImagePipeline
 from ed_jax.pretrained.zero_shot import read_templates
 from ed_jax.tasks.classification import Classification, class_scores
 from ed_jax.training import _evaluation, sharding
+from ed_jax.training._trainer import SupervisedTrainer
 
 
 def swatch(number):
@@ -96,6 +97,15 @@ def test_absent_and_incomplete_sets(root, tmp_path):
         open_("/only/a/path")
 
 
+def test_what_a_further_set_leaves_out_is_said(tmp_path):
+    for name in ("day", "night"):
+        write_photos(tmp_path / name)
+    (tmp_path / "night/cat/1.pdf").write_bytes(b"x")
+    keys = {"data.path": tmp_path / "day", "data.extra_tests": f"night={tmp_path / 'night'}"}
+    trainer = SupervisedTrainer.build(tiny_config(keys | {"data.image_size": 8}))
+    assert "night: Files that are not read as images" in trainer.introduction
+
+
 def test_a_users_own_set_follows_class_names(tmp_path):
     listing = f"night={write_photos(tmp_path, ('cat', 'bee'), count=1)}"
     source = open_extra_tests(listing, "", ("ant", "bee", "cat"), DataSpec())["night"].source
@@ -162,6 +172,14 @@ def test_a_class_without_a_name_is_refused(file, content, message, tmp_path):
 def test_classes_that_differ_in_case_keep_their_own_names(tmp_path):
     (path := epath.Path(tmp_path / "a.txt")).write_text("a small a\nA capital a")
     assert readable_names(("A", "a"), path) == ("capital a", "small a")
+
+
+@pytest.mark.parametrize("keys", [("", ""), ("n01,", "n02,"), ("n01\t", '"n02";')])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_quoted_name_may_hold_quotes_and_line_breaks(keys, end, tmp_path):
+    content = f'{keys[0]}"7"" record"{end}{keys[1]}"white{end}shark"{end}'
+    (path := epath.Path(tmp_path / "a.csv")).write_bytes(content.encode())
+    assert readable_names(("n01", "n02"), path) == ('7" record', "white shark")
 
 
 def test_a_listed_name_may_begin_with_a_number(tmp_path):

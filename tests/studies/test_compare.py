@@ -38,10 +38,8 @@ def test_the_command_gives_a_verdict_and_a_line_that_trains(half, tmp_path, caps
     command = ["compare", "--config=tabular", "--workdir=c", "--runs=16", *flags(keys)]
     command += ["--form=half_batch"] * half
     cli.dispatch(command)
-    printed, found = (
-        capsys.readouterr().out,
-        json.loads((tmp_path / "c/comparison.json").read_text()),
-    )
+    printed = capsys.readouterr().out
+    found = json.loads((tmp_path / "c/comparison.json").read_text())
     assert "It takes 16 runs" in printed and found["sentence"] in printed and "Log loss" in printed
     assert [row["method"] for row in found["rows"]] == ["baseline", "ed", "weight_decay", "mixup"]
     assert found["seeds"] == [1, 2] and found["runs"] == len(list(tmp_path.glob("c/*/*"))) == 16

@@ -79,10 +79,8 @@ def test_tensorboard_has_the_logged_values(finished):
 
 def test_a_loaded_run_reproduces_its_results(finished):
     results, before = json.loads((finished / "results.json").read_text()), snapshot(finished)
-    run, splits = (
-        training.load_run(finished),
-        SupervisedTrainer.build(tiny_config()).problem.dataset.splits,
-    )
+    run = training.load_run(finished)
+    splits = SupervisedTrainer.build(tiny_config()).problem.dataset.splits
     logits = run.apply(run.variables, run.preprocess(splits["test"].inputs))
     assert results["test_examples"] == 900 and results["step"] == run.step == 12
     assert results["test_accuracy"] == np.mean(
@@ -137,10 +135,8 @@ def test_a_checkpoint_from_four_devices_restores_on_fewer(finished, copy, device
     like = _step.init_state(experiment.plan, jax.random.key(9), experiment.problem.example)
     state, _ = checkpoints.Checkpoints(storage.as_path(copy), 2).restore(8, like)
     assert_same(state.variables, training.load_run(finished, 8).variables)
-    source, options = (
-        experiment.problem.dataset.splits["train"],
-        dict(batch_size=48, seed=0, steps=range(8, 9)),
-    )
+    source = experiment.problem.dataset.splits["train"]
+    options = dict(batch_size=48, seed=0, steps=range(8, 9))
     batches = (
         loading.train_batches(source, experiment.problem.pipeline, sharding.by_row(mesh), **options)
         for mesh in meshes

@@ -98,12 +98,14 @@ def test_a_memory_limit_is_met_by_chunking(monkeypatch):
         per_path(memory_limit=1000)
 
 
-def test_pretrained_weights_on_photos(tmp_path):
+def test_pretrained_weights_on_photos(tmp_path, capsys):
     vit = f"--pretrained={checkpoints.write(tmp_path / 'vit', 'vit_tiny')}"
     photos = write_photos(tmp_path / "photos")
     (tmp_path / "names.txt").write_text("ant label_2\nbee label_1\ncat label_0")
     names = f"--config.data.class_names={tmp_path / 'names.txt'}"
+    (photos / "cat/9.pdf").write_bytes(b"x")
     (labelled,) = measured(tmp_path, vit, f"--data={photos}", names, *SMALL)
+    assert "not read as images" in capsys.readouterr().out
     assert labelled["train_examples"] == 18 and labelled["ed"] > 0
     (loose,) = measured(tmp_path, vit, f"--data={photos / 'ant'}", *SMALL)
     assert "train_accuracy" not in loose and loose["ed"] != labelled["ed"]

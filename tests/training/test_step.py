@@ -242,10 +242,8 @@ def test_the_clip_recipe_decays_every_parameter():
 
 def test_the_imagenet_recipe_decays_kernels_by_1e_4_at_its_peak():
     config = training.override(training.load_config("imagenet_vits"), {"train.steps": 111_477})
-    plan, hyperparameters = (
-        build_plan(config, 1000, sharding.data_mesh()).optimizer,
-        build_hyperparameters(config),
-    )
+    plan = build_plan(config, 1000, sharding.data_mesh()).optimizer
+    hyperparameters = build_hyperparameters(config)
     rate = plan.learning_rate(hyperparameters.learning_rate)
     steps = np.array([5_000, 10_000, (10_000 + 111_477) / 2, 111_477])
     np.testing.assert_allclose(rate(steps), [5e-4, 1e-3, 5e-4, 0], atol=1e-7)

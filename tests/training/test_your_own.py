@@ -37,10 +37,8 @@ class Linen(nn.Module):
 class NNX(nnx.Module):
     def __init__(self, classes, key):
         rngs = nnx.Rngs(key)
-        self.norm, self.dropout = (
-            nnx.BatchNorm(6, momentum=0.75, rngs=rngs),
-            nnx.Dropout(0.2, rngs=rngs),
-        )
+        self.norm = nnx.BatchNorm(6, momentum=0.75, rngs=rngs)
+        self.dropout = nnx.Dropout(0.2, rngs=rngs)
         self.layers = nnx.List([nnx.Linear(6, 8, rngs=rngs), nnx.Linear(8, classes, rngs=rngs)])
 
     def __call__(self, x):

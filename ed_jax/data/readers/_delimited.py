@@ -121,10 +121,8 @@ def _parse(content: bytes, empty: Table, quoted: bool) -> Table:
         raise InputError(
             f"{empty.origin} has a space before a quoted cell of several lines; remove it."
         )
-    columns, width = (
-        [_unquoted(x) if quoted else x for x in read.columns],
-        _width(list(empty.names)),
-    )
+    columns = [_unquoted(x) if quoted else x for x in read.columns]
+    width = _width(list(empty.names))
     kept = np.delete(np.arange(len(empty)), list(odd))
     rows = {
         row: _cells(line, empty.delimiter) if quoted else line.split(empty.delimiter)

@@ -23,15 +23,15 @@ _HOMONYMS = {
     )
     for key in keys
 }
+_QUOTED = re.compile(r'(?<![^\s,;:])"(?:[^"]|"")*"(?![^\s,;:])')
 
 
 def readable_names(classes: Sequence[str], path: epath.Path | None = None) -> tuple[str, ...]:
     """A name for each class: from a file, or else the class's own.
 
     The file is a list, which is matched by name, by number, or else in the classes' order. Or it
-    maps each class to its name: as lines,
-    as JSON, or as the `id2label` of a model's `config.json`. Of several synonyms after commas,
-    the first is used.
+    maps each class to its name: as lines, as JSON, or as the `id2label` of a model's
+    `config.json`. Of several synonyms after commas, the first is used.
     """
     return tuple(synonyms[0] for synonyms in _synonyms(classes, path))
 
@@ -90,12 +90,13 @@ def _synonyms(classes: Sequence[str], path: epath.Path | None) -> list[list[str]
 
 
 def _unquoted(cell: str) -> str:
-    return re.sub(r'^"(.*)"$', r"\1", cell)
+    return re.sub(r'^"(.*)"$', lambda match: match[1].replace('""', '"'), cell)
 
 
 def _read(path: epath.Path, classes: Sequence[str]) -> Any:
     text = storage.read_text(path)
     if path.suffix.lower() != ".json" and not text.lstrip().startswith(("{", "[")):
+        text = _QUOTED.sub(lambda cell: " ".join(cell[0].split()), text)  # It may span lines.
         lines = [line.strip() for line in text.split("\n") if line.strip()]
         pairs = [re.split(r"[\s,;:]+", line, maxsplit=1) for line in lines]
         keyed = {_unquoted(pair[0]): _unquoted(pair[1]) for pair in pairs if len(pair) == 2}
