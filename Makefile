@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo install test test-slow lint keys docs
+.PHONY: demo install test test-more test-slow lint keys docs
 
 demo: install
 	$(BIN)/python -m experiments.demo
@@ -16,7 +16,10 @@ $(VENV)/.installed: setup.py pyproject.toml
 	touch $@
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" --quick-compile
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not (thorough or slow)" --quick-compile
+
+test-more: install
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "thorough and not slow" --quick-compile
 
 test-slow: install
 	$(BIN)/python -m pytest -n 2 -m "slow or optimized"

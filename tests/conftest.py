@@ -33,6 +33,14 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = " ".join(flags).strip()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        quick = item.get_closest_marker("thorough_except")
+        if quick and not any(word in item.callspec.id for word in quick.args):
+            item.add_marker("thorough")
+
+
 def pytest_sessionfinish():
     gc.freeze()  # Or the last collections outlast the time that a worker is given to exit.
 

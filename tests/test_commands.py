@@ -90,12 +90,14 @@ def test_without_imagenet_the_bare_command_says_how_to_get_it(refusal):
     assert len(lines) <= 5 and "ILSVRC2012_img_train.tar" in lines[1] and "prepare" in lines[2]
 
 
+@pytest.mark.thorough
 def test_divergence_ends_a_real_process_with_one_line(tmp_path):
     overrides = {"optimizer.learning_rate": 1e30, "ed.weight": 0}
     output = finish(start([*tiny_flags(overrides), f"--workdir={tmp_path}"]), status=1)
     assert output.splitlines()[-1].startswith("error: Training diverged at step")
 
 
+@pytest.mark.thorough
 def test_demo(tmp_path):
     output = finish(start([*flags(TINY), f"--workdir={tmp_path}"], module="experiments.demo"))
     without, with_ed = output.splitlines()[-4:-2]

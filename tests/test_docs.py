@@ -53,6 +53,7 @@ def test_the_page_of_keys_is_up_to_date():
     assert (ROOT / "docs/keys.md").read_text() == _manual.page(), "run: make keys"
 
 
+@pytest.mark.thorough
 def test_the_examples_of_your_own_parts(tmp_path, monkeypatch, one_device):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -37,6 +37,7 @@ def test_the_least_microbatches_that_fit(room, least):
     assert _plan._least(estimate, splits, room) == least
 
 
+@pytest.mark.thorough_except("procgen")
 @pytest.mark.parametrize("name", ["clip_imagenet", "glue_bert", "procgen_ppo"])
 def test_the_papers_configs_need_no_weights_data_or_games(name, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

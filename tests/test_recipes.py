@@ -35,6 +35,7 @@ def run(section, **changes):
     return names
 
 
+@pytest.mark.thorough_except("Regression")
 @pytest.mark.parametrize("title", RECIPES)
 def test_the_penalty_lowers_the_measured_ed(title, monkeypatch):
     penalised = run(RECIPES[title])["result"]

@@ -85,6 +85,7 @@ def test_mixup_draws_from_beta():
         mixup(X, np.arange(7), jax.random.key(0), 1.0)
 
 
+@pytest.mark.thorough_except("adjacent")
 @pytest.mark.parametrize("pairing", ["random", "adjacent"])
 def test_cutmix_pastes_one_box_and_blends_targets_by_its_pixels(pairing):
     images = np.broadcast_to(np.arange(5.0)[:, None, None, None], (5, 9, 14, 2))

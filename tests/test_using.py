@@ -170,6 +170,7 @@ def test_texts_and_their_tags(tmp_path):
     assert counts == ["a,0,0,1,1", "b,1,0,0,1", "c,1,1,0,0"]
 
 
+@pytest.mark.thorough_except("bert", "clip")
 @pytest.mark.parametrize("name", ["vit_tiny", "bert_tiny", "clip_tiny"])
 def test_an_untrained_export_has_its_sources_own_tensors(name, tmp_path):
     """Their names and shapes are those that transformers wrote."""

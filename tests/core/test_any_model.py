@@ -140,6 +140,7 @@ def test_a_mask_of_examples_holds_for_all_their_positions():
     assert penalty(keep) != pytest.approx(float(penalty(keep | True)), rel=1e-3)
 
 
+@pytest.mark.thorough
 def test_positions_in_blocks_give_the_same_results_and_derivatives(monkeypatch):
     def results():
         soft = reference.softmax(X[..., :3])
@@ -157,6 +158,7 @@ def test_positions_in_blocks_give_the_same_results_and_derivatives(monkeypatch):
         np.testing.assert_allclose(found, whole, atol=1e-3 * np.abs(whole).max())
 
 
+@pytest.mark.thorough_except("H, W")
 @every_measurer
 @pytest.mark.parametrize(("shape", "output"), [("[n]", "sigmoid"), ("[n, H, W, C]", "softmax")])
 def test_measuring_outputs_of_any_shape(measurer, shape, output):

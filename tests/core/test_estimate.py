@@ -40,6 +40,7 @@ def test_spectrum_and_residual_of_a_known_polynomial():
     assert line.residual == pytest.approx(0.1, rel=1e-4)
 
 
+@pytest.mark.thorough_except("7", "50")
 @pytest.mark.parametrize("chunk_size", [1, 7, 50, 10_000])
 def test_chunks_bound_the_batch_and_do_not_change_the_result(chunk_size):
     seen = []

@@ -28,6 +28,7 @@ def test_jacobi_matches_lapack(size, rank):
     assert np.abs(vectors.mT @ vectors - np.eye(size)).max() < 1e-5
 
 
+@pytest.mark.thorough_except("15-7")
 @pytest.mark.parametrize(
     ("nodes", "degree", "width", "normalize"),
     [(4, 3, 10, False), (15, 7, 40, True), (9, 4, 2, False)],
@@ -142,6 +143,7 @@ SWEEP = [
 ]  # fmt: skip
 
 
+@pytest.mark.thorough_except("4-3-", "4-1000-", "16-10-")
 @pytest.mark.parametrize(("nodes", "width", "anchored", "normalize"), SWEEP)
 def test_the_routes_agree_at_every_margin(nodes, width, anchored, normalize):
     gradient = functools.partial(gradient_in_logits, anchored=anchored, normalize=normalize)
@@ -152,6 +154,7 @@ def test_the_routes_agree_at_every_margin(nodes, width, anchored, normalize):
             assert tuned < 0.01 + 2 * plain, (margin, noise)
 
 
+@pytest.mark.thorough_except("4-3-", "4-1000-", "16-10-")
 @pytest.mark.parametrize(("nodes", "width", "anchored", "normalize"), SWEEP[::2] + SWEEP[7:8])
 def test_the_accelerators_route_agrees_at_every_margin(nodes, width, anchored, normalize):
     @jax.jit
@@ -177,6 +180,7 @@ def test_the_accelerators_route_agrees_at_every_margin(nodes, width, anchored, n
             assert tuned < 0.01 + 2 * plain, (margin, noise)
 
 
+@pytest.mark.thorough
 def test_the_routes_agree_on_a_trained_model():
     images, labels = load_digits(return_X_y=True)
     images, rng = (images / 16).astype(np.float32), np.random.default_rng(0)

@@ -154,5 +154,6 @@ for paths, nodes, degree, width in [(64, 200, 40, 10), (400, 64, 40, 30)]:
 """
 
 
+@pytest.mark.thorough
 def test_large_batches_of_paths_do_not_deadlock():
     subprocess.run([sys.executable, "-c", DEADLOCK], check=True, timeout=240)

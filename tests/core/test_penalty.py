@@ -119,6 +119,7 @@ def nnx_model():
     return lambda state, x: nnx.merge(graph, state)(x), state
 
 
+@pytest.mark.thorough_except("nnx")
 @pytest.mark.parametrize("build", [linen_model, nnx_model, lambda: (lambda w, x: model(x, w), W)])
 def test_descending_the_penalty_lowers_measured_ed(build):
     apply_fn, params = build()
@@ -201,6 +202,7 @@ def test_importing_loads_the_core_only():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.thorough_except("sigmoid")
 @pytest.mark.parametrize(("output", "shape"), [("softmax", (3, 4)), ("sigmoid", ())])
 def test_own_outputs_as_anchors_give_ed_without_anchors_from_half_the_points(output, shape):
     rng, key, config = np.random.default_rng(0), jax.random.key(0), ed_jax.EDConfig(output=output)

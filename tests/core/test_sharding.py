@@ -52,6 +52,7 @@ def value_and_grad(params, x, targets, **options):
     return jax.value_and_grad(penalty)(params)
 
 
+@pytest.mark.thorough_except("adjacent")
 @pytest.mark.parametrize(
     ("pairing", "targets", "num_paths", "ambient", "jit"),
     [
@@ -71,6 +72,7 @@ def test_explicit_axes(pairing, targets, num_paths, ambient, jit):
         assert_close((jax.jit(run) if jit else run)(put(mesh, PARAMS), *batch), expected)
 
 
+@pytest.mark.thorough
 def test_the_model_gets_points_that_are_sharded_like_its_batch():
     mesh, seen = make_mesh(data=2, model=2), []
     x, where = X.reshape(16, 2, 4), RNG.random((16, 2)) < 0.8
@@ -93,6 +95,7 @@ def test_the_model_gets_points_that_are_sharded_like_its_batch():
     assert seen[1] == (P("data", None, "model"), P("data", None))
 
 
+@pytest.mark.thorough_except("auto")
 @pytest.mark.parametrize("kernel", ["auto", "plain"])
 def test_paths_mapped_over_an_explicit_axis(kernel):
     def mean_ed(outputs, alphas):
@@ -116,6 +119,7 @@ def test_the_halves_of_the_penalty_work_on_explicit_axes():
         assert_close(jax.jit(eds)(*put(mesh, (X, LABELS), "data")), expected)
 
 
+@pytest.mark.thorough_except("config0")
 @pytest.mark.parametrize(
     ("config", "targets", "own_keys"),
     [
@@ -149,6 +153,7 @@ def test_inside_shard_map(config, targets, own_keys):
         assert_close(jax.jit(wrap(jax.value_and_grad(mean)))(*arguments), expected)
 
 
+@pytest.mark.thorough
 def test_many_positions_inside_shard_map(monkeypatch):
     def penalty(w, x):
         return ed_penalty(lambda x: jnp.sin(x.reshape(-1, 4, 2) @ w), x, key())
@@ -172,6 +177,7 @@ def test_an_estimate_inside_shard_map():
     assert_close(jax.jit(found)(put(mesh, X, "data")), expected)
 
 
+@pytest.mark.thorough_except("Explicit")
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 @pytest.mark.parametrize(
     "measurer",
@@ -192,6 +198,7 @@ def test_measuring_under_a_mesh(measurer, axis_type):
     np.testing.assert_allclose(found.per_path, expected.per_path, rtol=1e-3)
 
 
+@pytest.mark.thorough_except("Explicit")
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 @pytest.mark.parametrize("ambient", [False, True])
 def test_sharded_parameters_are_not_gathered(axis_type, ambient, monkeypatch):

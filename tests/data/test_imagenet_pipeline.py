@@ -127,6 +127,7 @@ def test_odd_files_are_left_to_pillow():
             read(OPENCV, content)
 
 
+@pytest.mark.thorough
 def test_a_batch_is_the_same_in_pieces(tmp_path, monkeypatch):
     photos = load_dataset(DataSpec(path=str(write_photos(tmp_path)))).splits["train"]
     plan = Batches(photos, dataclasses.replace(PILLOW, size=8), 16, np.arange(8, 16))

@@ -48,6 +48,7 @@ def test_resident_and_streamed_arrays_agree_from_any_step(monkeypatch):
     assert_same(batches(NUMBERED, ImagePipeline(), range(6, 8)), resident[6:])
 
 
+@pytest.mark.thorough
 def test_zero_and_two_workers_give_the_same_batches(photos):
     alone = batches(photos, AUGMENTING, range(7))
     assert_same(batches(photos, AUGMENTING, range(2, 7), num_workers=2), alone[2:])
@@ -77,6 +78,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.thorough
 def test_workers_start_no_backend_and_pass_errors_on(tmp_path):
     (tmp_path / "main.py").write_text(WORKER_STATE)
     output = subprocess.check_output([sys.executable, tmp_path / "main.py"], text=True, timeout=300)

@@ -60,6 +60,7 @@ def test_damage_is_named(tmp_path, file_format):
         load_dataset(spec)
 
 
+@pytest.mark.thorough
 def test_reading_needs_no_tensorflow_and_works_in_workers(tmp_path):
     script = tmp_path / "main.py"
     script.write_text(f"""

@@ -19,6 +19,7 @@ OWN = {"model": factory, "data": DATA, "task": Regression, "progress": False}
 RAW = {"ed.output": "raw", "measure.output": "raw", "ed.weight": 0.01, "eval.every": 0}
 
 
+@pytest.mark.thorough
 def test_they_train_together(tmp_path, one_device):
     config = tiny_config(RAW | {"train.steps": 300, "log.every": 100, "checkpoint.every": 0})
     results, logged = {}, {}
@@ -36,6 +37,7 @@ def test_they_train_together(tmp_path, one_device):
         training.load_run(tmp_path / "0.0", model=factory)
 
 
+@pytest.mark.thorough
 def test_a_study_chooses_the_lower_error(tmp_path):
     base = tiny_config(RAW | {"train.steps": 60, "ed.weight": 0, "measure.num_paths": 0})
     tuned = studies.Variant("tuned", choose={"optimizer.learning_rate": [1e-5, 0.03, 1e-4]})

@@ -36,6 +36,7 @@ class OwnTask:
         return self
 
 
+@pytest.mark.thorough
 def test_an_experiment_runs_as_its_config_does(tmp_path):
     config = tiny_config({"ed.every": 2, "jacobian.weight": 0.1})
     built = experiment.build_experiment(config)

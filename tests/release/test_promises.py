@@ -87,6 +87,7 @@ def test_a_stored_run_opens_untouched_with_the_same_outputs(release, name, tmp_p
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.thorough_except("batch_norm")
 @pytest.mark.parametrize("name", RESUMABLE)
 def test_a_stored_run_is_found_by_its_command_and_goes_on_as_it_would_have(
     release, name, tmp_path, monkeypatch

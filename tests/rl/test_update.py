@@ -39,6 +39,7 @@ def trained(plan, rollout):
     return update.update(plan, state, rollout, np.zeros(4), strengths, KEY)[0].variables
 
 
+@pytest.mark.thorough
 def test_the_update_is_the_same_on_four_devices_in_two_parts():
     assert_same(
         trained(make_plan(), make_rollout()), trained(make_plan(4, 2), make_rollout()), 1e-4

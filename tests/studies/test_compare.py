@@ -32,6 +32,7 @@ def write_table(path, rows=120):
 
 
 @pytest.mark.parametrize("half", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("one_device")
 def test_the_command_gives_a_verdict_and_a_line_that_trains(half, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     keys = SMALL | {"data.path": write_table(tmp_path / "my data.csv"), "ed.weight": 7}
@@ -72,6 +73,7 @@ class Wide(nn.Module):
         return nn.Dense(1)(jnp.sin(8 * nn.Dense(256)(x)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("form", "runs"), [("full", 9), pytest.param("half_batch", 12, marks=pytest.mark.slow)]
 )
@@ -135,6 +137,7 @@ def test_divergence_is_a_row(tmp_path):
     assert "ED (every trial diverged)" in (tmp_path / "c/comparison.md").read_text()
 
 
+@pytest.mark.thorough
 def test_one_trial_is_not_called_a_search(tmp_path):
     own = config(**{"data.path": write_table(tmp_path / "a.csv")})
     studies.compare(own, workdir=tmp_path / "c", rivals=(), trials=1, seeds=2)

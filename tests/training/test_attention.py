@@ -46,6 +46,7 @@ def test_auto_takes_cudnn_only_where_it_can_run(fields, capability, obstacle):
         choose_attention("cudnn", model.clone(**fields), device)
 
 
+@pytest.mark.thorough_except("bert")
 @pytest.mark.parametrize("name", MODELS)
 def test_the_fused_form_has_the_same_outputs_and_gradient(name, monkeypatch):
     """Without a GPU, XLA's route gets the arguments that cuDNN would."""

@@ -96,6 +96,7 @@ def test_too_little_shared_memory_is_refused_before_the_folder_is_made(tmp_path,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.thorough
 def test_a_starved_run_says_so_once(tmp_path, capsys):
     class Slow:
         pause = 0.0
@@ -121,6 +122,7 @@ def test_a_starved_run_says_so_once(tmp_path, capsys):
     assert len(warnings) == 1 and "data.workers" in warnings[0]
 
 
+@pytest.mark.thorough
 def test_every_module_imports_without_what_windows_lacks():
     code = """
 import importlib, pkgutil, sys, ed_jax
@@ -152,6 +154,7 @@ def test_synthetic_data_has_the_configs_shape(name, keys, shape):
     assert first.fingerprint == second.fingerprint
 
 
+@pytest.mark.thorough_except("None")
 @pytest.mark.parametrize("workdir", ["given", None])
 def test_a_run_from_before_a_recipes_update_resumes_with_the_same_command(
     tmp_path, monkeypatch, capsys, workdir

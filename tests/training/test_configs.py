@@ -48,6 +48,7 @@ def traced_step(config, mesh):
     return plan, state, batch, hyperparameters, key
 
 
+@pytest.mark.thorough_except("digits_vit", "tabular", "image_folder")
 @pytest.mark.parametrize("name", [n for n in NAMES if "env" not in training.load_config(n)])
 def test_every_config_builds_its_step_with_ed(name, tmp_path):
     config = training.load_config(name)

@@ -248,6 +248,7 @@ def test_init_from(finished, tmp_path):
     assert not (tmp_path / "b").exists()
 
 
+@pytest.mark.thorough
 def test_image_folder_config_learns_colours(tmp_path):
     overrides = {
         "data.path": write_photos(tmp_path / "photos", count=12), "data.image_size": 16,

@@ -108,6 +108,7 @@ def test_training_is_saved_before_it_is_measured(error, step, whole, tmp_path, m
     assert_same_run(whole, tmp_path)
 
 
+@pytest.mark.thorough_except("5000")
 @pytest.mark.parametrize("checked", [5000, 0])
 def test_the_advice_for_an_unreadable_image_works(checked, tmp_path, monkeypatch):
     monkeypatch.setattr(images, "_MAX_CHECKED", checked)

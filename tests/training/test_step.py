@@ -59,6 +59,7 @@ def one_step(overrides, devices=1):
     return jax.device_get((state.variables, metrics))
 
 
+@pytest.mark.thorough_except("RegMixup", "SAM")
 @pytest.mark.parametrize(
     "method", [pytest.param(m, marks=[pytest.mark.slow] * (m == "all")) for m in METHODS]
 )
@@ -71,6 +72,7 @@ def test_devices_and_microbatches_do_not_change_the_update(method):
     assert optax.tree.norm(optax.tree.sub(expected[0], plain)) > 1e-3
 
 
+@pytest.mark.thorough_except("extra1")
 @pytest.mark.parametrize(
     "extra", [METHODS["all"] | {"train.microbatches": 2}, METHODS["few unanchored paths"]]
 )
@@ -83,6 +85,7 @@ def test_no_images_move_between_devices(extra):
     assert "all-reduce" in text and not re.search(r"\[\d+,8,8,3\]\S* all-reduce", text)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "overrides",
     [METHODS["all"] | {"train.microbatches": 2, "model.dropout": 0.1}, RESNET | METHODS["ED"]],
@@ -174,6 +177,7 @@ def test_extra_points_seen_by_the_model(overrides, extra):
     assert seen == [32, *extra]
 
 
+@pytest.mark.thorough
 def test_at_strength_zero_every_method_is_the_baseline():
     assert arguments({"sam.adaptive": True, "ed.num_nodes": 9})[0] == arguments({})[0]
     plan, state, batch, _, key = arguments(METHODS["all"])

@@ -41,6 +41,7 @@ def test_calibration_error_is_the_gap_between_confidence_and_accuracy():
     assert (found["confidence"], found["accuracy"]) == pytest.approx((0.75, 0.75), rel=1e-5)
 
 
+@pytest.mark.thorough
 def test_regression_reports_in_the_targets_own_units_and_is_measured(tmp_path, capsys):
     np.savez(
         tmp_path / "a.npz",
@@ -79,6 +80,7 @@ def test_several_labels_are_learnt_from_a_source(tmp_path):
     assert results["test_mean_average_precision"] == pytest.approx(expected) and expected > 0.95
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("task", "score"), [("regression", "r2"), ("multilabel", "f1")])
 def test_texts_take_both_tasks(task, score, tmp_path, one_device):
     lines = [f"{'good' if i % 2 else 'bad'} {'abc'[i % 3]},{i % 2},{1 - i % 2}" for i in range(60)]

@@ -96,6 +96,7 @@ def native_outputs(name, run, x):
     return run.model(x) if name == "NNX" else run.model[0](x, run.model[1])[0]
 
 
+@pytest.mark.thorough_except("NNX")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_learns_resumes_bit_for_bit_and_opens(name, tmp_path):
     model, keys = MODELS[name], {"train.steps": 30, "eval.every": 10, "ed.weight": 0.1}
@@ -125,6 +126,7 @@ def one_step(trainer, step=0):
     return jax.device_get((found[0].variables, found[1]))
 
 
+@pytest.mark.thorough_except("Equinox")
 @pytest.mark.parametrize("name", MODELS)
 def test_rivals_and_devices_leave_batch_norm_as_the_layer_would(name):
     keys = {"sam.rho": 0.05, "jacobian.weight": 0.1, "ed.weight": 0, "optimizer.name": "sgd"}
@@ -138,6 +140,7 @@ def test_rivals_and_devices_leave_batch_norm_as_the_layer_would(name):
     assert one_step(trainer, step=1)[1]["task_loss"] != metrics["task_loss"]
 
 
+@pytest.mark.thorough_except("Linen")
 @pytest.mark.parametrize("name", MODELS)
 def test_microbatches_mixup_and_weight_decay(name):
     keys = QUICK | {"train.microbatches": 2, "mixup.alpha": 1, "optimizer.name": "sgd"}
@@ -216,6 +219,7 @@ def test_a_pytorch_data_set_is_read_by_workers(tmp_path):
     assert train(tmp_path / "a", QUICK | {"data.workers": 1}, data=source) == train(tmp_path / "b")
 
 
+@pytest.mark.thorough
 def test_token_ids_are_joined_after_the_models_embedding(tmp_path):
     ids = 3 * Y[:, None] + RNG.integers(3, size=(240, 5))
     keys = {"train.steps": 30, "optimizer.learning_rate": 0.1, "measure.predictors": "final"}
@@ -301,6 +305,7 @@ def test_a_mistake_gets_one_line_before_anything_is_written(own, message, tmp_pa
     assert "\n" not in str(error.value) and not (tmp_path / "run").exists()
 
 
+@pytest.mark.thorough
 def test_a_study_takes_the_same_arguments(tmp_path):
     variants = [studies.Variant("plain"), studies.Variant("mixup", {"mixup.alpha": 1.0})]
     config = studies.study_config(tiny_config(QUICK), variants=variants, seeds=[0, 1])
