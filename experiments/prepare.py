@@ -3,7 +3,7 @@
     ed-jax prepare --name=cifar10
     ed-jax prepare --name=imagenet2012 --manual_dir=FOLDER_WITH_THE_TARS
 
-This step alone needs TensorFlow: pip install ".[prepare]".
+This step alone needs TensorFlow: pip install "ed-jax[prepare]".
 """
 
 import importlib.util
@@ -22,7 +22,7 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument("--manual_dir", help="the folder of archives that you downloaded yourself")
     flags = parser.parse_args(argv)
     if importlib.util.find_spec("tensorflow") is None:
-        raise InputError('Preparing data needs TensorFlow; run: pip install ".[prepare]"')
+        raise InputError('Preparing data needs TensorFlow; run: pip install "ed-jax[prepare]"')
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
     from ed_jax.data.readers import tfds

@@ -47,7 +47,7 @@ def test_the_papers_configs_need_no_weights_data_or_games(name, monkeypatch):
 
 @pytest.mark.parametrize(
     ("target", "count", "message"),
-    [("h100", 8, r'pip install ".\[plan\]"'), ("v100", 8, "h100"), ("h100", 7, "multiple of"),
+    [("h100", 8, r'pip install "ed-jax\[plan\]"'), ("v100", 8, "h100"), ("h100", 7, "multiple of"),
      ("a100", 0, "from 1 to"), (None, 99, "give --target")],
 )  # fmt: skip
 def test_what_cannot_be_planned_gets_one_line(target, count, message, monkeypatch):

@@ -41,7 +41,7 @@ def absent_devices(gpu: GPU, count: int) -> list[Any]:
     """Devices for a mesh, in machines of up to eight. Nothing can run on them."""
     if not any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)):
         raise InputError(
-            'Planning needs XLA\'s GPU compiler, on Linux. In the checkout: pip install ".[plan]"'
+            'Planning needs XLA\'s GPU compiler, on Linux. Run: pip install "ed-jax[plan]"'
         )
     description = f"""
         platform_name: "CUDA" device_description_str: "{gpu.name}"

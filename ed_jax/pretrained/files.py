@@ -25,7 +25,8 @@ def require(module: str) -> types.ModuleType:
         return importlib.import_module(module)
     except ImportError:
         raise InputError(
-            f'Pretrained models need {module.partition(".")[0]}; run: pip install ".[pretrained]"'
+            f"Pretrained models and exports need {module.partition('.')[0]}; "
+            'run: pip install "ed-jax[pretrained]"'
         ) from None
 
 

@@ -99,8 +99,6 @@ def _envpool() -> ModuleType:
     try:
         import envpool
     except ImportError as error:
-        raise InputError(
-            f'PPO needs envpool ({error}). In the checkout, run: pip install ".[rl]"'
-        ) from error
+        raise InputError(f'PPO needs envpool ({error}). Run: pip install "ed-jax[rl]"') from error
     warnings.filterwarnings("ignore", ".*Box .* precision lowered")  # Of envpool's own spaces.
     return envpool

@@ -112,7 +112,7 @@ def test_the_imagenet_recipe_trains_evaluates_and_resumes(large_data, tmp_path, 
     }
     data = tmp_path / "data"
     if form == "tfds":
-        pytest.importorskip("tensorflow", reason='needs pip install ".[prepare]"')
+        pytest.importorskip("tensorflow", reason='needs pip install "ed-jax[prepare]"')
         write_imagenet_archives(photos, tmp_path)
         arguments = ["--name=imagenet2012", f"--manual_dir={tmp_path}", f"--data_dir={data}"]
         finish(start(arguments, module="experiments.prepare"))

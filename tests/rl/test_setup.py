@@ -13,7 +13,7 @@ from ed_jax.rl._trainer import PPOTrainer
 
 def test_a_missing_extra_names_the_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "envpool", None)
-    with pytest.raises(InputError, match=re.escape('pip install ".[rl]"')):
+    with pytest.raises(InputError, match=re.escape('pip install "ed-jax[rl]"')):
         envs.find_game("starpilot")
 
 

@@ -54,11 +54,13 @@ def require_prepared(name: str) -> epath.Path:
             f"ImageNet is not in {root}. To get it:\n"
             "  1. Download ILSVRC2012_img_train.tar and ILSVRC2012_img_val.tar from "
             "image-net.org into a folder DIR.\n"
-            '  2. pip install ".[prepare]" && ed-jax prepare --name=imagenet2012 --manual_dir=DIR\n'
+            '  2. pip install "ed-jax[prepare]" && '
+            "ed-jax prepare --name=imagenet2012 --manual_dir=DIR\n"
             "Or set --config.data.path to a TFDS directory, or to train/ and val/ class folders."
         )
     raise InputError(
-        f'{name} is not in {root}. Run: pip install ".[prepare]" && ed-jax prepare --name={name}, '
+        f'{name} is not in {root}. Run: pip install "ed-jax[prepare]" && '
+        f"ed-jax prepare --name={name}, "
         "or set --config.data.path to a TFDS directory, .npz arrays or class folders."
     )
 
