@@ -49,7 +49,7 @@ def main(argv: command.Argv = None) -> None:
     folders, every = flags.workdir + flags.folders, flags.all_checkpoints
     notes: list[str] = []
     wanted = selection.find_models(
-        folders, flags.pretrained, overrides, all_checkpoints=every, model=flags.model, notes=notes
+        folders, flags.pretrained, overrides, all_checkpoints=every, model=flags.model, _notes=notes
     )
     if any(key.startswith("data.") for key in overrides):  # A run has told of its own data.
         for note in dict.fromkeys(notes):

@@ -1,12 +1,12 @@
 """The forms of ED against their rivals on `digits_vit`: 112 runs, about an hour of one CPU core."""
 
-from ed_jax.config import Config
+from ed_jax.config import HALF_BATCH_ED, Config
 from ed_jax.studies import Times, study_config
 from ed_jax.studies.presets import tuned
 
 
 def get_config() -> Config:
-    own, half = {"ed.anchors": "outputs"}, {"ed.task_stride": 2, "ed.path_fraction": 0.25}
+    own, half = {"ed.anchors": "outputs"}, dict(HALF_BATCH_ED)
     small, middle, large = (0.1, 0.3, 1.0, 3.0), (0.3, 1.0, 3.0, 10.0), (3.0, 10.0, 30.0, 100.0)
     variants = [
         tuned("baseline", "optimizer.learning_rate", [Times(x) for x in (1, 0.25, 0.5, 2)]),

@@ -55,22 +55,22 @@ class Measurement(NamedTuple):
     figures: dict[str, float]  # Named as in a run's `results.json`.
 
 
-def run_data(spec: DataSpec, *, notes: list[str] | None = None) -> MeasuredData:
-    """A run's own splits. `notes` gains what the reader chose or left out."""
+def run_data(spec: DataSpec, *, _notes: list[str] | None = None) -> MeasuredData:
+    """A run's own splits. `_notes` gains what the reader chose or left out."""
     dataset = load_dataset(spec)
-    if notes is not None:
-        notes += dataset.notes
+    if _notes is not None:
+        _notes += dataset.notes
     return MeasuredData(dataset.splits["train"], dataset.splits["test"], dataset.class_names)
 
 
-def whole_data(spec: DataSpec, *, notes: list[str] | None = None) -> MeasuredData:
+def whole_data(spec: DataSpec, *, _notes: list[str] | None = None) -> MeasuredData:
     """A data set as it lies, with nothing held out. It may be a plain folder of images."""
     path = storage.as_path(spec.path)
     if spec.path and path.is_dir() and (images := folders.loose_images(path)):
         return MeasuredData(images)
     catalog = open_catalog(spec)
-    if notes is not None:
-        notes += catalog.notes
+    if _notes is not None:
+        _notes += catalog.notes
     first = spec.train_split if spec.train_split in catalog.splits else catalog.splits[0]
     tests = [name for name in ("test", "validation") if name in catalog.splits and name != first]
     names = catalog.class_names if len(catalog.class_names) > 1 else ()

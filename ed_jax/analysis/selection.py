@@ -35,7 +35,7 @@ def find_models(
     *,
     all_checkpoints: bool = False,
     model: Any = None,
-    notes: list[str] | None = None,
+    _notes: list[str] | None = None,
 ) -> list[ModelToMeasure]:
     """Checks that every model and its data can be opened.
 
@@ -46,13 +46,13 @@ def find_models(
         run's for all models, so that their figures compare.
       all_checkpoints: every kept checkpoint of each run, and not only its last.
       model: for runs of your own model, as for `load_run`.
-      notes: gains what the data's readers chose or left out.
+      _notes: gains what the data's readers chose or left out.
     """
     overrides = dict(overrides or {})
     if other := [key for key in overrides if not key.startswith(_SETTABLE)]:
         raise InputError(f"{other[0]} cannot change a measurement; set measure.* or data.* keys.")
-    run_data = functools.cache(functools.partial(measurement.run_data, notes=notes))
-    whole_data = functools.cache(functools.partial(measurement.whole_data, notes=notes))
+    run_data = functools.cache(functools.partial(measurement.run_data, _notes=_notes))
+    whole_data = functools.cache(functools.partial(measurement.whole_data, _notes=_notes))
     shared: dict[str, Any] = {}
     found = []
     for name, folder in dict(pair for given in workdirs for pair in _runs(given)).items():

@@ -52,7 +52,7 @@ def open_extra_tests(
     class_names: Sequence[str],
     spec: DataSpec,
     *,
-    notes: list[str] | None = None,
+    _notes: list[str] | None = None,
 ) -> dict[str, ExtraTest | None]:
     """Opens the sets of a listing such as `imagenet_r,night=DIR`. An absent one is None.
 
@@ -61,7 +61,7 @@ def open_extra_tests(
       root: the folder in which those without one are looked for.
       class_names: the training set's.
       spec: the training set's, which says how arrays and texts are read.
-      notes: gains what the readers of a user's own sets chose or left out.
+      _notes: gains what the readers of a user's own sets chose or left out.
     """
     found: dict[str, ExtraTest | None] = {}
     for entry in filter(str.strip, listing.split(",")):
@@ -80,8 +80,8 @@ def open_extra_tests(
             own = dataclasses.replace(spec, name="", path=str(path))
             source, said = _open_held_out(own, class_names)
             found[name] = ExtraTest(source)
-            if notes is not None:
-                notes += [f"{name}: {note}" for note in said]
+            if _notes is not None:
+                _notes += [f"{name}: {note}" for note in said]
     return found
 
 

@@ -130,13 +130,12 @@ class _Comparison:
         trials, seeds = budget.plan()
         least, most = (count * (n + seeds) for n in (min(FIRST_TRIALS, trials), trials))
         titles = ", ".join(method.title for method in self.methods.values())
+        control = f" To confirm a verdict takes {seeds} runs more." * (self.form == "half_batch")
         self._say(
             f"Comparison folder: {self.workdir}\n{self.base.introduction}\n"
             f"It takes {f'{least} to ' * (least < most)}{most} runs of {self.base.steps:,} steps. "
             f"Each of {titles} has {f'up to {trials} trials' if trials > 1 else 'one trial'}, "
-            f"and then {seeds} fresh seeds."
-            + f" To confirm a verdict takes {seeds} runs more."
-            * (self.form == "half_batch")
+            f"and then {seeds} fresh seeds.{control}"
         )
         self._tune()
         choices = {name: self._choice(name) for name in self.methods}
@@ -179,10 +178,8 @@ class _Comparison:
             self._shared = self._choice("baseline") or {}
         else:  # Its ED still tells where λ starts.
             self._trials["baseline"][0] = self._run("baseline", {}, self._config.seed)
-        trials = self._trials["baseline"]
-        best = trials.get(
-            self._shared.get(self.methods["baseline"].key, 0), next(iter(trials.values()))
-        )
+        trials, rate = self._trials["baseline"], self._shared.get(self.methods["baseline"].key, 0)
+        best = trials.get(rate, next(iter(trials.values())))
         trained = self.workdir / best.folder if best.results else None
         for name in list(self.methods)[1:]:
             self._searches[name] = (

@@ -115,7 +115,7 @@ class Problems:
         listing, root = config.data.extra_tests, config.data.extra_path
         encoded = dataclasses.replace(spec, encoding=json.dumps(dataset.encoding))
         notes = list(dataset.notes)
-        tests = open_extra_tests(listing, root, dataset.class_names, encoded, notes=notes)
+        tests = open_extra_tests(listing, root, dataset.class_names, encoded, _notes=notes)
         dataset = dataclasses.replace(dataset, notes=tuple(notes))
         for source in (test.source for test in tests.values() if test):
             check_fits(example_input([source], pipeline), example.shape[1:], source.describe(0))
