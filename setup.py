@@ -88,6 +88,7 @@ setup(
             "mypy",
             "nbclient",
             "openpyxl",
+            "pandas",
             "pytest",
             "pytest-xdist",
             "ruff",

@@ -18,7 +18,7 @@ from ed_jax.data import datasets
 from ed_jax.data._targets import Scaling
 from ed_jax.data.transforms import loading
 from ed_jax.data.transforms.batches import example_input
-from ed_jax.tasks._problem import build_data_spec, check_fits
+from ed_jax.tasks._problem import build_data_spec
 from ed_jax.training import _evaluation, sharding
 from ed_jax.training.trained import TrainedRun
 
@@ -47,7 +47,7 @@ def evaluate_run(
         if (split or "test") not in splits:
             raise InputError(f"--split={split} is none of the run's: {', '.join(splits)}.")
         source = splits[split or "test"]
-    check_fits(example_input([source], run._pipeline), run.input_shape, source.describe(0))
+    run._check(example_input([source], run._pipeline)[None], source.describe(0))
     mesh = sharding.data_mesh(jax.local_devices())
     batches = loading.evaluation_batches(
         source, run._pipeline, sharding.by_row(mesh), batch_size=64 * mesh.size

@@ -25,7 +25,7 @@ def write_predictions(
     count, parts = 0, stream_inputs(run, data)
     with storage._replacing(out) as file:
         for names, inputs in parts:
-            outputs = run.predict(inputs)
+            outputs = run._predict(inputs, check_pixels=not run.config.data.pixel_range)
             columns = names | _columns(run, outputs)
             rows = [*[columns] * (not count), *zip(*columns.values(), strict=True)]
             file.write(storage._csv_text(rows).encode())

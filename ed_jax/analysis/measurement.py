@@ -155,7 +155,7 @@ def _inputs(run: TrainedRun, data: MeasuredData, config: Settings) -> Unaugmente
 
 def _check(run: TrainedRun, data: MeasuredData, inputs: Unaugmented, config: Settings) -> None:
     example = example_input([data.train], inputs.pipeline)
-    check_fits(example, run.input_shape, data.train.describe(0))
+    check_fits(example, run.input_shape, run.encoding, data.train.describe(0))
     if not data.class_names and config.measure.predictors != "off":
         raise InputError(
             "The rival predictors need labels; give labelled data, or measure ED alone."

@@ -76,6 +76,8 @@ def measure_ed(
     Returns:
       The estimate, whose `config.num_paths` is the number of paths that were measured.
     """
+    if hasattr(source, "shape") and hasattr(source, "columns"):
+        raise InputError("Indexing a data frame gives no rows; pass it as a NumPy array.")
     size = count_examples(source) if isinstance(source, dict) else len(source)
     wanted = estimate.check_estimate(config, size, chunk_size)
     _outputs.check_rows(where, context, size)

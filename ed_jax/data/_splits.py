@@ -95,6 +95,12 @@ def encode_splits(
 ) -> tuple[dict[str, Source], dict[str, Any], list[str]]:
     """Applies whatever must be learnt from the training split alone."""
     stored = json.loads(spec.encoding or "{}")
+    table = bool(catalog.encode) and not spec.tokenizer
+    if spec.encoding and table != ("columns" in stored):  # Their features are encoded otherwise.
+        raise InputError(
+            f"{catalog.origin} is {'a' if table else 'no'} table, and the model was "
+            f"{'not ' * table}trained on a table's file; give data in the form that it was."
+        )
     splits, encoding, notes = catalog.encode(splits, stored) if catalog.encode else (splits, {}, [])
     train: Any = next(iter(splits.values()))
     whole = isinstance(train, ArraySource)

@@ -69,7 +69,8 @@ class Dataset:
       scores: what is reported of each split.
       main_score: the one by which settings are chosen.
       encoding: what was taken from the training split: how a table's `columns` are encoded, and
-        the mean and scale of standardised `inputs` and `targets`.
+        the mean and scale of standardised `inputs` and `targets`. Whether texts are `pairs`. For
+        data that was passed in Python, a frame's `input_names`, or an array's `input_range`.
     """
 
     splits: dict[str, Source]
@@ -114,6 +115,8 @@ def _from_catalog(catalog: Catalog, spec: DataSpec, num_outputs: int) -> Dataset
     fingerprint = {name: sources.fingerprint(source) for name, source in splits.items()}
     if units := Scaling.stored(encoding, "targets"):  # Standardised, all units look alike.
         fingerprint["the targets' units"] = " ".join(f"{x:.6g}" for x in units.mean + units.scale)
+    if spec.tokenizer:
+        encoding["pairs"] = bool(np.asarray(splits["train"][0][0])[1].any())
     scores = Dataset.scores + (("f1", "matthews") if spec.tokenizer or catalog.encode else ())
     scores += ("calibration_error", "confidence")
     names, notes = catalog.class_names, (*catalog.notes, *said, *notes)

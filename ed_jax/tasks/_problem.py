@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -118,7 +118,8 @@ class Problems:
         tests = open_extra_tests(listing, root, dataset.class_names, encoded, _notes=notes)
         dataset = dataclasses.replace(dataset, notes=tuple(notes))
         for source in (test.source for test in tests.values() if test):
-            check_fits(example_input([source], pipeline), example.shape[1:], source.describe(0))
+            other = example_input([source], pipeline)
+            check_fits(other, example.shape[1:], dataset.encoding, source.describe(0))
         start = None
         if pretrained:
             start = fine_tuning.StartingPoint.of(config, pretrained, dataset.class_names)
@@ -159,11 +160,13 @@ class Problems:
             for source in dataset.splits.values():
                 _check_readable(source)
         else:
-            catalog, width, digest = open_objects(self.data, task.read_targets, spec.num_classes)
+            opened = open_objects(self.data, task.read_targets, spec.num_classes)
+            catalog, width, digest, encoding = opened
             if "test" not in catalog.splits and spec.test_split == "test":
                 spec = dataclasses.replace(spec, test_split="")  # Or validation would be taken.
             dataset = datasets._from_catalog(catalog, spec, width)
             dataset.fingerprint["the data"] = digest
+            dataset.encoding.update(encoding)
         if self.task is None and spec.task == "classification":
             return dataset
         return dataclasses.replace(dataset, scores=task.score_names, main_score=task.main_score)
@@ -237,11 +240,20 @@ def build_pipeline(config: Settings) -> ImagePipeline:
     return ImagePipeline(config.data.image_size, channels=3 if colour else 0, **keys)
 
 
-def check_fits(example: np.ndarray, shape: tuple[int, ...], origin: str) -> None:
-    """Refuses an input that is not of the model's shape. Texts may have any length."""
-    text = example.ndim == len(shape) == 2
+def check_fits(
+    example: np.ndarray, shape: tuple[int, ...], encoding: Mapping[str, Any], origin: str
+) -> None:
+    """Refuses an input unlike those of a run with this shape and `Dataset.encoding`."""
+    tokens = example.ndim == len(shape) == 2 and example.dtype.kind == "i"
+    text = tokens and len(example) == shape[0] == 3  # It may have any length.
     if example.shape != shape and not text:
         raise InputError(
             f"The model takes inputs of shape {list(shape)}, but {origin} has "
             f"{list(example.shape)}; use data like that it was trained on."
+        )
+    low, high = encoding.get("input_range", (0, 1))
+    if example.dtype == np.uint8 and not 0 <= low <= high <= 1:
+        raise InputError(
+            f"The model was trained on values from {low:.3g} to {high:.3g}, but {origin} has 8-bit "
+            "pixels. Scale them as the training data was, and pass floats."
         )

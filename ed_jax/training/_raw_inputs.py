@@ -1,6 +1,7 @@
 """From what a user has (photos, texts, rows of a table) to the inputs that a run trained on."""
 
 import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,11 @@ from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data._targets import Scaling
 from ed_jax.data.readers import _features
+from ed_jax.data.readers._frames import by_name, columns_of
+from ed_jax.data.readers._objects import as_inputs
 from ed_jax.data.readers._table import Table
 from ed_jax.data.readers._table_parts import from_values
+from ed_jax.data.readers.tables import TEXT_COLUMNS
 from ed_jax.data.transforms.images import ImagePipeline, _for_another_model
 
 
@@ -64,9 +68,49 @@ def prepare_images(images: Any, pipeline: ImagePipeline) -> Any:
     return np.stack(prepared)
 
 
+def check_pixels(images: np.ndarray) -> None:
+    """Floats have white at 1. Noise may take them somewhat past it, but no other scale fits."""
+    low, high = images.min(), images.max()
+    if images.dtype != np.uint8 and (low < -0.5 or high > 2):
+        raise InputError(
+            f"The pixels run from {low:.3g} to {high:.3g}. Give uint8, or floats from 0 to 1, "
+            "which the run normalises itself."
+        )
+
+
+def prepare_texts(texts: Any, encoding: Mapping[str, Any]) -> list[list[str]]:
+    """Each example's text or pair, spelt as the readers spell it."""
+    if keys := columns_of(texts):
+        names = encoding.get("texts") or _text_columns(list(map(str, keys)))
+        texts = by_name(texts, names, "the frame")
+    if isinstance(texts, str):
+        raise InputError("Give a list of texts, or of pairs of texts.")
+    rows = [list(x) if isinstance(x, list | tuple | np.ndarray) else [x] for x in texts]
+    for row in rows:
+        if len(row) not in (1, 2) or not all(isinstance(text, str) for text in row):
+            raise InputError(f"{str(row)[:200]} is no text or pair of texts; mend or remove it.")
+    return [[unicodedata.normalize("NFC", text) for text in row] for row in rows]
+
+
+def _text_columns(names: list[str]) -> Sequence[str]:
+    if usual := next((own for own in TEXT_COLUMNS if set(own) <= set(names)), None):
+        return usual
+    raise InputError("Cannot tell which columns hold the texts; give a list of texts, or of pairs.")
+
+
+def check_texts(tokens: np.ndarray, encoding: Mapping[str, Any], origin: str) -> None:
+    """A pair's second text is told by its segment."""
+    if "pairs" in encoding and (tokens[:, 1].any(axis=1) != encoding["pairs"]).any():
+        own, other = ("pairs of texts", "single texts")[:: 1 if encoding["pairs"] else -1]
+        raise InputError(f"The model was trained on {own}, and {origin} has {other}; give {own}.")
+
+
 def prepare_rows(rows: Any, encoding: Mapping[str, Any]) -> Any:
     """Encodes features as the run did."""
+    if "input_names" in encoding and columns_of(rows):
+        rows = as_inputs(by_name(rows, encoding["input_names"], "the frame"), "the frame")
     if scaling := Scaling.stored(encoding, "inputs"):
+        rows = as_inputs(rows, "the batch")
         if np.shape(rows)[1:] != (len(scaling.mean),):
             raise InputError(f"Give rows of {len(scaling.mean)} features, not {np.shape(rows)}.")
         return scaling.apply(rows)
@@ -81,12 +125,7 @@ def _as_table(rows: Any, columns: Sequence[_features.Column]) -> Table:
     """From a data frame, a dict of columns, a list of dicts, or rows in the columns' order."""
     if isinstance(rows, Sequence) and rows and isinstance(rows[0], Mapping):
         rows = {key: [row.get(key) for row in rows] for key in {k: 0 for row in rows for k in row}}
-    names = (
-        rows
-        if isinstance(rows, Mapping)
-        else getattr(rows, "column_names", getattr(rows, "columns", None))
-    )
-    if names is None:
+    if not (names := columns_of(rows)):
         used, cells = [column.name for column in columns if column.width], np.array(rows, object)
         names = [column.name for column in columns] if cells.shape[1:] == (len(columns),) else used
         if cells.shape[1:] != (len(names),):

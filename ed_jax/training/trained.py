@@ -18,10 +18,13 @@ from ed_jax.core._outputs import activate
 from ed_jax.core.errors import InputError
 from ed_jax.data._classes import outputs_for
 from ed_jax.data._targets import Scaling
+from ed_jax.data.readers._frames import columns_of
+from ed_jax.data.readers._objects import as_inputs
 from ed_jax.data.transforms.images import ImagePipeline
 from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.runs import _programs, checkpoints, run_folder
 from ed_jax.tasks import _heads, fine_tuning
+from ed_jax.tasks._inputs import Images
 from ed_jax.tasks._problem import Problems, build_pipeline, check_fits
 from ed_jax.tasks.building import build_task
 from ed_jax.tasks.classification import Classification
@@ -81,24 +84,32 @@ class TrainedRun:
 
         It takes what `preprocess` takes, and any number of them.
         """
+        return self._predict(inputs, check_pixels=True)
+
+    def _predict(self, inputs: Any, check_pixels: bool) -> np.ndarray:
         if isinstance(inputs, str | os.PathLike) or not len(inputs):
             raise InputError("Give a batch of inputs, such as a list, even for one.")
-        table = "columns" in self.encoding
-        rows, parts = self._inputs(inputs) if table else inputs, []
+        whole = "columns" in self.encoding or columns_of(inputs)
+        pixels = isinstance(self.task, Images) and len(self.input_shape) > 1
+        rows, parts = as_inputs(self._inputs(inputs), "the table") if whole else inputs, []
         for start in range(0, len(rows), _BATCH_SIZE):
             batch = rows[start : start + _BATCH_SIZE]
-            batch = np.asarray(batch if table else self._inputs(batch))
-            check_fits(batch[0], self.input_shape, "the input")
-            if batch.dtype.kind not in "biuf" or not np.isfinite(batch).all():
-                raise InputError("The inputs must be finite numbers; mend or remove the others.")
+            batch = batch if whole else as_inputs(self._inputs(batch), "the batch")
+            self._check(batch, "the input")
+            if check_pixels and pixels and "input_range" not in self.encoding:
+                _raw_inputs.check_pixels(batch)
             padded = np.resize(batch, (1 << (len(batch) - 1).bit_length(), *batch.shape[1:]))
             parts.append(np.asarray(_outputs(self.task, self.variables, padded))[: len(batch)])
         scaling, outputs = Scaling.stored(self.encoding, "targets"), np.concatenate(parts)
         return scaling.undo(outputs) if scaling else outputs
 
+    def _check(self, batch: np.ndarray, origin: str) -> None:
+        check_fits(batch[0], self.input_shape, self.encoding, origin)
+        _raw_inputs.check_texts(batch, self.encoding, origin)
+
     def _inputs(self, given: Any) -> Any:
-        if self._tokenizer and (isinstance(given, Sequence) or given.dtype.kind in "OU"):
-            return self._tokenizer(given)
+        if self._tokenizer and getattr(given, "dtype", np.dtype(object)).kind in "OUT":
+            return self._tokenizer(_raw_inputs.prepare_texts(given, self.encoding))
         if len(self.input_shape) == 3:
             return _raw_inputs.prepare_images(given, self._pipeline)
         return _raw_inputs.prepare_rows(given, self.encoding)

@@ -281,6 +281,7 @@ def test_a_run_opens_only_with_its_own_model(finished):
         (dict(penalties={"each": lambda c: c.f(c.inputs)[:, 0]}), "penalty each.*a scalar"),
         (dict(penalties={"none": lambda c: None}), "penalty none"),
         (dict(penalties={"loss": lambda c: 0.0}), "rename"),
+        (dict(penalties={"l2_norm": lambda c: 0.0}), "rename"),  # A predictor has that name.
         (dict(penalties=[len]), r"\{name: fn\}"),
         (dict(optimizer=optax.adam), "optax transformation"),
         (dict(callbacks=print), "list of functions"),
@@ -295,7 +296,11 @@ def test_a_run_opens_only_with_its_own_model(finished):
         (dict(data=(X, np.where(Y, Y, np.nan))), "missing"),
         (dict(data=(X, Y * 0)), "needs two"),
         (dict(data=(np.where(X > 4, np.nan, X), Y)), "NaN"),
-        (dict(data=[(X[0], 0), (X[1], 1), (X[2, :3], 2)]), "example 2"),
+        (dict(data=[(X[0], 0), (X[1], 1), (X[2, :3], 2)] * 2), "example 2"),
+        (dict(data=(np.ma.masked_greater(X, 4), Y)), "masked"),
+        (dict(data=(X, np.ma.masked_equal(Y, 2))), "masked"),
+        (dict(data=((X, Y), (X, Y))), "name the splits"),
+        (dict(data=[X, X, Y, Y]), "name the splits"),
         (dict(data=(X.astype(int), Y)), "cannot be interpolated"),
     ],
 )

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ed_jax.core.errors import InputError
-from ed_jax.data.sources import ArraySource, Catalog, Source, standard_split_name
+from ed_jax.data.readers._frames import by_name, columns_of
+from ed_jax.data.sources import ArraySource, Catalog, sample, standard_split_name
 
 # So many of a source's examples are read at the start, for its targets and its fingerprint.
 MAX_SCANNED = 50_000
@@ -33,7 +34,7 @@ class _Items:
                 f"{self.describe(index)} is a {type(item).__name__}; pass (x, y), or a source "
                 "that yields such pairs."
             )
-        x = _inputs(item[0], self.describe(index))
+        x = as_inputs(item[0], self.describe(index))
         if self.shape is not None and x.shape != self.shape:
             raise InputError(
                 f"{self.describe(index)} has shape {list(x.shape)}, and the first has "
@@ -47,8 +48,16 @@ class _Items:
 
 def open_objects(
     data: Any, read_targets: Callable[..., Any], num_outputs: int
-) -> tuple[Catalog, int, str]:
-    """The splits, the number of outputs, and a hash of what was read. See `Task.read_targets`."""
+) -> tuple[Catalog, int, str, dict[str, Any]]:
+    """The splits, the number of outputs, a hash of what was read, and its `Dataset.encoding`.
+
+    See `Task.read_targets`.
+    """
+    if isinstance(data, tuple | list) and len(data) <= 4 and not _is_pair(data):
+        raise InputError(
+            f"data has {len(data)} parts; pass (x, y), or name the splits, as in "
+            "{'train': (x, y), 'test': (x, y)}."
+        )
     given = data if isinstance(data, Mapping) else {"train": data}
     names = [standard_split_name(str(name)) for name in given]
     if "train" not in names or None in names or len(set(names)) < len(names):
@@ -56,9 +65,12 @@ def open_objects(
             f"data has the keys {list(given)}; pass (x, y), or a dict of such pairs under train "
             "and, if you have them, validation and test."
         )
+    given = dict(zip(map(str, names), given.values(), strict=True))
+    pair = given["train"] if _is_pair(given["train"]) else (None, None)
+    columns = [list(map(str, columns_of(part))) for part in pair]
     digest, opened, targets = hashlib.sha256(), {}, []
-    for name, split in sorted(zip(map(str, names), given.values(), strict=True)):
-        opened[name], found, content = _open(split, f"the {name} data", num_outputs)
+    for name in sorted(given):
+        opened[name], found, content = _open(given[name], f"the {name} data", num_outputs, columns)
         targets.append(found)
         digest.update(content + found.tobytes())
     first = {name: source[0][0] for name, source in opened.items()}
@@ -75,21 +87,38 @@ def open_objects(
         else dataclasses.replace(source, encode=encode)
         for name, source in opened.items()
     }
-    return (
-        Catalog("data", tuple(splits), splits.__getitem__, class_names),
-        width,
-        digest.hexdigest()[:16],
-    )
+    encoding: dict[str, Any] = {"input_names": columns[0]} if columns[0] else {}
+    if first["train"].ndim > 1 and first["train"].dtype != np.uint8:
+        some: Any = sample(opened["train"], 100)
+        values = np.stack([some[i][0] for i in range(len(some))])
+        encoding["input_range"] = [values.min().item(), values.max().item()]
+    catalog = Catalog("data", tuple(splits), splits.__getitem__, class_names)
+    return catalog, width, digest.hexdigest()[:16], encoding
 
 
-def _open(split: Any, origin: str, num_outputs: int) -> tuple[Any, np.ndarray, bytes]:
-    """The source, its targets, and a hash of the inputs if `sources.fingerprint` misses some."""
+def _is_pair(split: Any) -> bool:
+    return isinstance(split, tuple | list) and len(split) == 2 and not isinstance(split[0], tuple)
+
+
+def _open(
+    split: Any, origin: str, num_outputs: int, columns: list[list[str]]
+) -> tuple[Any, np.ndarray, bytes]:
+    """The source, its targets, and a hash of the inputs if `sources.fingerprint` misses some.
+
+    `columns` names those of `x` and of `y`, if training has data frames.
+    """
     if not (hasattr(split, "__len__") and hasattr(split, "__getitem__") and len(split)):
         raise InputError(f"{origin} must be (x, y), or a source with len and [i], and not empty.")
     if isinstance(split, str):
         raise InputError("data= takes arrays or a source; for a location, set config.data.path.")
-    if isinstance(split, tuple | list) and len(split) == 2 and not isinstance(split[0], tuple):
-        x, y = _inputs(split[0], origin), _targets(split[1], origin)
+    if hasattr(split, "shape") and columns_of(split):
+        raise InputError(
+            f"{origin} has named columns; pass (x, y), such as (frame[features], frame[label]). "
+            "Or save it as a table, and set data.path and data.label_column."
+        )
+    if _is_pair(split):
+        x, y = (by_name(*part, origin) for part in zip(split, columns, strict=True))
+        x, y = as_inputs(x, origin), _targets(y, origin)
         if x.ndim < 2 or y.shape[:1] != x.shape[:1] or not len(x):
             raise InputError(
                 f"In {origin}, x has shape {list(x.shape)} and y {list(y.shape)}. They need the "
@@ -101,28 +130,33 @@ def _open(split: Any, origin: str, num_outputs: int) -> tuple[Any, np.ndarray, b
             f"{origin} has over {MAX_SCANNED:,} examples, too many to search for its classes; "
             "set data.num_classes to the number of outputs."
         )
-    source: Source = _Items(split, origin, _Items(split, origin)[0][0].shape)
+    source = _Items(split, origin, _Items(split, origin)[0][0].shape)
     digest, targets = hashlib.sha256(), []
     for index in np.linspace(0, len(split) - 1, min(len(split), MAX_SCANNED)).round().astype(int):
-        x, y = source[int(index)]  # type: ignore[assignment]
+        x, y = source[int(index)]
         digest.update(x.tobytes())
         targets.append(y)
     return source, _targets(targets, origin), digest.digest()
 
 
 def _array(values: Any, origin: str) -> np.ndarray:
+    if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
+        raise InputError(f"Some values of {origin} are masked; fill them in, or drop those rows.")
     try:
         return np.asarray(values)
     except ValueError:
         raise InputError(f"The rows of {origin} differ in shape; crop or pad them alike.") from None
 
 
-def _inputs(values: Any, origin: str) -> np.ndarray:
-    """Integers keep their meaning as pixels or token ids, and all other numbers become float32."""
+def as_inputs(values: Any, origin: str) -> np.ndarray:
+    """Integers that may be pixels or token ids are kept, and all other numbers become float32."""
     x = _array(values, origin)
     if x.dtype.kind in "OSUMc":
-        raise InputError(f"The inputs of {origin} must be one array of numbers, not {x.dtype}.")
-    if x.dtype.kind in "iu":
+        raise InputError(
+            f"The inputs of {origin} must be one array of numbers, not {x.dtype}. Encode the "
+            "others, or train on a table's file, whose categories and missing values are encoded."
+        )
+    if x.dtype.kind in "iu" and -(2**31) <= int(x.min(initial=0)) <= int(x.max(initial=0)) < 2**31:
         return x if x.dtype == np.uint8 else x.astype(np.int32, copy=False)
     x = x.astype(np.float32, copy=False)
     if x.size and not np.isfinite([x.min(), x.max()]).all():

@@ -86,7 +86,8 @@ def find_header(rows: Sequence[dict[str, list[str]]], header: Header) -> tuple[i
 def as_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
-    return "" if value is None or value != value else str(value)
+    missing = value is None or (value != value) is True  # pandas' NA has no truth value.
+    return "" if missing else str(value)
 
 
 def from_values(
