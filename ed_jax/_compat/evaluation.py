@@ -17,7 +17,8 @@ def evaluate(
     groups: Any = (),
 ) -> dict[str, Any]:
     """The `scores` and the number of `examples`, over masked batches."""
-    return _evaluation.evaluate(_current(task), variables, batches, scores=scores, groups=groups)
+    metrics = _evaluation.example_metrics(task := _current(task), variables, batches, groups)
+    return _evaluation.summarize(task, metrics, scores)
 
 
 def evaluate_splits(experiment: Any, variables: Any, splits: Any) -> dict[str, Any]:

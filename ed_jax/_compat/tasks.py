@@ -8,7 +8,7 @@ import jax
 from ed_jax import tasks
 from ed_jax.core.errors import InputError
 from ed_jax.tasks.building import build_task
-from ed_jax.tasks.image_task import ImageTask
+from ed_jax.tasks.classification import ImageTask
 
 
 class Task(Protocol):

@@ -5,7 +5,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.special
 from etils import epath
@@ -16,10 +15,9 @@ from ed_jax.config._overrides import override, resolve
 from ed_jax.core.errors import InputError
 from ed_jax.data import datasets
 from ed_jax.data._targets import Scaling
-from ed_jax.data.transforms import loading
 from ed_jax.data.transforms.batches import example_input
 from ed_jax.tasks._problem import build_data_spec
-from ed_jax.training import _evaluation, sharding
+from ed_jax.training import _evaluation
 from ed_jax.training.trained import TrainedRun
 
 MAX_CLASSES = 2000  # Of a confusion matrix.
@@ -48,12 +46,7 @@ def evaluate_run(
             raise InputError(f"--split={split} is none of the run's: {', '.join(splits)}.")
         source = splits[split or "test"]
     run._check(example_input([source], run._pipeline)[None], source.describe(0))
-    mesh = sharding.data_mesh(jax.local_devices())
-    batches = loading.evaluation_batches(
-        source, run._pipeline, sharding.by_row(mesh), batch_size=64 * mesh.size
-    )
-    variables = jax.device_put(run.variables, sharding.replicated(mesh))
-    metrics = _evaluation.example_metrics(run.task, variables, batches)
+    metrics = _evaluation.source_metrics(run.task, run.variables, source, run._pipeline, 64)
 
     figures = {}
     if scaling := Scaling.stored(run.encoding, "targets"):

@@ -19,13 +19,12 @@ from ed_jax.core.paths import path_outputs
 from ed_jax.data import _classes, sources
 from ed_jax.data.datasets import _ANY_CLASSES, DataSpec, load_dataset, open_catalog
 from ed_jax.data.readers import folders
-from ed_jax.data.transforms import loading
 from ed_jax.data.transforms.batches import Unaugmented, example_input
 from ed_jax.pretrained import Pretrained
 from ed_jax.tasks import fine_tuning
 from ed_jax.tasks._problem import build_data_spec, build_pipeline, check_fits
 from ed_jax.tasks.task import Embed, Task, Variables
-from ed_jax.training import _evaluation, _predictors, sharding
+from ed_jax.training import _evaluation, _predictors
 from ed_jax.training.trained import TrainedRun
 
 
@@ -123,23 +122,15 @@ def measure_model(
     method = _checks.method_config(config, "measure")
     estimate = _predictors.task_ed(run.task, run.variables, inputs, method, **options)
     figures = _predictors.ed_figures(estimate)
-    if data.class_names:
-        mesh = sharding.data_mesh(jax.local_devices())
-        variables = jax.device_put(run.variables, sharding.replicated(mesh))
-        size = min(config.measure.chunk_size, config.measure.batch_size) * mesh.size
-        splits = {
-            "train": sources.sample(data.train, config.eval.train_examples),
-            "test": data.test,
-        }
-        for split, source in splits.items():
-            if source is not None:
-                batches = loading.evaluation_batches(
-                    source, inputs.pipeline, sharding.by_row(mesh), batch_size=size
-                )
-                scores = _evaluation.evaluate(
-                    run.task, variables, batches, scores=run.task.score_names
-                )
-                figures |= {f"{split}_{score}": value for score, value in scores.items()}
+    rows = min(config.measure.chunk_size, config.measure.batch_size)
+    splits = {"train": sources.sample(data.train, config.eval.train_examples), "test": data.test}
+    for split, source in splits.items():
+        if data.class_names and source is not None:
+            found = _evaluation.source_metrics(
+                run.task, run.variables, source, inputs.pipeline, rows
+            )
+            scores = _evaluation.summarize(run.task, found, run.task.score_names)
+            figures |= {f"{split}_{score}": value for score, value in scores.items()}
     if config.measure.predictors != "off":
         rivals = _predictors.PredictorSettings.of(config)
         figures |= _predictors.all_predictors(
@@ -155,7 +146,7 @@ def _inputs(run: TrainedRun, data: MeasuredData, config: Settings) -> Unaugmente
 
 def _check(run: TrainedRun, data: MeasuredData, inputs: Unaugmented, config: Settings) -> None:
     example = example_input([data.train], inputs.pipeline)
-    check_fits(example, run.input_shape, run.encoding, data.train.describe(0))
+    check_fits(example, run.input_shape, data.train.describe(0), run.encoding)
     if not data.class_names and config.measure.predictors != "off":
         raise InputError(
             "The rival predictors need labels; give labelled data, or measure ED alone."

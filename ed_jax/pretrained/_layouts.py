@@ -101,9 +101,8 @@ LAYOUTS = {"resnet": resnet, "vit": vit, "bert": bert, "clip": clip_image}
 def to_ours(weights: Weights, layout: Layout) -> Tree:
     """A norm, a dense layer and a convolution are told apart by the rank of their weight."""
 
-    def bare(
-        name: str,
-    ) -> str:  # A model without a head has no prefix, and an old BERT other names.
+    def bare(name: str) -> str:
+        """A model without a head has no prefix, and an old BERT has other names."""
         name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
         return re.sub(r"^(vit|bert)\.", "", name)
 

@@ -59,51 +59,51 @@ class Tokenizer:
                 f"{files.name} has no tokenizer.json or vocab.txt; save its tokenizer there too."
             )
         options = files.json("tokenizer_config.json")
-        special = options | (
-            files.json("special_tokens_map.json") if path.suffix != ".json" else {}
-        )
+        normalizer = {k: options[key] for key, k in _NORMALIZER.items() if key in options}
         try:
             text = path.read_bytes().decode("utf-8-sig")
             if path.suffix == ".json":
-                described = json.loads(text)
-                if (normalizer := described.get("normalizer") or {}).get(
-                    "type"
-                ) == "BertNormalizer":
-                    normalizer |= {
-                        k: options[key] for key, k in _NORMALIZER.items() if key in options
-                    }
-                backend = library.Tokenizer.from_str(json.dumps(described))
-                added = {}
+                backend, special, added = _from_json(library, text, normalizer), options, {}
             else:
-                words = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
-                backend = library.BertWordPieceTokenizer(
-                    {word: number for number, word in enumerate(words)},
-                    **{k: options[key] for key, k in _NORMALIZER.items() if key in options},
-                    **{
-                        k: x["content"] if isinstance(x, dict) else x
-                        for k, x in special.items()
-                        if k in _SPECIAL and x
-                    },
-                )
-                added = {
-                    i: {"content": word} for word, i in files.json("added_tokens.json").items()
-                }
+                special = options | files.json("special_tokens_map.json")
+                backend = _from_vocabulary(library, text, normalizer, special)
+                words = files.json("added_tokens.json")
+                added = {number: {"content": word} for word, number in words.items()}
             added |= {int(i): x for i, x in options.get("added_tokens_decoder", {}).items()}
-            for number, token in sorted(added.items()):
-                if backend.token_to_id(token["content"]) is None:
-                    kept = token["content"] in (special.get("additional_special_tokens") or ())
-                    backend.add_tokens(
-                        [library.AddedToken(**{"special": kept, "normalized": not kept} | token)]
-                    )
-                if backend.token_to_id(token["content"]) != number:
-                    raise ValueError(f"the added token {token['content']} cannot have id {number}")
+            _add_tokens(library, backend, added, special.get("additional_special_tokens") or ())
         except InputError:
             raise
         except Exception as error:  # tokenizers raises bare `Exception`s.
             raise InputError(f"Cannot read {path} ({error}); restore it.") from None
         backend = library.Tokenizer.from_str(backend.to_str())
         backend.no_padding()
-        backend.enable_truncation(
-            self.max_length, direction=options.get("truncation_side", "right")
-        )
+        side = options.get("truncation_side", "right")
+        backend.enable_truncation(self.max_length, direction=side)
         return backend
+
+
+def _from_json(library: Any, text: str, normalizer: dict[str, Any]) -> Any:
+    described = json.loads(text)
+    if (described.get("normalizer") or {}).get("type") == "BertNormalizer":
+        described["normalizer"] |= normalizer
+    return library.Tokenizer.from_str(json.dumps(described))
+
+
+def _from_vocabulary(
+    library: Any, text: str, normalizer: dict[str, Any], special: dict[str, Any]
+) -> Any:
+    words = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    given = {name: special[name] for name in _SPECIAL if special.get(name)}
+    tokens = {name: x["content"] if isinstance(x, dict) else x for name, x in given.items()}
+    numbers = {word: number for number, word in enumerate(words)}
+    return library.BertWordPieceTokenizer(numbers, **normalizer, **tokens)
+
+
+def _add_tokens(library: Any, backend: Any, added: dict[int, Any], special: Sequence[str]) -> None:
+    for number, token in sorted(added.items()):
+        if backend.token_to_id(token["content"]) is None:
+            kept = token["content"] in special
+            fields = {"special": kept, "normalized": not kept} | token
+            backend.add_tokens([library.AddedToken(**fields)])
+        if backend.token_to_id(token["content"]) != number:
+            raise ValueError(f"the added token {token['content']} cannot have id {number}")

@@ -1,7 +1,5 @@
 """Markdown and CSV tables, in which users' text stays text."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Sequence
@@ -36,12 +34,7 @@ def to_csv(rows: Sequence[dict[str, Any]]) -> str:
     def cell(value: Any) -> Any:
         if isinstance(value, float):
             return "" if math.isnan(value) else f"{value:.6g}"
-        return storage._csv_cell(value)
+        return value
 
-    buffer = io.StringIO()
-    writer = csv.DictWriter(
-        buffer, list({key: None for row in rows for key in row}), lineterminator="\n"
-    )
-    writer.writeheader()
-    writer.writerows({key: cell(value) for key, value in row.items()} for row in rows)
-    return buffer.getvalue()
+    keys = list({key: None for row in rows for key in row})
+    return storage._csv_text([keys, *([cell(row.get(key)) for key in keys] for row in rows)])

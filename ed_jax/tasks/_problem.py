@@ -119,7 +119,7 @@ class Problems:
         dataset = dataclasses.replace(dataset, notes=tuple(notes))
         for source in (test.source for test in tests.values() if test):
             other = example_input([source], pipeline)
-            check_fits(other, example.shape[1:], dataset.encoding, source.describe(0))
+            check_fits(other, example.shape[1:], source.describe(0), dataset.encoding)
         start = None
         if pretrained:
             start = fine_tuning.StartingPoint.of(config, pretrained, dataset.class_names)
@@ -241,7 +241,10 @@ def build_pipeline(config: Settings) -> ImagePipeline:
 
 
 def check_fits(
-    example: np.ndarray, shape: tuple[int, ...], encoding: Mapping[str, Any], origin: str
+    example: np.ndarray,
+    shape: tuple[int, ...],
+    origin: str,
+    encoding: Mapping[str, Any] | None = None,
 ) -> None:
     """Refuses an input unlike those of a run with this shape and `Dataset.encoding`."""
     tokens = example.ndim == len(shape) == 2 and example.dtype.kind == "i"
@@ -251,7 +254,7 @@ def check_fits(
             f"The model takes inputs of shape {list(shape)}, but {origin} has "
             f"{list(example.shape)}; use data like that it was trained on."
         )
-    low, high = encoding.get("input_range", (0, 1))
+    low, high = (encoding or {}).get("input_range", (0, 1))
     if example.dtype == np.uint8 and not 0 <= low <= high <= 1:
         raise InputError(
             f"The model was trained on values from {low:.3g} to {high:.3g}, but {origin} has 8-bit "

@@ -14,8 +14,7 @@ from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.tasks._inputs import Images
 from ed_jax.tasks._multilabel import ImageMultilabel, TokenMultilabel
 from ed_jax.tasks._regression import ImageRegression, TokenRegression
-from ed_jax.tasks.image_task import ImageTask
-from ed_jax.tasks.token_task import TokenTask
+from ed_jax.tasks.classification import ImageTask, TokenTask
 
 # For each value of the key `task`: that for images or features, and that for tokens.
 _TASKS: dict[str, tuple[Any, Any]] = {

@@ -1,5 +1,6 @@
 """Classification: cross-entropy, and scores from the counts for each class."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from jax.typing import ArrayLike
 from ed_jax.core.errors import InputError
 from ed_jax.data import _targets
 from ed_jax.data.datasets import Dataset
+from ed_jax.tasks._inputs import Images, Tokens
 from ed_jax.tasks.task import Targets, Task
 
 _MAX_CLASSES = 10**6
@@ -88,6 +90,16 @@ class Classification(Task):
     def reference_scores(self, dataset: Dataset) -> dict[str, Any]:
         """For texts and tables, whose classes are seldom balanced, those of `majority_scores`."""
         return {"majority_class": majority_scores(dataset)} if "f1" in dataset.scores else {}
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageTask(Images, Classification):
+    """Of images, or rows of features. Its paths are drawn between normalised images."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenTask(Tokens, Classification):
+    """Of token ids. Its paths are drawn between their embeddings."""
 
 
 def _calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> float:

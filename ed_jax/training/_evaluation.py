@@ -10,7 +10,8 @@ import numpy as np
 
 from ed_jax.data import sources
 from ed_jax.data.extra_tests import Groups
-from ed_jax.data.transforms.loading import Batch
+from ed_jax.data.transforms.images import ImagePipeline
+from ed_jax.data.transforms.loading import Batch, evaluation_batches
 from ed_jax.runs import signals
 from ed_jax.tasks.task import Embed, Task, Variables
 from ed_jax.training import sharding
@@ -48,22 +49,24 @@ def example_metrics(
     return {name: values[mask.astype(bool)] for name, values in metrics.items()}
 
 
+def source_metrics(
+    task: Task,
+    variables: Variables,
+    source: sources.Source,
+    pipeline: ImagePipeline,
+    rows_per_device: int,
+) -> dict[str, np.ndarray]:
+    """The same for a source, on this host's devices."""
+    mesh = sharding.data_mesh(jax.local_devices())
+    size = rows_per_device * mesh.size
+    batches = evaluation_batches(source, pipeline, sharding.by_row(mesh), batch_size=size)
+    return example_metrics(task, jax.device_put(variables, sharding.replicated(mesh)), batches)
+
+
 def summarize(task: Task, metrics: Mapping[str, Any], scores: Sequence[str]) -> dict[str, Any]:
     """The `scores`, and the number of `examples`."""
     found = task.scores(metrics)
     return {**{name: found[name] for name in scores}, "examples": len(metrics["loss"])}
-
-
-def evaluate(
-    task: Task,
-    variables: Variables,
-    batches: Iterable[Batch],
-    *,
-    scores: Sequence[str] = ("accuracy", "loss"),
-    groups: Groups = (),
-) -> dict[str, Any]:
-    """`summarize` of `example_metrics`."""
-    return summarize(task, example_metrics(task, variables, batches, groups), scores)
 
 
 def jackknife(

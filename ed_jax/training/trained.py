@@ -104,7 +104,7 @@ class TrainedRun:
         return scaling.undo(outputs) if scaling else outputs
 
     def _check(self, batch: np.ndarray, origin: str) -> None:
-        check_fits(batch[0], self.input_shape, self.encoding, origin)
+        check_fits(batch[0], self.input_shape, origin, self.encoding)
         _raw_inputs.check_texts(batch, self.encoding, origin)
 
     def _inputs(self, given: Any) -> Any:

@@ -66,7 +66,8 @@ def test_each_shift_maps_its_classes(name, classes, decoy, root):
     assert sorted(i for group in test.groups for i in group) == list(classes)
     rows = sharding.by_row(sharding.data_mesh())
     batches = loading.evaluation_batches(test.source, ImagePipeline(2), rows, batch_size=500)
-    scores = _evaluation.evaluate(Oracle(decoy), {}, batches, groups=test.groups)
+    metrics = _evaluation.example_metrics(task := Oracle(decoy), {}, batches, test.groups)
+    scores = _evaluation.summarize(task, metrics, task.score_names)
     assert (scores["accuracy"], scores["examples"]) == (1, SHIFTS[name].num_classes)
     assert test.border == 2 * (name == "objectnet")
 

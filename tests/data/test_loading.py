@@ -108,3 +108,17 @@ def test_a_set_of_prime_size_is_evaluated_exactly_once(batch_size, hosts):
         for batch in map(plan.for_evaluation, range(plan.count())):
             seen += batch["labels"][batch["mask"]].tolist()
     assert sorted(seen) == list(range(37))
+
+
+def test_padding_reads_no_example_again():
+    reads = []
+
+    class Counted(list):
+        def __getitem__(self, index):
+            reads.append(index)
+            return NUMBERED[index]
+
+    plan = Batches(Counted(range(37)), ImagePipeline(), 32, np.arange(32))
+    last = plan.for_evaluation(1)
+    assert reads == last["labels"][last["mask"]].tolist() == [32, 33, 34, 35, 36]
+    assert last["inputs"].shape == (32, 1)

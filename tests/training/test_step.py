@@ -15,7 +15,7 @@ from helpers import assert_same, build_plan, tiny_config
 import ed_jax
 from ed_jax import training
 from ed_jax.config._overrides import fields_of
-from ed_jax.tasks.image_task import ImageTask
+from ed_jax.tasks.classification import ImageTask
 from ed_jax.training import sharding
 from ed_jax.training._step import build_hyperparameters, init_state, train_step
 from ed_jax.training.optimizer import OptimizerPlan

@@ -73,8 +73,9 @@ class Batches:
     def for_evaluation(self, number: int) -> HostBatch:
         """Examples in order. The last batch is padded, and `mask` marks the real rows."""
         positions = self.positions(number)
-        batch = self._read(np.minimum(positions, len(self.source) - 1), lambda i: None, False)
-        return batch | {"mask": positions < len(self.source)}
+        indices, rows = np.unique(np.minimum(positions, len(self.source) - 1), return_inverse=True)
+        batch = self._read(indices, lambda i: None, False)
+        return {name: x[rows] for name, x in batch.items()} | {"mask": positions < len(self.source)}
 
     def _read(
         self, indices: np.ndarray, rng: Callable[[int], np.random.Generator | None], train: bool
