@@ -138,8 +138,7 @@ def _replacing(path: epath.Path) -> Iterator[IO[bytes]]:
 def _csv_cell(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe."""
     formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    number = formula and re.fullmatch(r"-([\d.]+(e[+-]\d+)?|inf)", value)
-    return f"'{value}" if formula and not number else value
+    return f"'{value}" if formula and not re.fullmatch(r"-[\d.]+(e[+-]\d+)?", value) else value
 
 
 def _csv_text(rows: Iterable[Iterable[Any]]) -> str:

@@ -122,15 +122,16 @@ def measure_model(
     method = _checks.method_config(config, "measure")
     estimate = _predictors.task_ed(run.task, run.variables, inputs, method, **options)
     figures = _predictors.ed_figures(estimate)
-    rows = min(config.measure.chunk_size, config.measure.batch_size)
-    splits = {"train": sources.sample(data.train, config.eval.train_examples), "test": data.test}
-    for split, source in splits.items():
-        if data.class_names and source is not None:
-            found = _evaluation.source_metrics(
-                run.task, run.variables, source, inputs.pipeline, rows
-            )
-            scores = _evaluation.summarize(run.task, found, run.task.score_names)
-            figures |= {f"{split}_{score}": value for score, value in scores.items()}
+    if data.class_names:
+        rows = min(config.measure.chunk_size, config.measure.batch_size)
+        train = sources.sample(data.train, config.eval.train_examples)
+        for split, source in (("train", train), ("test", data.test)):
+            if source is not None:
+                found = _evaluation.source_metrics(
+                    run.task, run.variables, source, inputs.pipeline, rows
+                )
+                scores = _evaluation.summarize(run.task, found, run.task.score_names)
+                figures |= {f"{split}_{score}": value for score, value in scores.items()}
     if config.measure.predictors != "off":
         rivals = _predictors.PredictorSettings.of(config)
         figures |= _predictors.all_predictors(

@@ -32,7 +32,7 @@ def to_csv(rows: Sequence[dict[str, Any]]) -> str:
     """With a column for every key that a row has."""
 
     def cell(value: Any) -> Any:
-        if isinstance(value, float):
+        if isinstance(value, float) and not math.isinf(value):  # As text, -inf would be escaped.
             return "" if math.isnan(value) else f"{value:.6g}"
         return value
 

@@ -17,7 +17,7 @@ from ed_jax.data.readers._frames import by_name, columns_of
 from ed_jax.data.readers._objects import as_inputs
 from ed_jax.data.readers._table import Table
 from ed_jax.data.readers._table_parts import from_values
-from ed_jax.data.readers.tables import TEXT_COLUMNS
+from ed_jax.data.readers.tables import _usual_texts
 from ed_jax.data.transforms.images import ImagePipeline, _for_another_model
 
 
@@ -70,8 +70,10 @@ def prepare_images(images: Any, pipeline: ImagePipeline) -> Any:
 
 def check_pixels(images: np.ndarray) -> None:
     """Floats have white at 1. Noise may take them somewhat past it, but no other scale fits."""
+    if images.dtype == np.uint8:
+        return
     low, high = images.min(), images.max()
-    if images.dtype != np.uint8 and (low < -0.5 or high > 2):
+    if low < -0.5 or high > 2:
         raise InputError(
             f"The pixels run from {low:.3g} to {high:.3g}. Give uint8, or floats from 0 to 1, "
             "which the run normalises itself."
@@ -81,7 +83,10 @@ def check_pixels(images: np.ndarray) -> None:
 def prepare_texts(texts: Any, encoding: Mapping[str, Any]) -> list[list[str]]:
     """Each example's text or pair, spelt as the readers spell it."""
     if keys := columns_of(texts):
-        names = encoding.get("texts") or _text_columns(list(map(str, keys)))
+        if not (names := encoding.get("texts") or _usual_texts(map(str, keys))):
+            raise InputError(
+                "Cannot tell which columns hold the texts; give a list of texts, or of pairs."
+            )
         texts = by_name(texts, names, "the frame")
     if isinstance(texts, str):
         raise InputError("Give a list of texts, or of pairs of texts.")
@@ -92,25 +97,22 @@ def prepare_texts(texts: Any, encoding: Mapping[str, Any]) -> list[list[str]]:
     return [[unicodedata.normalize("NFC", text) for text in row] for row in rows]
 
 
-def _text_columns(names: list[str]) -> Sequence[str]:
-    if usual := next((own for own in TEXT_COLUMNS if set(own) <= set(names)), None):
-        return usual
-    raise InputError("Cannot tell which columns hold the texts; give a list of texts, or of pairs.")
-
-
 def check_texts(tokens: np.ndarray, encoding: Mapping[str, Any], origin: str) -> None:
     """A pair's second text is told by its segment."""
     if "pairs" in encoding and (tokens[:, 1].any(axis=1) != encoding["pairs"]).any():
-        own, other = ("pairs of texts", "single texts")[:: 1 if encoding["pairs"] else -1]
+        kinds = {True: "pairs of texts", False: "single texts"}
+        own, other = kinds[encoding["pairs"]], kinds[not encoding["pairs"]]
         raise InputError(f"The model was trained on {own}, and {origin} has {other}; give {own}.")
 
 
 def prepare_rows(rows: Any, encoding: Mapping[str, Any]) -> Any:
     """Encodes features as the run did."""
+    scaling = Scaling.stored(encoding, "inputs")
     if "input_names" in encoding and columns_of(rows):
         rows = as_inputs(by_name(rows, encoding["input_names"], "the frame"), "the frame")
-    if scaling := Scaling.stored(encoding, "inputs"):
+    elif scaling:
         rows = as_inputs(rows, "the batch")
+    if scaling:
         if np.shape(rows)[1:] != (len(scaling.mean),):
             raise InputError(f"Give rows of {len(scaling.mean)} features, not {np.shape(rows)}.")
         return scaling.apply(rows)

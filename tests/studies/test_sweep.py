@@ -13,7 +13,7 @@ from ed_jax import InputError, storage, training
 from ed_jax.config import _checks as checks
 from ed_jax.config._overrides import builtin_configs, resolve
 from ed_jax.rl._building import checked
-from ed_jax.studies import Times, Variant, design, engine, figures, report, study_config
+from ed_jax.studies import Times, Variant, design, engine, figures, report, study_config, tables
 from ed_jax.training._step import train_step
 
 SMALL = TINY | {"ed.weight": 0, "eval.every": 0, "checkpoint.every": 0, "measure.num_paths": 0}
@@ -145,3 +145,7 @@ def test_a_killed_sweep_repeats_no_finished_run_and_gives_the_same_table(tmp_pat
         assert (killed / name).read_text() == (whole / name).read_text()
     table = list(csv.DictReader((killed / "weights_digits.csv").open()))
     assert float(table[1]["relative_step_flops"]) > 1.5
+
+
+def test_an_infinite_number_stays_a_number_and_its_spelling_stays_text():
+    assert tables.to_csv([{"number": -np.inf, "text": "-inf"}]) == "number,text\n-inf,'-inf\n"

@@ -1,5 +1,6 @@
 """Data frames of any library, which are read by their columns' names and never by position."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,14 +21,14 @@ def by_name(frame: Any, names: Sequence[str], origin: str) -> Any:
     keys = columns_of(frame)
     if not keys or not names:
         return frame
-    own = list(map(str, keys))
+    counts, named = collections.Counter(map(str, keys)), {str(key): key for key in keys}
     for name in names:
-        if own.count(name) != 1:
+        if counts[name] != 1:
             raise InputError(
-                f"Training has the column {name!r}, and {origin} has {own.count(name)} of that "
+                f"Training has the column {name!r}, and {origin} has {counts[name]} of that "
                 "name; give it exactly one."
             )
-    columns = [np.asarray(frame[keys[own.index(name)]]) for name in names]
+    columns = [np.asarray(frame[named[name]]) for name in names]
     if len({x.shape for x in columns}) > 1 or columns[0].ndim != 1:
         raise InputError(f"Pass {origin} as one array, or as columns with one value for each row.")
     numbers = all(x.dtype.kind in "biuf" for x in columns)

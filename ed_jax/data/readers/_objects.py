@@ -151,13 +151,15 @@ def _array(values: Any, origin: str) -> np.ndarray:
 def as_inputs(values: Any, origin: str) -> np.ndarray:
     """Integers that may be pixels or token ids are kept, and all other numbers become float32."""
     x = _array(values, origin)
+    if x.dtype == np.uint8:
+        return x
     if x.dtype.kind in "OSUMc":
         raise InputError(
             f"The inputs of {origin} must be one array of numbers, not {x.dtype}. Encode the "
             "others, or train on a table's file, whose categories and missing values are encoded."
         )
     if x.dtype.kind in "iu" and -(2**31) <= int(x.min(initial=0)) <= int(x.max(initial=0)) < 2**31:
-        return x if x.dtype == np.uint8 else x.astype(np.int32, copy=False)
+        return x.astype(np.int32, copy=False)
     x = x.astype(np.float32, copy=False)
     if x.size and not np.isfinite([x.min(), x.max()]).all():
         raise InputError(f"The inputs of {origin} hold NaN or infinite values; mend or drop them.")

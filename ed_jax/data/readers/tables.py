@@ -2,7 +2,7 @@
 
 import sys
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -53,6 +53,12 @@ class Columns(NamedTuple):
             if label and texts and all(names.count(name) == 1 for name in (*texts, label)):
                 return [names.index(name) for name in (*texts, label)]
         return None
+
+
+def _usual_texts(names: Iterable[str]) -> tuple[str, ...]:
+    """The first entry of `TEXT_COLUMNS` that is among these names, or nothing."""
+    present = set(names)
+    return next((own for own in TEXT_COLUMNS if set(own) <= present), ())
 
 
 def read_table(path: epath.Path, columns: Columns = Columns()) -> list[Row]:

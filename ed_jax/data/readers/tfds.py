@@ -11,7 +11,7 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data.readers.tables import TEXT_COLUMNS, Row
+from ed_jax.data.readers.tables import Row, _usual_texts
 from ed_jax.data.readers.tfrecords import TFRecordFiles
 from ed_jax.data.sources import ArraySource, Catalog, Source
 from ed_jax.data.transforms.images import decode_image
@@ -153,8 +153,7 @@ def read_texts(folder: epath.Path) -> tuple[dict[str, list[Row]], tuple[str, ...
     info = _read_info(folder)
     label_key = _feature(info, tfds.features.ClassLabel, 1, "label", folder)
     class_names = tuple(info.features[label_key].names)
-    keys = next((keys for keys in TEXT_COLUMNS if set(keys) <= set(info.features)), None)
-    keys = keys or (_feature(info, tfds.features.Text, 0, "text", folder),)
+    keys = _usual_texts(info.features) or (_feature(info, tfds.features.Text, 0, "text", folder),)
     splits = {}
     for name, split in info.splits.items():
         records = _open_records(split.file_instructions, info.file_format, folder)

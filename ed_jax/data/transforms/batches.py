@@ -75,7 +75,9 @@ class Batches:
         positions = self.positions(number)
         indices, rows = np.unique(np.minimum(positions, len(self.source) - 1), return_inverse=True)
         batch = self._read(indices, lambda i: None, False)
-        return {name: x[rows] for name, x in batch.items()} | {"mask": positions < len(self.source)}
+        if len(indices) < len(rows):
+            batch = {name: x[rows] for name, x in batch.items()}
+        return batch | {"mask": positions < len(self.source)}
 
     def _read(
         self, indices: np.ndarray, rng: Callable[[int], np.random.Generator | None], train: bool
