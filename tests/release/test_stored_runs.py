@@ -1,0 +1,58 @@
+"""The runs that each release stored keep opening.
+
+Each folder here is what `released.py` recorded at the commit that names it.
+"""
+
+import json
+import pathlib
+import shutil
+
+import numpy as np
+import pytest
+import released
+from helpers import logged_steps, snapshot
+
+pytestmark = pytest.mark.optimized
+
+HERE = pathlib.Path(__file__).parent
+STORED = {
+    (file.parent.name, name): expected
+    for file in sorted(HERE.glob("*/runs.json"))
+    for name, expected in json.loads(file.read_text()).items()
+}
+# Playing CartPole needs the `rl` extra. Opening a policy does not.
+RESUMABLE = [pytest.param(*x, marks=[pytest.mark.slow] * (x[1] == "policy")) for x in STORED]
+
+
+@pytest.mark.thorough_except("cddef98", "batch_norm")
+@pytest.mark.parametrize(("release", "name"), STORED)
+def test_a_stored_run_opens_untouched_with_the_same_outputs(release, name, tmp_path):
+    shutil.unpack_archive(HERE / release / "runs.zip", tmp_path)
+    before = snapshot(tmp_path)
+    found = released.outputs(name, tmp_path / name)
+    np.testing.assert_allclose(found, STORED[release, name]["stored"], atol=1e-5)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.thorough_except("b1e4d10-batch_norm")
+@pytest.mark.parametrize(("release", "name"), RESUMABLE)
+def test_a_stored_run_is_found_by_its_command_and_goes_on_as_it_would_have(
+    release, name, tmp_path, monkeypatch
+):
+    expected = STORED[release, name]
+    monkeypatch.chdir(tmp_path)
+    released.write_inputs()
+    shutil.unpack_archive(HERE / release / "runs.zip", "stored")
+    folder = shutil.copytree(f"stored/{name}", tmp_path / "runs" / expected["folder"])
+    before = snapshot(folder / "checkpoints")
+
+    assert released.train(name, None)["step"] == released.STORED_STEP
+    assert list(folder.parent.iterdir()) == [folder]
+    assert snapshot(folder / "checkpoints") == before
+
+    released.train(name, folder, released.RESUMED_STEP)
+    assert [step for step in logged_steps(folder) if step] == [1, 2, 3, 4]
+    # Other keys, or a fresh optimiser state, would move the outputs by about their whole change.
+    change = np.abs(np.subtract(expected["resumed"], expected["stored"])).max()
+    found = released.outputs(name, folder)
+    np.testing.assert_allclose(found, expected["resumed"], atol=0.01 * change)
