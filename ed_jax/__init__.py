@@ -3,26 +3,25 @@
 Importing this package loads the method only, which needs jax, numpy and chex.
 """
 
-from ed_jax import _compat
 from ed_jax.core.bases import basis_matrix
 from ed_jax.core.config import EDConfig
 from ed_jax.core.degree import PathFit, effective_degree, fit_path, path_ed
 from ed_jax.core.errors import InputError
-from ed_jax.core.estimate import EDEstimate, estimate_ed
+from ed_jax.core.estimate import EDByClass, EDDifference, EDEstimate
 from ed_jax.core.fit import fit_coefficients
-from ed_jax.core.measure import measure_ed
+from ed_jax.core.measure import estimate_ed, measure_ed
 from ed_jax.core.nodes import sample_nodes
-from ed_jax.core.paths import interpolate, pair_examples
+from ed_jax.core.pairs import nearest_pairs, pair_examples, pairs_across_classes, pairs_within_class
+from ed_jax.core.paths import Paths, interpolate
 from ed_jax.core.pca import pca_scores
-from ed_jax.core.penalty import Paths, ed_penalty, paths_ed, sample_paths
-from ed_jax.core.schedule import ramp_schedule
+from ed_jax.core.penalty import ed_penalty, paths_ed, ramp_schedule, sample_paths
 
-_compat.install()
-
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "EDByClass",
     "EDConfig",
+    "EDDifference",
     "EDEstimate",
     "InputError",
     "PathFit",
@@ -35,7 +34,10 @@ __all__ = [
     "fit_path",
     "interpolate",
     "measure_ed",
+    "nearest_pairs",
     "pair_examples",
+    "pairs_across_classes",
+    "pairs_within_class",
     "path_ed",
     "paths_ed",
     "pca_scores",

@@ -197,7 +197,7 @@ def plot_path(
         (line,) = ax.plot(nodes, fitted[:, column], lw=1.5, label=label)
         ax.plot(nodes, values[:, column], ".", ms=4, color=line.get_color())
     coefficients = fit_path(nodes, values, **config.fit_options).coefficients
-    ed = effective_degree(coefficients, normalize=config.normalize)
+    ed = effective_degree(coefficients, weights=config.weights, normalize=config.normalize)
     ax.legend(title=f"ED {ed:.2f}", framealpha=0.9, edgecolor="none")
     ax.set(xlabel="α", xlim=(-1 / 12, 13 / 12))
     if images is not None:

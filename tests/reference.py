@@ -5,6 +5,8 @@ from numpy.polynomial import chebyshev, legendre
 
 
 def design(alphas, degree, basis="chebyshev"):
+    if callable(basis):
+        return basis(np.asarray(alphas, np.float64), degree)
     vander = chebyshev.chebvander if basis == "chebyshev" else legendre.legvander
     return vander(2 * np.asarray(alphas, np.float64) - 1, degree)
 
@@ -18,9 +20,9 @@ def coefficients(alphas, outputs, *, degree, damping=1e-6, pca_dim=3, basis="che
     return np.linalg.solve(t.T @ t + damping * np.eye(degree + 1), t.T @ y)
 
 
-def path_ed(alphas, outputs, *, normalize=False, **options):
+def path_ed(alphas, outputs, *, normalize=False, weights=lambda k: k, **options):
     sizes = np.abs(coefficients(alphas, outputs, **options))
-    weighted = (np.arange(len(sizes)) @ sizes).sum()
+    weighted = (weights(np.arange(len(sizes))) @ sizes).sum()
     return weighted / (sizes.sum() if normalize else sizes.shape[1])
 
 

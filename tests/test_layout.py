@@ -5,8 +5,6 @@ import ast
 import pytest
 from helpers import ROOT
 
-from ed_jax._compat.table import MOVED
-
 # A package imports those of the rows above its own, and those before it in its row.
 LAYERS = [
     "core",
@@ -17,7 +15,6 @@ LAYERS = [
     "analysis",
     "studies",
     "benchmarks",
-    "_compat",
 ]
 ORDER = " ".join(LAYERS).split()
 SOURCE = sorted(
@@ -47,15 +44,6 @@ def test_imports_point_one_way(package):
 def test_every_package_has_a_layer():
     found = {path.stem for path in (ROOT / "ed_jax").iterdir() if not path.name.startswith("__")}
     assert found - {"py"} == set(ORDER)
-
-
-def test_only_the_release_tests_use_released_paths():
-    gone = [
-        f"ed_jax.{p}." for p in MOVED if not (ROOT / f"ed_jax/{p.replace('.', '/')}.py").exists()
-    ]
-    tests = [file for file in (ROOT / "tests").rglob("*.py") if "release" not in file.parts]
-    for file in SOURCE + tests:
-        assert not [name for name in imports(file) if f"{name}.".startswith(tuple(gone))], file
 
 
 def test_one_file_knows_config_dict():

@@ -13,9 +13,11 @@ import numpy as np
 from ed_jax import storage
 from ed_jax.config import _checks
 from ed_jax.config._settings import Settings
+from ed_jax.core.chunks import draw_paths
 from ed_jax.core.errors import InputError
-from ed_jax.core.estimate import EDEstimate, draw_paths
-from ed_jax.core.paths import path_outputs
+from ed_jax.core.estimate import EDEstimate
+from ed_jax.core.outputs import activate
+from ed_jax.core.paths import Paths, outputs_along
 from ed_jax.data import _classes, sources
 from ed_jax.data.datasets import _ANY_CLASSES, DataSpec, load_dataset, open_catalog
 from ed_jax.data.readers import folders
@@ -161,7 +163,7 @@ def example_path(
     inputs = _inputs(run, data, config)
     method = _checks.method_config(config, "measure")
     key = jax.random.key(_predictors.MEASURE_SEED)
-    (alphas,), (first,), (second,) = jax.device_get(
+    (alphas,), ((first, second),) = jax.device_get(
         draw_paths(key, jnp.arange(1), len(inputs), method)
     )
     ends = np.stack([inputs[int(second)], inputs[int(first)]])
@@ -181,4 +183,4 @@ def _outputs(
     with jax.default_matmul_precision("highest"):
         x2, x1 = (Embed(task)(variables, end[None]) for end in ends)
         f = functools.partial(task.predict, variables)
-        return path_outputs(f, x1, x2, alphas[None], output)[0]
+        return activate(outputs_along(f, Paths(alphas[None], x1, x2)), output)

@@ -11,7 +11,7 @@ from ed_jax import EDConfig, estimate_ed, measures, models
 from ed_jax.benchmarks import steps, timing
 from ed_jax.benchmarks.process import Figures
 from ed_jax.config._overrides import resolve
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 from ed_jax.tasks.building import build_task
 
 

@@ -1,28 +1,28 @@
 """The settings of the method."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 
-from ed_jax.core._limits import MAX_DESIGN, MAX_NODES, MAX_PATHS, check_count
-from ed_jax.core._outputs import OUTPUTS
-from ed_jax.core.bases import BASES
-from ed_jax.core.errors import InputError, check_choice, check_integer, check_number
-from ed_jax.core.nodes import NODE_SAMPLERS
+from ed_jax.core.bases import BASES, WEIGHTS, Basis, Weights, check_enough_nodes
+from ed_jax.core.degree import KERNELS
+from ed_jax.core.errors import (
+    MAX_NODES,
+    MAX_PATHS,
+    InputError,
+    check_choice,
+    check_integer,
+    check_number,
+    find_part,
+)
+from ed_jax.core.nodes import NODES, Nodes
+from ed_jax.core.outputs import OUTPUTS
+from ed_jax.core.paths import PATHS, Path
 
-_KERNELS = ("auto", "plain")
-
-
-def check_enough_nodes(num_nodes: int, degree: int) -> None:
-    """Requires more nodes than the degree, and a fit that is small enough to compute."""
-    check_integer("degree", degree, 1)
-    if num_nodes <= degree:
-        raise InputError(
-            f"num_nodes={num_nodes} cannot determine a polynomial of degree={degree}; "
-            f"use at least {degree + 1} nodes, or a lower degree."
-        )
-    check_count("num_nodes × degree", num_nodes * degree, 1, MAX_DESIGN)
+# The parts that may be functions, each with the shipped ones.
+PARTS: dict[str, Any] = {"path": PATHS, "nodes": NODES, "basis": BASES, "weights": WEIGHTS}
 
 
 @jax.tree_util.register_static
@@ -38,11 +38,13 @@ class EDConfig:
       degree: `K`, the degree of the fit; less than `r`.
       damping: `ε` in `(TᵀT + εI) c = Tᵀy`.
       pca_dim: the principal axes kept for each path; 0 means no PCA and no centring.
-      basis: `chebyshev` or `legendre`.
-      nodes: `random_cosine`, `chebyshev` or `uniform`.
+      path: `line`, or `(x1, x2, alphas [r]) -> points [r, ...]`, with `x1` at α = 1.
+      nodes: `random_cosine`, `chebyshev`, `uniform`, or `(key, r) -> alphas [r]` in [0, 1].
+      basis: `chebyshev`, `legendre`, or `(alphas [r], K) -> T [r, K + 1]`.
+      weights: `linear`, or `(k [K + 1]) -> w [K + 1]`, so that ED is `Σ w_k·|c_k|`.
       output: fit the `softmax` of the model's outputs, their `sigmoid`, or the `raw` outputs.
       normalize: divide each path's ED by `Σ |c_k|`.
-      kernel: `auto` lets the penalty use a tuned route on a CPU; `plain` is ordinary JAX.
+      kernel: `auto` lets the penalty use a tuned route; `plain` is ordinary JAX.
     """
 
     num_paths: int | None = None
@@ -50,25 +52,31 @@ class EDConfig:
     degree: int = 3
     damping: float = 1e-6
     pca_dim: int = 3
-    basis: str = "chebyshev"
-    nodes: str = "random_cosine"
+    path: Path = "line"
+    nodes: Nodes = "random_cosine"
+    basis: Basis = "chebyshev"
+    weights: Weights = "linear"
     output: str = "softmax"
     normalize: bool = False
     kernel: str = "auto"
 
     def __post_init__(self) -> None:
         if self.num_paths is not None:
-            check_count("num_paths", self.num_paths, 1, MAX_PATHS)
-        check_count("num_nodes", self.num_nodes, 2, MAX_NODES)
+            check_integer("num_paths", self.num_paths, 1, MAX_PATHS)
+        check_integer("num_nodes", self.num_nodes, 2, MAX_NODES)
         check_enough_nodes(self.num_nodes, self.degree)
         check_number("damping", self.damping)
         check_integer("pca_dim", self.pca_dim, 0)
-        check_choice("basis", self.basis, BASES)
-        check_choice("nodes", self.nodes, NODE_SAMPLERS)
         check_choice("output", self.output, OUTPUTS)
-        check_choice("kernel", self.kernel, _KERNELS)
+        check_choice("kernel", self.kernel, KERNELS)
         if self.normalize not in (True, False):
             raise InputError(f"normalize must be True or False, not {self.normalize!r}.")
+        for name, shipped in PARTS.items():
+            part = find_part(name, getattr(self, name), shipped)
+            try:
+                hash(part)
+            except TypeError:  # Such as a module that holds arrays. A partial hashes by identity.
+                object.__setattr__(self, name, functools.partial(part))
 
     @classmethod
     def for_measuring(cls, **overrides: Any) -> "EDConfig":

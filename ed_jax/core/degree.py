@@ -1,4 +1,4 @@
-"""The effective degree of one path."""
+"""The effective degree of one path: PCA, the fit, and the weighted sum of its coefficients."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ed_jax.core._cpu import fused
-from ed_jax.core._cpu.batched import with_batched_gradient
-from ed_jax.core._jacobi import eigh_in_fixed_steps
-from ed_jax.core._sharding import automatic
-from ed_jax.core.bases import basis_matrix
-from ed_jax.core.config import _KERNELS, check_enough_nodes
+from ed_jax.core.bases import Basis, Weights, basis_matrix, check_enough_nodes, degree_weights
 from ed_jax.core.errors import InputError, check_choice, check_integer, check_number
 from ed_jax.core.fit import fit_coefficients
+from ed_jax.core.kernels import fused
+from ed_jax.core.kernels.batched import with_batched_gradient
+from ed_jax.core.kernels.jacobi import eigh_in_fixed_steps
 from ed_jax.core.numerics import magnitude, matmul, safe_divide, unit_scale, upcast
-from ed_jax.core.pca import _scores, pca_scores
+from ed_jax.core.pca import Solver, library_eigh, scores_by
+from ed_jax.core.sharding import automatic
+
+KERNELS = ("auto", "plain")
 
 
 class PathFit(NamedTuple):
@@ -28,6 +29,77 @@ class PathFit(NamedTuple):
     fitted: jax.Array  # [r, m]: the polynomials at the nodes.
 
 
+class Terms(NamedTuple):
+    """The basis and the weights on one path, as arrays. Every route starts from these."""
+
+    design: jax.Array  # [r, K + 1]: T.
+    weights: jax.Array  # [K + 1]: w.
+
+
+class Head(NamedTuple):
+    """The plain numbers among `EDConfig`'s settings, on which compiled programs are cached."""
+
+    damping: float
+    pca_dim: int
+    normalize: bool = False
+    kernel: str = "plain"
+    output: str = "raw"
+
+    @classmethod
+    def of(cls, config: Any) -> "Head":
+        """Those of an `EDConfig`."""
+        return cls._make(getattr(config, name) for name in cls._fields)
+
+
+def path_terms(alphas: jax.Array, degree: int, basis: Basis, weights: Weights) -> Terms:
+    """Evaluates the basis and the weights for one path's nodes."""
+    design = basis_matrix(alphas, degree, basis=basis)
+    return Terms(design, degree_weights(degree, weights, design.dtype))
+
+
+def fit_and_ed(
+    terms: Terms, outputs: jax.Array, head: Head, solver: Solver = library_eigh
+) -> tuple[PathFit, jax.Array]:
+    """The method's plain route, from one path's outputs `[r, C]` to its fit and its ED."""
+    values = scores_by(solver, outputs, head.pca_dim)
+    coefficients = fit_coefficients(terms.design, values, damping=head.damping)
+    ed = weighted_size(coefficients, terms.weights, head.normalize)
+    return PathFit(coefficients, values, matmul(terms.design, coefficients)), ed
+
+
+def weighted_size(coefficients: jax.Array, weights: jax.Array, normalize: bool) -> jax.Array:
+    """`effective_degree`, with the weights as an array `[K + 1]`."""
+    sizes = magnitude(coefficients)
+    if not normalize:
+        return jnp.sum(weights[:, None] * sizes) / sizes.shape[1]
+    sizes, _ = unit_scale(sizes)
+    return safe_divide(jnp.sum(weights[:, None] * sizes), jnp.sum(sizes))
+
+
+@functools.partial(jax.jit, static_argnames="head")  # Or each eager call would compile again.
+def ed_by_kernel(terms: Terms, outputs: jax.Array, head: Head) -> jax.Array:
+    """The ED of `fit_and_ed`, by a tuned route if `head.kernel` allows one and the path suits."""
+
+    def plain(terms: Terms, outputs: jax.Array, solver: Solver = library_eigh) -> jax.Array:
+        return fit_and_ed(terms, outputs, head, solver)[1]
+
+    if head.kernel == "plain" or not head.pca_dim or len(outputs) > fused.MAX_NODES:
+        return plain(terms, outputs)
+    all_at_once = functools.partial(
+        fused.value_and_gradient,
+        degree_of=functools.partial(weighted_size, normalize=head.normalize),
+        pca_dim=head.pca_dim,
+        damping=head.damping,
+        normalize=head.normalize,
+    )
+    return jax.lax.platform_dependent(
+        terms,
+        outputs,
+        cpu=with_batched_gradient(plain, all_at_once),
+        default=functools.partial(plain, solver=eigh_in_fixed_steps),
+    )
+
+
 def fit_path(
     alphas: ArrayLike,
     outputs: ArrayLike,
@@ -35,49 +107,32 @@ def fit_path(
     degree: int,
     damping: float = 1e-6,
     pca_dim: int = 3,
-    basis: str = "chebyshev",
+    basis: Basis = "chebyshev",
 ) -> PathFit:
     """Reduces one path's outputs by PCA and fits polynomials. Arguments as for `path_ed`."""
-    design, outputs = _design(alphas, outputs, degree, basis)
-    values = pca_scores(outputs, pca_dim)
-    coefficients = fit_coefficients(design, values, damping=damping)
-    return PathFit(coefficients, values, matmul(design, coefficients))
+    alphas, outputs = _checked(alphas, outputs, degree, damping, pca_dim)
+    terms = path_terms(alphas, degree, basis, "linear")
+    return fit_and_ed(terms, outputs, Head(damping, pca_dim))[0]
 
 
-def _design(
-    alphas: ArrayLike, outputs: ArrayLike, degree: int, basis: str
-) -> tuple[jax.Array, jax.Array]:
-    """The checked path, as `T` and its outputs in one float type."""
-    alphas, outputs = upcast(alphas), upcast(outputs)
-    if alphas.ndim != 1 or outputs.ndim != 2 or len(alphas) != len(outputs):
-        raise InputError(
-            f"One path has alphas [r] and outputs [r, C], not {list(alphas.shape)} and "
-            f"{list(outputs.shape)}. Use jax.vmap for many paths, and [:, None] for one output."
-        )
-    check_enough_nodes(len(alphas), degree)
-    dtype = jnp.result_type(alphas, outputs)
-    return basis_matrix(alphas.astype(dtype), degree, basis=basis), outputs.astype(dtype)
-
-
-def effective_degree(coefficients: ArrayLike, *, normalize: bool = False) -> jax.Array:
-    """`Σ_k k·|c_k|`, averaged over the outputs.
+def effective_degree(
+    coefficients: ArrayLike, *, weights: Weights = "linear", normalize: bool = False
+) -> jax.Array:
+    """`Σ_k w_k·|c_k|`, averaged over the outputs.
 
     Args:
       coefficients: `[K + 1, m]`.
-      normalize: return `Σ k·|c_k| / Σ |c_k|` instead, with both sums over all outputs.
+      weights: `linear` is the paper's `w_k = k`. A function maps `k [K + 1]` to `w [K + 1]`.
+      normalize: return `Σ w_k·|c_k| / Σ |c_k|` instead, with both sums over all outputs.
         It is 0 if every coefficient is.
 
     Examples:
       >>> float(effective_degree(jnp.array([[9.0], [1.0], [-2.0]])))
       5.0
     """
-    sizes = magnitude(upcast(coefficients))
-    chex.assert_rank(sizes, 2)
-    degrees = jnp.arange(len(sizes), dtype=sizes.dtype)[:, None]
-    if not normalize:
-        return jnp.sum(degrees * sizes) / sizes.shape[1]
-    sizes, _ = unit_scale(sizes)
-    return safe_divide(jnp.sum(degrees * sizes), jnp.sum(sizes))
+    c = upcast(coefficients)
+    chex.assert_rank(c, 2)
+    return weighted_size(c, degree_weights(len(c) - 1, weights, c.dtype), normalize)
 
 
 def path_ed(
@@ -87,7 +142,8 @@ def path_ed(
     degree: int,
     damping: float = 1e-6,
     pca_dim: int = 3,
-    basis: str = "chebyshev",
+    basis: Basis = "chebyshev",
+    weights: Weights = "linear",
     normalize: bool = False,
     kernel: str = "auto",
 ) -> jax.Array:
@@ -102,7 +158,8 @@ def path_ed(
       degree: `K`, the degree of the fit; less than `r`.
       damping: `ε` in `(TᵀT + εI) c = Tᵀy`.
       pca_dim: how many principal axes to fit; 0 fits the outputs themselves.
-      basis: `chebyshev` or `legendre`.
+      basis: `chebyshev`, `legendre`, or a function, as for `basis_matrix`.
+      weights: `linear`, or a function, as for `effective_degree`.
       normalize: divide by `Σ |c_k|`, which removes the outputs' scale.
       kernel: for up to 16 nodes with PCA, `auto` takes a tuned route that calls no solver.
         `plain` is `effective_degree` of `fit_path`, on every platform.
@@ -116,48 +173,24 @@ def path_ed(
       >>> round(float(path_ed(alphas, 4 * t**3 - 3 * t, degree=5)), 3)  # T_3 itself.
       3.0
     """
-    design, outputs = _design(alphas, outputs, degree, basis)
-    check_integer("pca_dim", pca_dim, 0)
+    alphas, outputs = _checked(alphas, outputs, degree, damping, pca_dim)
+    check_choice("kernel", kernel, KERNELS)
+    head = Head(float(damping), int(pca_dim), bool(normalize), kernel)
+    return automatic(ed_by_kernel, path_terms(alphas, degree, basis, weights), outputs, head=head)
+
+
+def _checked(
+    alphas: ArrayLike, outputs: ArrayLike, degree: int, damping: float, pca_dim: int
+) -> tuple[jax.Array, jax.Array]:
+    """One path's nodes and outputs, in one float type."""
+    alphas, outputs = upcast(alphas), upcast(outputs)
+    if alphas.ndim != 1 or outputs.ndim != 2 or len(alphas) != len(outputs):
+        raise InputError(
+            f"One path has alphas [r] and outputs [r, C], not {list(alphas.shape)} and "
+            f"{list(outputs.shape)}. Use jax.vmap for many paths, and [:, None] for one output."
+        )
+    check_enough_nodes(len(alphas), degree)
     check_number("damping", damping)
-    check_choice("kernel", kernel, _KERNELS)
-    settings: Any = {"damping": float(damping), "pca_dim": int(pca_dim), "kernel": kernel}
-    return automatic(_path_ed, design, outputs, normalize=bool(normalize), **settings)
-
-
-# Jitted, so that calls outside `jit` do not compile the branches again each time.
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _path_ed(
-    design: jax.Array,
-    outputs: jax.Array,
-    damping: float,
-    pca_dim: int,
-    normalize: bool,
-    kernel: str,
-) -> jax.Array:
-    def plain(design: jax.Array, outputs: jax.Array) -> jax.Array:
-        coefficients = fit_coefficients(design, pca_scores(outputs, pca_dim), damping=damping)
-        return effective_degree(coefficients, normalize=normalize)
-
-    if kernel == "plain" or not pca_dim or len(outputs) > fused.MAX_NODES:
-        return plain(design, outputs)
-    rotating = functools.partial(
-        _without_solver, damping=damping, pca_dim=pca_dim, normalize=normalize
-    )
-    degree_of = functools.partial(effective_degree, normalize=normalize)
-    batched = functools.partial(
-        fused.value_and_gradient,
-        degree_of=degree_of,
-        pca_dim=pca_dim,
-        damping=damping,
-        normalize=normalize,
-    )
-    tuned = with_batched_gradient(plain, batched)
-    return jax.lax.platform_dependent(design, outputs, cpu=tuned, default=rotating)
-
-
-def _without_solver(
-    design: jax.Array, outputs: jax.Array, damping: float, pca_dim: int, normalize: bool
-) -> jax.Array:
-    """An accelerator's route: the plain one, with Jacobi rotations for its `eigh`."""
-    scores = _scores(outputs, pca_dim, eigh_in_fixed_steps)
-    return effective_degree(fit_coefficients(design, scores, damping=damping), normalize=normalize)
+    check_integer("pca_dim", pca_dim, 0)
+    dtype = jnp.result_type(alphas, outputs)
+    return alphas.astype(dtype), outputs.astype(dtype)

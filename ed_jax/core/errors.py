@@ -1,9 +1,24 @@
-"""The error for bad settings and bad data, and the checks that raise it."""
+"""The error for bad settings and bad data, and the checks that raise it.
 
+A fault in an array's values cannot raise under `jax.jit`. There it turns the result into NaN: see
+`refuse_if` and `spoiled`.
+"""
+
+import functools
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Past these sizes, a call would exhaust memory or never end.
+MAX_PATHS = 10**8
+MAX_NODES = 10**5
+MAX_DESIGN = 10**8  # The entries of one path's `T`.
+MAX_GIB = 128  # For each device.
 
 
 class InputError(ValueError):
@@ -16,10 +31,30 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise InputError(f"{name} is {value!r}; choose one of: {', '.join(choices)}.")
 
 
-def check_integer(name: str, value: Any, minimum: int) -> None:
-    """Requires an integer, and no bool, of at least `minimum`."""
+def find_part(name: str, part: Any, shipped: Mapping[str, Callable[..., Any]]) -> Any:
+    """The function for a part of the method: the user's own, or a shipped one by its name."""
+    if callable(part):
+        return part
+    if not isinstance(part, str) or part not in shipped:
+        raise InputError(f"{name} is {part!r}; give a function, or one of: {', '.join(shipped)}.")
+    return shipped[part]
+
+
+def check_returned(name: str, found: Any, shape: tuple[int, ...]) -> None:
+    """Requires that the function for a part of the method has returned this shape."""
+    if np.shape(found) != shape:
+        raise InputError(
+            f"The function for {name} must return the shape {list(shape)} here, not "
+            f"{list(np.shape(found))}. See docs/variants.md."
+        )
+
+
+def check_integer(name: str, value: Any, minimum: int, maximum: float = math.inf) -> None:
+    """Requires an integer, and no bool, in `minimum..maximum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+    if int(value) > maximum:
+        raise InputError(f"{name} is {value:,}, and the most is {maximum:,}; lower it.")
 
 
 def check_number(name: str, value: Any, minimum: float = 0.0, below: float = math.inf) -> None:
@@ -29,3 +64,35 @@ def check_number(name: str, value: Any, minimum: float = 0.0, below: float = mat
         raise InputError(
             f"{name} must be a finite number of at least {minimum:g}{limit}, not {value!r}."
         )
+
+
+def check_fits(batch: Any, rows: int, what: str, remedy: str) -> None:
+    """Refuses `rows` rows like those of `batch`, if no devices could hold them."""
+    size = rows * sum(4 * math.prod(np.shape(x)[1:]) for x in jax.tree.leaves(batch)) / 2**30
+    if size > MAX_GIB and size > MAX_GIB * jax.device_count():
+        raise InputError(
+            f"{what} would take {size:,.0f} GiB, and the most is {MAX_GIB} GiB a device; {remedy}."
+        )
+
+
+def refuse_if(flawed: Any, message: str | Callable[[], str]) -> Any:
+    """Raises if a boolean scalar is true. If it is traced, it is returned for `spoiled`.
+
+    A `message` that needs the values is a function, which is called only if they are known.
+    """
+    try:
+        if not flawed:
+            return False
+    except jax.errors.ConcretizationTypeError:
+        return flawed
+    raise InputError(message() if callable(message) else message)
+
+
+def spoiled(result: Any, *flaws: Any) -> Any:
+    """`result`, with NaN for its floats and their gradients if any of `refuse_if`'s flaws holds."""
+    if not (traced := [flaw for flaw in flaws if flaw is not False]):
+        return result
+    factor = jnp.where(functools.reduce(jnp.logical_or, traced), jnp.nan, 1.0)
+    return jax.tree.map(
+        lambda x: x * factor.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, result
+    )

@@ -1,15 +1,33 @@
 """Where on a path the model is evaluated."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from ed_jax.core.errors import check_choice, check_integer
+from ed_jax.core.errors import check_integer, check_returned, find_part, refuse_if
+from ed_jax.core.numerics import upcast
 
-NODE_SAMPLERS = ("random_cosine", "chebyshev", "uniform")
+Nodes = str | Callable[[jax.Array, int], ArrayLike]
+
+
+def _cosine(num_nodes: int, offsets: ArrayLike) -> jax.Array:
+    """`(1 − cos θ) / 2`, for a θ at these offsets within `r` equal strata of [0, π]."""
+    thetas = (jnp.arange(num_nodes, dtype=float) + offsets) * (jnp.pi / num_nodes)
+    return jnp.sin(thetas / 2) ** 2  # This form has no cancellation near 0.
+
+
+NODES: dict[str, Callable[[jax.Array, int], jax.Array]] = {
+    "random_cosine": lambda key, r: _cosine(r, jax.random.uniform(key, (r,))),
+    "chebyshev": lambda key, r: _cosine(r, 0.5),
+    "uniform": lambda key, r: jnp.linspace(0.0, 1.0, r),
+}
 
 
 def sample_nodes(
-    key: jax.Array, num_nodes: int, *, nodes: str = "random_cosine", anchored: bool = False
+    key: jax.Array, num_nodes: int, *, nodes: Nodes = "random_cosine", anchored: bool = False
 ) -> jax.Array:
     """Draws the `r` ascending positions α in [0, 1] of one path.
 
@@ -17,9 +35,9 @@ def sample_nodes(
     `chebyshev` takes the middle of each of those strata, and `uniform` spaces α evenly.
 
     Args:
-      key: a PRNG key, which only `random_cosine` uses.
+      key: a PRNG key, which of the three only `random_cosine` uses.
       num_nodes: `r`.
-      nodes: the sampler's name.
+      nodes: one of those names, or a function `(key, r) -> alphas [r]`, whose result is sorted.
       anchored: whether to move the first node to 0 and the last to 1.
 
     Returns:
@@ -29,11 +47,17 @@ def sample_nodes(
       >>> sample_nodes(jax.random.key(0), 3, nodes="uniform").tolist()
       [0.0, 0.5, 1.0]
     """
-    check_choice("nodes", nodes, NODE_SAMPLERS)
     check_integer("num_nodes", num_nodes, 2)
-    if nodes == "uniform":
-        return jnp.linspace(0.0, 1.0, num_nodes)
-    offsets = jax.random.uniform(key, (num_nodes,)) if nodes == "random_cosine" else 0.5
-    thetas = (jnp.arange(num_nodes, dtype=float) + offsets) * (jnp.pi / num_nodes)
-    alphas = jnp.sin(thetas / 2) ** 2  # (1 − cos θ) / 2, without its cancellation near 0.
+    alphas = upcast(find_part("nodes", nodes, NODES)(key, num_nodes))
+    check_returned("nodes", alphas, (num_nodes,))
+    alphas = jnp.sort(alphas) if callable(nodes) else alphas
     return alphas.at[0].set(0.0).at[-1].set(1.0) if anchored else alphas
+
+
+def refuse_outside(alphas: jax.Array) -> Any:
+    """`refuse_if` any of these nodes lies beyond its path's ends."""
+    return refuse_if(
+        ~((alphas >= -1e-6) & (alphas <= 1 + 1e-6)).all(),
+        "Nodes must lie in [0, 1]. Map a t in [−1, 1] to (t + 1) / 2, and to go past a path's "
+        "ends, stretch α in the function for path.",
+    )

@@ -4,10 +4,13 @@ The guards test for `== 0` rather than `> 0`, so that a NaN passes through and i
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+
+PyTree = Any
 
 
 def upcast(x: ArrayLike) -> jax.Array:

@@ -1,39 +1,28 @@
-"""Straight lines between data points, and a model's outputs along them."""
+"""Paths between data points, and a model's outputs along them."""
 
-import math
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ed_jax.core._limits import MAX_PATHS, check_count, check_fits
-from ed_jax.core._outputs import activate, by_path, check_outputs
-from ed_jax.core._sharding import automatic
-from ed_jax.core.errors import InputError, check_choice
-from ed_jax.core.numerics import upcast
+from ed_jax.core.errors import InputError, check_fits, check_returned, find_part, refuse_if
+from ed_jax.core.numerics import PyTree, upcast
+from ed_jax.core.sharding import automatic
 
-PyTree = Any
+Path = str | Callable[[PyTree, PyTree, jax.Array], PyTree]
 
 
-def count_examples(batch: PyTree) -> int:
-    """The length of the leading axis that all of a batch's arrays share."""
-    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(batch)]
-    if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
-        raise InputError(
-            f"A batch is an array, or a pytree of arrays, with one row for each example; "
-            f"got shapes {shapes[:8]}."
-        )
-    return shapes[0][0]
+class Paths(NamedTuple):
+    """A batch of `P` paths. Every array has one row for each, and `config` is static."""
 
-
-def check_has_pair(num_examples: int) -> None:
-    """Requires the two examples that a path needs."""
-    if num_examples < 2:
-        raise InputError(
-            f"A path joins two examples, but there are only {num_examples}; pass at least 2."
-        )
+    alphas: jax.Array  # [P, r]
+    x1: PyTree  # The inputs at α = 1,
+    x2: PyTree  # and at α = 0.
+    y1: jax.Array | None = None  # Their targets, if the paths are anchored.
+    y2: jax.Array | None = None
+    config: Any = None  # The `EDConfig` that they were drawn for.
 
 
 def interpolate(x1: PyTree, x2: PyTree, alphas: jax.Array) -> PyTree:
@@ -67,89 +56,56 @@ def interpolate(x1: PyTree, x2: PyTree, alphas: jax.Array) -> PyTree:
     return jax.tree.map(line, x1, x2)
 
 
-def pair_examples(
-    batch: PyTree, key: jax.Array, num_paths: int, *, pairing: str = "random"
-) -> tuple[PyTree, PyTree]:
-    """Picks the two ends of each path from a batch. No example is paired with itself.
+PATHS = {"line": interpolate}
 
-    Args:
-      batch: an array or a pytree of arrays, with one row for each example.
-      key: a PRNG key, which only `random` uses.
-      num_paths: how many pairs. Up to half the batch, no example is used twice.
-      pairing: `random` is right for any batch, even one sorted by class. `adjacent` pairs
-        neighbours, spread evenly over the batch. It needs a shuffled batch, and moves no
-        example between devices if their number divides `num_paths` and half the batch.
 
-    Returns:
-      Two batches of `num_paths` rows.
+def outputs_along(
+    f: Callable[..., Any], paths: Paths, path: Path = "line", context: PyTree = None
+) -> Any:
+    """Calls `f` once, on the points of all paths in turn, except those that anchors stand in for.
 
-    Examples:
-      >>> [x.tolist() for x in pair_examples(jnp.arange(8), None, 2, pairing="adjacent")]
-      [[0, 4], [1, 5]]
+    `context` has a row for each path. If it is given, `f` also gets that row for each point.
     """
-    check_choice("pairing", pairing, ("random", "adjacent"))
-    size = count_examples(batch)
-    check_has_pair(size)
-    check_count("num_paths", num_paths, 1, MAX_PATHS)
-    check_fits(batch, 2 * num_paths, "The paths' ends", "lower num_paths")
-    settings: dict[str, Any] = {"num_paths": num_paths, "pairing": pairing}
-    return automatic(_pair, batch, key, like=(batch, batch), rows=num_paths, **settings)
-
-
-def _pair(batch: PyTree, key: jax.Array, num_paths: int, pairing: str) -> tuple[PyTree, PyTree]:
-    size = count_examples(batch)
-    half = size // 2
-    if pairing == "random":
-        keys = jax.random.split(key, math.ceil(num_paths / half))
-        orders = jax.vmap(lambda k: jax.random.permutation(k, size))(keys)
-        pairs = orders[:, : 2 * half].reshape(-1, 2)[:num_paths]
-        first, second = (
-            jax.tree.map(lambda x, rows=rows: jnp.asarray(x)[rows], batch) for rows in pairs.T
-        )
-        return first, second
-
-    # Every group of neighbours supplies as many paths, so indexing stays within a group.
-    groups = math.gcd(half, num_paths)
-    group_size = 2 * half // groups
-    laps, starts = np.divmod(2 * np.arange(num_paths // groups), group_size)
-
-    def take(rows: np.ndarray) -> PyTree:
-        def from_groups(x: jax.Array) -> jax.Array:
-            grouped = jnp.asarray(x)[: 2 * half].reshape(groups, group_size, *x.shape[1:])
-            return grouped[:, rows].reshape(num_paths, *x.shape[1:])
-
-        return jax.tree.map(from_groups, batch)
-
-    return take(starts), take((starts + 1 + 2 * laps) % group_size)
-
-
-def path_outputs(
-    f: Callable[[PyTree], jax.Array], x1: PyTree, x2: PyTree, alphas: jax.Array, output: str
-) -> jax.Array:
-    """Runs `f` once, on all the nodes `alphas [P, n]` of `P` paths, to give `[P, n, ..., C]`."""
-    return activate(by_path(_run_model(f, x1, x2, alphas, None, output), len(alphas)), output)
-
-
-def _run_model(
-    f: Callable[..., jax.Array],
-    x1: PyTree,
-    x2: PyTree,
-    alphas: jax.Array,
-    context: PyTree,
-    output: str,
-) -> jax.Array:
-    """What `f` returns for all points, path after path. `context` has one row for each path."""
-    ends = (x1, context)
+    alphas = paths.alphas if paths.y1 is None else paths.alphas[:, 1:-1]
+    ends = paths.x1, context
     check_fits(ends, alphas.size, "The paths' points", "lower num_paths or num_nodes")
-    points, context = automatic(_points, x1, x2, alphas, context, like=ends, rows=alphas.size)
-    values = f(points) if context is None else f(points, context)
-    check_outputs(values, alphas.size, output)
-    return values
+    arrays = paths.x1, paths.x2, alphas, context
+    points, context = automatic(_points, *arrays, like=ends, rows=alphas.size, path=_function(path))
+    return f(points) if context is None else f(points, context)
 
 
-def _points(x1: PyTree, x2: PyTree, alphas: jax.Array, context: PyTree) -> tuple[PyTree, PyTree]:
-    points = jax.vmap(interpolate)(x1, x2, alphas)
-    return (
-        jax.tree.map(lambda x: x.reshape(alphas.size, *x.shape[2:]), points),
-        jax.tree.map(lambda x: jnp.repeat(x, alphas.shape[1], axis=0), context),
+def _function(path: Path) -> Callable[..., PyTree]:
+    """A user's is a new object each time, so that no cache keeps what it once closed over."""
+    return functools.partial(path) if callable(path) else find_part("path", path, PATHS)
+
+
+def _points(
+    x1: PyTree, x2: PyTree, alphas: jax.Array, context: PyTree, path: Callable[..., PyTree]
+) -> tuple[PyTree, PyTree]:
+    def flat(x: jax.Array) -> jax.Array:
+        check_returned("path", jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (count, *x.shape[2:]))
+        return x.reshape(alphas.size, *x.shape[2:])
+
+    count = alphas.shape[1]
+    points = jax.tree.map(flat, jax.vmap(path)(x1, x2, alphas))
+    return points, jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), context)
+
+
+def refuse_reversed(paths: Paths, path: Path) -> Any:
+    """`refuse_if` a user's path runs from `x1` to `x2`, which would swap its anchors."""
+    return callable(path) and refuse_if(
+        automatic(_is_reversed, paths.x1, paths.x2, path=_function(path)),
+        "The function for path gives x1 at α = 0, where the anchor of x2 stands. It must give x1 "
+        "at α = 1, as α·x1 + (1 − α)·x2 does; swap the two.",
     )
+
+
+def _is_reversed(x1: PyTree, x2: PyTree, path: Callable[..., PyTree]) -> jax.Array:
+    """The first path tells."""
+    x1, x2 = jax.tree.map(lambda x: x[0], (x1, x2))
+    found = path(x1, x2, jnp.array([0.0, 1.0]))
+    if [x.shape[1:] for x in jax.tree.leaves(found)] != [x.shape for x in jax.tree.leaves(x1)]:
+        return jnp.array(False)  # It leads into another space.
+    leaves = (map(upcast, jax.tree.leaves(tree)) for tree in (found, x1, x2))
+    along = [jnp.sum((x[1] - x[0]) * (a - b)) for x, a, b in zip(*leaves, strict=True)]
+    return jnp.stack(along).sum() < 0

@@ -13,7 +13,7 @@ from ed_jax.core.numerics import matmul, safe_divide, safe_norm, unit_scale, upc
 
 # Eigenvalues closer than this share of their sum count as tied.
 _TIE_WIDTH = 1e-3
-_Solver = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+Solver = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 
 
 def pca_scores(outputs: ArrayLike, pca_dim: int) -> jax.Array:
@@ -35,10 +35,11 @@ def pca_scores(outputs: ArrayLike, pca_dim: int) -> jax.Array:
       [[5.0], [5.0]]
     """
     check_integer("pca_dim", pca_dim, 0)
-    return _scores(outputs, pca_dim, _library_eigh)
+    return scores_by(library_eigh, outputs, pca_dim)
 
 
-def _scores(outputs: ArrayLike, pca_dim: int, solver: _Solver) -> jax.Array:
+def scores_by(solver: Solver, outputs: ArrayLike, pca_dim: int) -> jax.Array:
+    """`pca_scores`, with the eigenvalues (falling) and eigenvectors of this solver."""
     outputs = upcast(outputs)
     chex.assert_rank(outputs, 2)
     if pca_dim == 0:
@@ -58,11 +59,18 @@ def _scores(outputs: ArrayLike, pca_dim: int, solver: _Solver) -> jax.Array:
 
 
 def _decompose(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
-    values, vectors = jnp.linalg.eigh(gram)
-    return values[::-1], vectors[:, ::-1]
+    # A confident model's entries span 30 orders of magnitude. LAPACK's products of them underflow,
+    # which XLA flushes to zero, and it then fails to converge. Entries far below rounding are
+    # dropped, and a shift by the rounding, which moves no eigenvector, ends its search there.
+    eps = jnp.finfo(gram.dtype).eps
+    rounding = eps * jnp.trace(gram)
+    gram = jnp.where(jnp.abs(gram) < eps * rounding, 0, gram)
+    values, vectors = jnp.linalg.eigh(gram + rounding * jnp.eye(len(gram), dtype=gram.dtype))
+    return values[::-1] - rounding, vectors[:, ::-1]
 
 
-def _library_eigh(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+def library_eigh(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The platform's own solver."""
     # A batched LAPACK call waits on XLA's CPU thread pool from inside it, so two of them
     # (two penalties in one loss) can deadlock. An unbatched call uses no other thread.
     one_by_one = jax.custom_batching.sequential_vmap(_decompose)
@@ -70,14 +78,14 @@ def _library_eigh(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _eigh(solver: _Solver, gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _eigh(solver: Solver, gram: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Eigenvalues, falling, and eigenvectors of a positive semi-definite matrix."""
     return solver(gram)
 
 
 @_eigh.defjvp
 def _eigh_jvp(
-    solver: _Solver, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+    solver: Solver, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
     values, vectors = _eigh(solver, *primals)
     change = matmul(matmul(vectors.T, tangents[0]), vectors)

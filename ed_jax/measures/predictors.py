@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 from ed_jax.regularizers.jacobian import squared_jacobian_norms
 
 Model = Callable[[PyTree], jax.Array]

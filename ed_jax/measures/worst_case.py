@@ -8,8 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from ed_jax.core.errors import check_choice, check_integer
-from ed_jax.core.numerics import safe_divide
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree, safe_divide
 
 
 def sharpness(

@@ -5,8 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from ed_jax.core.numerics import upcast
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree, upcast
 
 
 def jacobian_penalty(f: Callable[[PyTree], jax.Array], inputs: PyTree, key: jax.Array) -> jax.Array:

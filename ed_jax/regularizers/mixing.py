@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from ed_jax.core.batches import count_examples
 from ed_jax.core.errors import InputError, check_choice
-from ed_jax.core.paths import PyTree, count_examples, interpolate
+from ed_jax.core.numerics import PyTree
+from ed_jax.core.paths import interpolate
 
 
 def mixup(

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ed_jax.core.numerics import safe_divide, upcast
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree, safe_divide, upcast
 
 Value = TypeVar("Value")
 

@@ -16,7 +16,7 @@ from ed_jax.config._overrides import fields_of, resolve, schema_of
 from ed_jax.config._ppo import PPOSettings
 from ed_jax.core.errors import InputError
 from ed_jax.core.measure import measure_ed
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 from ed_jax.rl import envs, play, policy, update
 from ed_jax.rl._building import build_model, checked
 from ed_jax.runs import signals

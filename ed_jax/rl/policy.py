@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 
 
 def preprocess(observations: jax.Array) -> jax.Array:

@@ -11,9 +11,9 @@ import optax
 from jax.sharding import Mesh
 
 from ed_jax.core.config import EDConfig
-from ed_jax.core.paths import PyTree
-from ed_jax.core.penalty import Paths, paths_ed, sample_paths
-from ed_jax.core.schedule import ramp_schedule
+from ed_jax.core.numerics import PyTree
+from ed_jax.core.paths import Paths
+from ed_jax.core.penalty import paths_ed, ramp_schedule, sample_paths
 from ed_jax.rl import losses, policy, returns
 from ed_jax.runs.averages import Metrics
 from ed_jax.runs.checkpoints import TrainState

@@ -19,7 +19,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from ed_jax.core.errors import InputError
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 from ed_jax.runs import hosts
 
 FOLDER = "checkpoints"

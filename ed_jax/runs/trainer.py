@@ -55,7 +55,8 @@ class Trainer(abc.ABC):
         self.reporting: dict[str, Any] = {}
         if self.measure:
             self.reporting["ed_settings"] = dataclasses.asdict(self.measure)
-            del self.reporting["ed_settings"]["kernel"]  # Measuring has only one.
+            for name in ("kernel", "path", "weights"):  # No key sets them for measuring.
+                del self.reporting["ed_settings"][name]
         self.programs: dict[str, str] = {}
         self.as_given: dict[str, Any] = {}
 

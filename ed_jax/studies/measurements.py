@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from ed_jax import plots, storage
 from ed_jax.analysis.measurement import ExamplePath, Measurement
+from ed_jax.core.estimate import CONVERGED_TAIL
 from ed_jax.studies import correlation, tables
 
 FILE = "measurements.json"
@@ -73,9 +74,7 @@ def _table(found: Sequence[Measurement]) -> str:
     main = (s for s in ("rmse", "mean_average_precision") if f"train_{s}" in found[0].figures)
     score = next(main, "accuracy")
     shown = {"accuracy": "(%)", "rmse": "RMSE", "mean_average_precision": "mAP (%)"}[score]
-    rows = [
-        ["Model", "Step", "ED", "Paths", "Residual", f"Train {shown}", f"Test {shown}", *rivals]
-    ]
+    rows = [["Model", "Step", "ED", "Paths", "Tail", f"Train {shown}", f"Test {shown}", *rivals]]
     for name, step, estimate, figures in found:
         scores = (figures.get(f"{split}_{score}") for split in ("train", "test"))
         rows.append(
@@ -84,7 +83,7 @@ def _table(found: Sequence[Measurement]) -> str:
                 f"{step:,}" if step else "",
                 f"{estimate.mean:.4g} ± {estimate.stderr:.2g}",
                 str(len(estimate.per_path)),
-                f"{estimate.residual:.2%}",
+                f"{estimate.tail:.1%}",
                 *("" if x is None else plots._format_score(score, x).rstrip("%") for x in scores),
                 *(f"{figures[key]:.4g}" if key in figures else "" for key in rivals),
             ]
@@ -92,7 +91,8 @@ def _table(found: Sequence[Measurement]) -> str:
     config = found[0].estimate.config
     return tables.markdown(rows) + (
         f"\nED ± its standard error, at r={config.num_nodes}, K={config.degree}, "
-        f"pca_dim={config.pca_dim}, on {config.output} outputs.\n"
+        f"pca_dim={config.pca_dim}, on {config.output} outputs. Tail is the share of ED in the top "
+        f"quarter of degrees: above {CONVERGED_TAIL:.0%}, ED still grows with measure.degree.\n"
     )
 
 

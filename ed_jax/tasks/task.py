@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ed_jax import models
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 from ed_jax.data.datasets import Dataset
 from ed_jax.models._adapters import Adapter, BuiltIn
 from ed_jax.models._adapters.base import Variables

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 from ed_jax.config._checks import count_paths
 from ed_jax.config._settings import Settings
 from ed_jax.core.errors import InputError
-from ed_jax.core.paths import PyTree
-from ed_jax.core.penalty import Paths, paths_ed
+from ed_jax.core.numerics import PyTree
+from ed_jax.core.paths import Paths
+from ed_jax.core.penalty import paths_ed
 from ed_jax.training._penalties import ED, OwnAnchors, stream
 from ed_jax.training.penalty import Context, Hyperparameters, Penalty
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 from ed_jax.regularizers import cutmix, mixup
 from ed_jax.runs.averages import Metrics
 from ed_jax.tasks.task import Task, Variables

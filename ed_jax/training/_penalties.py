@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ed_jax.core._outputs import activate
 from ed_jax.core.config import EDConfig
-from ed_jax.core.paths import PyTree, pair_examples
-from ed_jax.core.penalty import Paths, paths_ed, sample_paths
-from ed_jax.core.schedule import ramp_schedule
+from ed_jax.core.numerics import PyTree
+from ed_jax.core.outputs import activate
+from ed_jax.core.pairs import pair_examples
+from ed_jax.core.paths import Paths
+from ed_jax.core.penalty import paths_ed, ramp_schedule, sample_paths
 from ed_jax.regularizers import jacobian_penalty
 from ed_jax.tasks.task import Task, Variables
 from ed_jax.training.penalty import Context, Hyperparameters, Penalty

@@ -56,6 +56,7 @@ def ed_figures(estimate: EDEstimate) -> dict[str, float]:
         "ed": float(estimate.mean),
         "ed_stderr": float(estimate.stderr),
         "ed_residual": float(estimate.residual),
+        "ed_tail": float(estimate.tail),
     }
 
 

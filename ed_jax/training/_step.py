@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from ed_jax.config._checks import count_paths, method_config
 from ed_jax.config._overrides import fields_of
 from ed_jax.config._settings import Settings
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 from ed_jax.data.transforms.loading import Batch
 from ed_jax.models._adapters import Adapter
 from ed_jax.models._attention import choose_attention

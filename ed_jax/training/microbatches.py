@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 from ed_jax.training import sharding
 
 

@@ -7,7 +7,7 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 
 
 @dataclasses.dataclass(frozen=True)

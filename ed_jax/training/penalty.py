@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import ArrayLike
 
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 from ed_jax.tasks.task import Task, Variables
 
 

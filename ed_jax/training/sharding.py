@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 
 
 def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:

@@ -14,8 +14,8 @@ from ed_jax import storage
 from ed_jax.config import Config, default_config, flatten, override
 from ed_jax.config._overrides import resolve
 from ed_jax.config._settings import MODELS
-from ed_jax.core._outputs import activate
 from ed_jax.core.errors import InputError
+from ed_jax.core.outputs import activate
 from ed_jax.data._classes import outputs_for
 from ed_jax.data._targets import Scaling
 from ed_jax.data.readers._frames import columns_of

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 
 import equinox as eqx
 import jax
@@ -11,13 +10,14 @@ import numpy as np
 import pytest
 import reference
 import scipy.special
+from compiling import compiling_nothing
 from flax import nnx
 from sklearn.linear_model import LogisticRegression
 
 import ed_jax
 from ed_jax import EDConfig, InputError, ed_penalty, estimate_ed
-from ed_jax.core import _positions
-from ed_jax.core.estimate import draw_paths
+from ed_jax.core.chunks import draw_paths
+from ed_jax.core.kernels import positions
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(10, 5, 4)).astype(np.float32)  # Ten sequences of five positions.
@@ -82,7 +82,8 @@ def penalty_paths(anchored):
 
 
 def measured_paths():
-    return jax.device_get(draw_paths(key(), jnp.arange(9), 10, MEASURING))
+    alphas, pairs = jax.device_get(draw_paths(key(), jnp.arange(9), 10, MEASURING))
+    return alphas, *pairs.T
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,7 @@ def test_positions_in_blocks_give_the_same_results_and_derivatives(monkeypatch):
         ])  # fmt: skip
 
     expected = results()
-    monkeypatch.setattr(_positions, "_BLOCK_SIZE", 32)
+    monkeypatch.setattr(positions, "_BLOCK_SIZE", 32)
     jax.clear_caches()
     for found, whole in zip(results(), expected, strict=True):
         assert np.abs(whole).max() > 1e-3
@@ -207,19 +208,17 @@ def nnx_model(seed):
 @pytest.mark.parametrize("measurer", [estimate_ed, measure_ed])
 @pytest.mark.parametrize("build", [equinox_model, nnx_model])
 def test_modules_are_params_and_compile_once(measurer, build):
-    traces = []
-
     def apply_fn(model, x):
-        traces.append(x.shape)
         return jax.vmap(model)(x) if build is equinox_model else model(x)
 
     models = [build(0), build(1)]
-    found = [measurer(apply_fn, model, X[:, 0], key(), config=MEASURING) for model in models]
-    assert len(traces) == 1
+    measurer(apply_fn, models[0], X[:, 0], key(), config=MEASURING)
+    with compiling_nothing():
+        found = measurer(apply_fn, models[1], X[:, 0], key(), config=MEASURING)
     closed = estimate_ed(
         lambda _, x: apply_fn(models[1], x), None, X[:, 0], key(), config=MEASURING
     )
-    np.testing.assert_allclose(found[1].per_path, closed.per_path, rtol=1e-3)
+    np.testing.assert_allclose(found.per_path, closed.per_path, rtol=1e-3)
 
 
 def test_models_that_cannot_be_traced_name_the_fix():
@@ -266,34 +265,6 @@ def test_on_the_host_token_ids_and_context_keep_their_types():
     expected = estimate_ed(tagger, W, X, key(), context=MASK, config=MEASURING)
     assert seen == {(np.ndarray, "int64")}
     np.testing.assert_allclose(found.per_path, expected.per_path, rtol=1e-3)
-
-
-def probabilities(w, x):
-    return jax.nn.softmax(tagger(w, x)).astype(jnp.bfloat16)
-
-
-@every_measurer
-def test_measuring_warns_of_a_second_softmax(measurer):
-    with pytest.warns(UserWarning, match="already probabilities"):
-        measurer(probabilities, W, X, key(), config=MEASURING)
-    with warnings.catch_warnings(action="error"):
-        measurer(probabilities, W, X, key(), config=dataclasses.replace(MEASURING, output="raw"))
-        measurer(tagger, W, X, key(), config=MEASURING)
-
-
-def test_the_penalty_warns_of_a_second_softmax_and_of_targets_that_it_cannot_reach():
-    def penalty(w, model=tagger, **options):
-        return ed_penalty(lambda x: model(w, x), X, key(), **options)
-
-    for run in (penalty, jax.grad(penalty)):
-        with pytest.warns(UserWarning, match="already probabilities"):
-            run(W, probabilities)
-    several = np.eye(3, dtype=int)[LABELS] | np.array([[[1, 0, 0]]])
-    with pytest.warns(UserWarning, match="sums to 2"):
-        jax.eval_shape(functools.partial(penalty, targets=several), W)
-    with warnings.catch_warnings(action="error"):
-        penalty(W, targets=0.9 * np.eye(3)[LABELS] + 0.1 / 3)
-        jax.eval_shape(functools.partial(penalty, targets=several, where=LABELS == 0), W)
 
 
 def test_outputs_too_large_to_hold_are_refused_before_the_model_runs():

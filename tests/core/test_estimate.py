@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compiling import compilations, compiling_nothing
 
 from ed_jax import EDConfig, InputError, estimate_ed, measure_ed
 
@@ -55,14 +56,14 @@ def test_chunks_bound_the_batch_and_do_not_change_the_result(chunk_size):
     np.testing.assert_allclose(result.per_path, expected.per_path, rtol=1e-4)
 
 
-def test_ten_times_the_paths_need_no_more_memory():
+def test_ten_times_the_paths_need_no_more_memory_than_their_results():
     def peak(num_paths):
         config = EDConfig.for_measuring(num_paths=num_paths)
         estimate = jax.jit(functools.partial(estimate_ed, network, config=config))
         memory = estimate.lower(PARAMS, DATA, key()).compile().memory_analysis()
-        return (
-            memory.temp_size_in_bytes + memory.output_size_in_bytes + memory.argument_size_in_bytes
-        )
+        # The result has a spectrum for each path, and is gathered in a buffer of its own size.
+        work = memory.temp_size_in_bytes - memory.output_size_in_bytes
+        return work + memory.argument_size_in_bytes
 
     assert peak(4000) <= 1.2 * peak(400)
 
@@ -75,15 +76,14 @@ def test_standard_error_agrees_with_the_spread_over_keys():
 
 @pytest.mark.parametrize("estimate", [estimate_ed, functools.partial(measure_ed, progress=False)])
 def test_compiles_once_for_params_of_one_shape(estimate):
-    traces = []
-
-    def traced(params, x):
-        traces.append(x.shape)
-        return network(params, x)
-
     scaled = [jax.tree.map(lambda w, s=s: s * w, PARAMS) for s in (0.1, 1, 2)]
-    means = [estimate(traced, params, DATA, key(), config=CONFIG).mean for params in scaled]
-    assert len(traces) == 1 and means[0] < means[1] < means[2]
+    with compilations() as first:
+        low = estimate(lambda p, x: -network(p, x), scaled[0], DATA, key(), config=CONFIG)
+    with compiling_nothing():
+        middle, high = (
+            estimate(lambda p, x: -network(p, x), p, DATA, key(), config=CONFIG) for p in scaled[1:]
+        )
+    assert first and low.mean < middle.mean < high.mean
 
 
 def test_works_under_jit_and_vmap_and_keeps_its_config():

@@ -12,7 +12,8 @@ import reference
 from sklearn.datasets import load_digits
 
 import ed_jax
-from ed_jax.core import _jacobi, degree
+from ed_jax.core import degree
+from ed_jax.core.kernels import jacobi
 
 pytestmark = pytest.mark.optimized
 
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.optimized
 def test_jacobi_matches_lapack(size, rank):
     factors = np.random.default_rng(size).normal(size=(20, size, rank))
     matrices = factors @ factors.mT
-    found = jax.jit(_jacobi.eigh)(np.moveaxis(matrices, 0, -1))
+    found = jax.jit(jacobi.eigh)(np.moveaxis(matrices, 0, -1))
     values, vectors = (np.moveaxis(np.asarray(x), -1, 0) for x in found)
     np.testing.assert_allclose(values, np.linalg.eigvalsh(matrices)[:, ::-1], atol=2e-4)
     np.testing.assert_allclose(vectors * values[:, None] @ vectors.mT, matrices, atol=2e-4)
@@ -164,8 +165,9 @@ def test_the_accelerators_route_agrees_at_every_margin(nodes, width, anchored, n
             outputs = jax.nn.softmax(logits)
             if anchored:
                 outputs = jnp.concatenate([ends[:1], outputs[1:-1], ends[1:]])
-            path = degree._design(alphas, outputs, min(nodes - 1, 7), "chebyshev")
-            return degree._without_solver(*path, 1e-6, 3, normalize)
+            terms = degree.path_terms(alphas, min(nodes - 1, 7), "chebyshev", "linear")
+            head = degree.Head(1e-6, 3, normalize)
+            return degree.fit_and_ed(terms, outputs, head, jacobi.eigh_in_fixed_steps)[1]
 
         return jax.grad(ed)(logits)
 

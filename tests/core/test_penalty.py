@@ -1,5 +1,6 @@
 """`ed_penalty`: its value, its cost, its errors, and how it composes."""
 
+import re
 import subprocess
 import sys
 
@@ -29,6 +30,14 @@ def model(x, w=W):
     return 3 * jnp.tanh(x @ w)
 
 
+def rows_through(operation, f, *arguments):
+    """The batch of each such operation in the traced program."""
+    return [
+        int(n)
+        for n in re.findall(rf"\[(\d+)\S* = {operation} ", str(jax.make_jaxpr(f)(*arguments)))
+    ]
+
+
 @pytest.mark.parametrize("anchored", [False, True])
 def test_value_matches_numpy_on_the_same_paths(anchored):
     targets = LABELS if anchored else None
@@ -56,14 +65,10 @@ def test_value_matches_numpy_on_the_same_paths(anchored):
     ],
 )
 def test_the_model_sees_only_the_nodes_it_must(config, targets, points):
-    seen = []
+    def penalty():
+        return ed_penalty(lambda x: model(jnp.arcsinh(x)), X, key(), targets=targets, config=config)
 
-    def counting(x):
-        seen.append(len(x))
-        return model(x)
-
-    jax.eval_shape(lambda: ed_penalty(counting, X, key(), targets=targets, config=config))
-    assert seen == [points]
+    assert rows_through("asinh", penalty) == [points]
 
 
 def test_labels_and_their_rows_anchor_alike():
@@ -208,10 +213,9 @@ def test_own_outputs_as_anchors_give_ed_without_anchors_from_half_the_points(out
     rng, key, config = np.random.default_rng(0), jax.random.key(0), ed_jax.EDConfig(output=output)
     x, w = rng.normal(size=(8, 5)).astype("f4"), rng.normal(size=(5, *shape)).astype("f4")
     ends = ed_jax.sample_paths(x, key, targets=np.arange(8), config=config)
-    seen = []
 
     def model(w):
-        return lambda x: seen.append(len(x)) or 2 * jnp.sin(jnp.tensordot(x, w, 1))
+        return lambda x: 2 * jnp.arcsinh(jnp.tensordot(x, w, 1))
 
     def own(w):
         return ed_jax.ed_penalty(model(w), x, key, outputs=model(w)(x), config=config)
@@ -221,7 +225,7 @@ def test_own_outputs_as_anchors_give_ed_without_anchors_from_half_the_points(out
 
     found, expected = (jax.jit(jax.value_and_grad(f))(w) for f in (own, evaluated))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
-    assert seen == [8, 8, 16]
+    assert [rows_through("asinh", f, w) for f in (own, evaluated)] == [[8, 8], [16]]
 
 
 def test_outputs_that_cannot_anchor_are_refused():

@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import ed_jax
 from ed_jax import EDConfig, ed_penalty, estimate_ed, measure_ed
-from ed_jax.core import _positions, measure
+from ed_jax.core.kernels import positions
+from ed_jax.core.tracing import Program
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
@@ -92,7 +93,7 @@ def test_the_model_gets_points_that_are_sharded_like_its_batch():
             put(mesh, w, "model"), put(mesh, x, "data", None, "model"), put(mesh, where, "data")
         )
     assert_close(found, expected)
-    assert seen[1] == (P("data", None, "model"), P("data", None))
+    assert seen[-1] == (P("data", None, "model"), P("data", None))
 
 
 @pytest.mark.thorough_except("auto")
@@ -162,7 +163,7 @@ def test_many_positions_inside_shard_map(monkeypatch):
     expected = jax.jit(
         jax.grad(lambda w: jax.vmap(penalty, (None, 0))(w, X.reshape(4, 4, 8)).sum())
     )(w)
-    monkeypatch.setattr(_positions, "_BLOCK_SIZE", 32)
+    monkeypatch.setattr(positions, "_BLOCK_SIZE", 32)
     found = jax.shard_map(jax.grad(penalty), mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
     assert_close(jax.jit(found)(put(mesh, w), put(mesh, X, "data")), expected)
 
@@ -209,16 +210,19 @@ def test_sharded_parameters_are_not_gathered(axis_type, ambient, monkeypatch):
         out = NamedSharding(mesh, P(jax.typeof(x).sharding.spec[0])) if explicit else None
         return jnp.dot(jnp.tanh(x @ params[0]), params[1], out_sharding=out)
 
-    programs, evaluate = [], measure._evaluate
+    programs, evaluate = [], Program.__call__
 
-    def recording(*arguments):
-        programs.append(evaluate.lower(*arguments).compile().as_text())
-        return evaluate(*arguments)
+    def recording(program, *arguments):
+        if jax.tree.structure(arguments[0]).num_leaves == len(params):
+            programs.append(program.lower(*arguments).compile().as_text())
+        return evaluate(program, *arguments)
 
-    monkeypatch.setattr(measure, "_evaluate", recording)
     expected = estimate_ed(network, PARAMS, X, key(), config=MEASURING).per_path
     with jax.set_mesh(mesh) if ambient else contextlib.nullcontext():
-        found = measure_ed(parallel, params, X, key(), config=MEASURING, progress=False)
+        with monkeypatch.context() as patch:
+            patch.setattr(Program, "__call__", recording)
+            found = measure_ed(parallel, params, X, key(), config=MEASURING, progress=False)
+        assert len(programs) > 1
         estimate = jax.jit(functools.partial(estimate_ed, parallel, config=MEASURING))
         programs.append(estimate.lower(params, X, key()).compile().as_text())
         assert_close((found.per_path, estimate(params, X, key()).per_path), (expected, expected))

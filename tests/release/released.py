@@ -48,7 +48,9 @@ RUNS = {
 
 def write_inputs():
     """The runs' tables and a random BERT, in the working directory."""
-    rows = [f"{i * 37 % 59 / 4},{['red', 'blue'][i % 3 > 0]},{i * 37 % 59 + 0.5}" for i in range(60)]
+    rows = [
+        f"{i * 37 % 59 / 4},{['red', 'blue'][i % 3 > 0]},{i * 37 % 59 + 0.5}" for i in range(60)
+    ]
     pathlib.Path("prices.csv").write_text("\n".join(["size,colour,target", *rows]))
     words = ["bad", "good"]
     rows = [f"{'a ' * (i % 4)}{words[i % 3 > 0]},{words[i % 3 > 0]}" for i in range(60)]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from ed_jax.core.errors import InputError
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 
 Variables = dict[str, Any]  # `params`, and `batch_stats`, which may be empty.
 # The usual names of a switch for training mode, each with its value in that mode.

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 from flax import traverse_util
 
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 from ed_jax.models._adapters.base import Adapter, Variables, nested, parameters, shapes_of, switches
 
 

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import optax
 
-from ed_jax.core.paths import PyTree
+from ed_jax.core.numerics import PyTree
 from ed_jax.models._adapters.base import Adapter, Variables, parameters, switches
 
 

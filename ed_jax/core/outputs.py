@@ -1,10 +1,9 @@
 """A model's outputs: their shapes, their activation, and which of their positions count."""
 
-import warnings
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from ed_jax.core.errors import InputError
 from ed_jax.core.numerics import upcast
@@ -27,22 +26,6 @@ def check_outputs(values: Any, num_points: int, output: str) -> None:
         raise InputError(
             "The softmax of a single output is constant, so its ED would always be 0. "
             'Use EDConfig(output="sigmoid") for a logit, or output="raw" for any other value.'
-        )
-
-
-def check_rows(where: Any, context: Any, size: int) -> None:
-    """Requires `size` rows of a boolean `where` and of every array in `context`, if given."""
-    shape, dtype = getattr(where, "shape", None), getattr(where, "dtype", None)
-    if where is not None and (not shape or shape[0] != size or dtype != np.bool_):
-        found = f"a {type(where).__name__}" if shape is None else f"{dtype}{list(shape)}"
-        raise InputError(
-            f"where must be a boolean array [{size}, ...], such as `mask == 1`, not {found}."
-        )
-    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(context)]
-    if any(shape[:1] != (size,) for shape in shapes):
-        raise InputError(
-            f"Every array of context needs {size} rows, as the inputs have; got shapes "
-            f"{shapes[:8]}. Let the model close over whatever all examples share."
         )
 
 
@@ -72,25 +55,14 @@ def activate(values: jax.Array, output: str) -> jax.Array:
     return jax.nn.softmax(values) if output == "softmax" else jax.nn.sigmoid(values)
 
 
-def are_probabilities(values: Any) -> Any:
-    """Whether every row along the last axis is a distribution."""
-    sums = values.sum(axis=-1, dtype="float32")
-    return (values >= 0).all() & (abs(sums - 1) < SUM_TOLERANCE).all()
+def are_probabilities(values: jax.Array, tolerance: Any = SUM_TOLERANCE) -> jax.Array:
+    """Whether each row along the last axis is a distribution."""
+    return (values >= 0).all(axis=-1) & (jnp.abs(upcast(values).sum(axis=-1) - 1) < tolerance)
 
 
-def warn_of_second_softmax(probabilities: Any) -> None:
-    """Warns if `are_probabilities` found them to be, unless that is not known yet."""
-    if known_true(probabilities):
-        warnings.warn(
-            'The outputs are already probabilities, and output="softmax" takes their softmax '
-            'again, which flattens them. Return logits, or use output="raw".',
-            stacklevel=3,
-        )
-
-
-def known_true(flag: Any) -> bool:
-    """False for a traced value. Under `jax.grad` alone, values are still known."""
-    try:
-        return bool(flag)
-    except jax.errors.ConcretizationTypeError:
-        return False
+def activated_twice(output: str) -> str:
+    """The message for a model that returns probabilities, where logits were expected."""
+    return (
+        f'The outputs are already probabilities, and output="{output}" would take their {output} '
+        'again, which flattens them. Return logits, or use EDConfig(output="raw").'
+    )

@@ -10,48 +10,45 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+
+from ed_jax.core.kernels.batched import changes, dense
 
 # A block holds about this many outputs, or this share of them all if that is more.
 _BLOCK_SIZE, _BLOCK_SHARE = 2**20, 1 / 32
 
 
-def over_positions(f: Callable[..., Any], alphas: jax.Array, outputs: jax.Array, *rest: Any) -> Any:
-    """Maps `f(alphas [r], outputs [n, C], *rest)` over paths and positions, to `[P, ...]`.
+def over_positions(f: Callable[..., Any], terms: Any, outputs: jax.Array, *rest: Any) -> Any:
+    """Maps `f(terms, outputs [n, C], *rest)` over paths and positions, to `[P, ...]`.
 
-    `outputs` is `[P, n, ..., C]`, and the arrays in `rest` start with `[P, ...]`.
+    `outputs` is `[P, n, ..., C]`. The arrays in `terms` start with `[P]`, and those in `rest` with
+    `[P, ...]`.
     """
     if outputs.ndim == 3:
-        return jax.vmap(f)(alphas, outputs, *rest)
-    return _scan_blocks(lambda a, y, *rest: (f(a, y, *rest), None), alphas, outputs, rest)[0]
+        return jax.vmap(f)(terms, outputs, *rest)
+    return _scan_blocks(lambda a, y, *rest: (f(a, y, *rest), None), terms, outputs, rest)[0]
 
 
 def scalar_over_positions(
-    f: Callable[..., jax.Array], alphas: jax.Array, outputs: jax.Array, *rest: Any
+    f: Callable[..., jax.Array], terms: Any, outputs: jax.Array, *rest: Any
 ) -> jax.Array:
     """The same for a scalar `f`, whose gradient in the outputs takes their place in memory."""
     plain = functools.partial(over_positions, f)
     if outputs.ndim == 3:
-        return plain(alphas, outputs, *rest)
+        return plain(terms, outputs, *rest)
 
-    def jvp(at: tuple[Any, ...], changes: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
-        others = jax.tree.leaves((changes[0], changes[2:]))
-        if not all(isinstance(change, SymbolicZero) for change in others):
-            zeros = jax.tree.map(jax.custom_derivatives.zero_from_primal, at)
-            dense = jax.tree.map(
-                lambda x, z: z if isinstance(x, SymbolicZero) else x, changes, zeros
-            )
-            return jax.jvp(plain, at, dense)
+    def jvp(at: tuple[Any, ...], change: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+        if changes((change[0], change[2:])):
+            return jax.jvp(plain, at, dense(at, change))
         values, gradient = _scan_blocks(jax.value_and_grad(f, 1), at[0], at[1], at[2:])
-        return values, jnp.sum(gradient.astype(values.dtype) * changes[1], axis=(1, -1))
+        return values, jnp.sum(gradient.astype(values.dtype) * change[1], axis=(1, -1))
 
     tuned = jax.custom_jvp(lambda *arguments: plain(*arguments))
     tuned.defjvp(jvp, symbolic_zeros=True)
-    return tuned(alphas, outputs, *rest)
+    return tuned(terms, outputs, *rest)
 
 
 def _scan_blocks(
-    f: Callable[..., Any], alphas: jax.Array, outputs: jax.Array, rest: tuple[Any, ...]
+    f: Callable[..., Any], terms: Any, outputs: jax.Array, rest: tuple[Any, ...]
 ) -> tuple[Any, jax.Array]:
     """`f` returns a result, and what is to overwrite its outputs, or None."""
     shape, positions = outputs.shape, outputs.shape[2:-1]
@@ -64,7 +61,7 @@ def _scan_blocks(
     def block(outputs: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
         take = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
         others = jax.tree.map(lambda x: take(x, axis=1), rest)
-        result, new = mapped(alphas, take(outputs, axis=2), *others)
+        result, new = mapped(terms, take(outputs, axis=2), *others)
         if new is not None:
             outputs = jax.lax.dynamic_update_slice_in_dim(outputs, new, start, axis=2)
         return outputs, result

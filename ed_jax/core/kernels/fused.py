@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ed_jax.core import _jacobi
+from ed_jax.core.kernels import jacobi
 from ed_jax.core.numerics import matmul, safe_divide, sum_over, unit_scale, usable_scale
 from ed_jax.core.pca import inverse_gaps
 
@@ -23,9 +23,9 @@ Backward = Callable[[jax.Array], jax.Array]
 
 
 def value_and_gradient(
-    design: jax.Array,
+    terms: Pair,
     outputs: jax.Array,
-    degree_of: Callable[[jax.Array], jax.Array],
+    degree_of: Callable[[jax.Array, jax.Array], jax.Array],
     pca_dim: int,
     damping: float,
     normalize: bool,
@@ -33,18 +33,19 @@ def value_and_gradient(
     """Each path's ED `[P]`, and its gradient in the outputs.
 
     Args:
-      design: `T`, as `[P, r, K + 1]`.
+      terms: `T`, as `[P, r, K + 1]`, and the weights `[P, K + 1]`.
       outputs: `[P, r, C]`.
-      degree_of: maps one path's coefficients to its ED.
+      degree_of: maps one path's coefficients and weights to its ED.
       pca_dim: at least 1.
       damping: `ε`.
       normalize: whether `degree_of` ignores their scale, or is proportional to it.
     """
-    _, num_nodes, width = outputs.shape
+    (design, weights), (_, num_nodes, width) = terms, outputs.shape
     keep = min(pca_dim, width, num_nodes - 1)
     scale, scores, backward = (_narrow if width < num_nodes else _wide)(outputs, keep)
     inverse = _damped_pseudoinverse(jnp.moveaxis(design, 0, -1), damping)
-    ed, pull = jax.vmap(jax.value_and_grad(degree_of), -1, (0, -1))(_product(inverse, scores))
+    of_each = jax.vmap(jax.value_and_grad(degree_of), (-1, 0), (0, -1))
+    ed, pull = of_each(_product(inverse, scores), weights)
     gradient = backward(_product(_t(inverse), pull))
     if normalize:
         return ed, gradient * safe_divide(1.0, scale)[:, None, None]
@@ -56,7 +57,7 @@ def _wide(outputs: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backward
     scale, products = _scaled_gram(outputs)
     shrink = safe_divide(1.0, scale)[None, None]
     gram = _whiten(_t(_whiten(products)))
-    values, vectors = _jacobi.eigh(gram)
+    values, vectors = jacobi.eigh(gram)
     directions = _to_nodes(vectors[:, :keep])
     axes = _stored_outer(shrink * _t(directions[1:]), outputs)
     overlaps = _over_pairs(jnp.multiply, axes, 0)
@@ -81,7 +82,7 @@ def _narrow(outputs: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backwa
     """The same, from the Gram matrix of the columns."""
     rows, scale = jax.vmap(unit_scale, out_axes=(-1, 0))(outputs[:, 1:] - outputs[:, :1])
     rows = _whiten(rows)
-    values, vectors = _jacobi.eigh(_product(_t(rows), rows))
+    values, vectors = jacobi.eigh(_product(_t(rows), rows))
     axes = vectors[:, :keep]
     scores = _product(rows, axes)
 

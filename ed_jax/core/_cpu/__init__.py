@@ -1,1 +1,0 @@
-"""The tuned route that `path_ed` takes on a CPU."""
