@@ -32,6 +32,17 @@ def test_the_examples_of_the_api_and_the_readme(tmp_path, monkeypatch, one_devic
         assert all(leaf.any() for leaf in jax.tree.leaves(grads))
 
 
+@pytest.mark.thorough
+def test_each_variant_of_the_method_is_short_and_changes_the_number():
+    start, *variants = examples("docs/variants.md")
+    exec(start, names := {})
+    for variant in variants:
+        exec(variant, own := dict(names))
+        assert len([line for line in variant.splitlines() if line]) <= 5
+        assert own["ed"].mean > 0 and abs(own["ed"].mean / names["ed"].mean - 1) > 0.02
+    assert len(variants) >= 4
+
+
 def test_the_example_configs(tmp_path):
     def load(page):
         (tmp_path / "mine.py").write_text(examples(page)[0])

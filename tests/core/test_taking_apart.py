@@ -46,8 +46,10 @@ def test_pairs_and_spectra_are_those_of_each_path(measurer):
         outputs = reference.softmax(network(W, np.outer(alphas, X[i]) + np.outer(1 - alphas, X[j])))
         expected = np.abs(reference.coefficients(alphas, outputs, degree=5)).mean(axis=1)
         np.testing.assert_allclose(spectrum, expected, atol=2e-5)
-    assert float(found) == pytest.approx(np.mean(found.spectra @ np.arange(6)), rel=1e-5)
-    assert found.tail == pytest.approx(found.spectrum[4:] @ np.array([4, 5]) / found.mean, 1e-5)
+    assert float(found) == pytest.approx(
+        np.mean(np.asarray(found.spectra) @ np.arange(6)), rel=1e-5
+    )
+    assert found.tail == pytest.approx(np.dot(found.spectrum[4:], [4, 5]) / float(found), 1e-5)
 
 
 def test_pairs_given_back_measure_the_same_and_set_the_number_of_paths():

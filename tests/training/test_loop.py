@@ -296,7 +296,7 @@ def test_an_interrupted_extension_is_not_taken_for_finished(copy, monkeypatch):
     [
         (_evaluation, "_metrics", 2, 6),
         (measure, "_read", 1, 6),
-        (measure, "_read", 3, 12),
+        (measure, "_read", 5, 12),
         (SupervisedTrainer, "test_scores", 1, 12),
     ],
 )

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 import pytest
 import scipy.stats
+from compiling import compilations
 from helpers import TINY, snapshot, tiny_config, write_photos
 
 from ed_jax import EDConfig, InputError, measure_ed, training
-from ed_jax.core import measure as core_measure
+from ed_jax.core.tracing import Program
 from ed_jax.runs.metrics import read_metrics
 from ed_jax.studies import design, engine, presets, report
 from ed_jax.training._trainer import SupervisedTrainer
@@ -40,16 +41,14 @@ def measured(tmp_path, *arguments):
     return json.loads((tmp_path / "out/measurements.json").read_text())
 
 
-def test_ten_checkpoints_compile_once_and_agree_with_the_run(run, tmp_path, caplog):
+def test_ten_checkpoints_compile_once_and_agree_with_the_run(run, tmp_path):
     before = snapshot(run)
-    with jax.log_compiles():
+    with compilations() as names:
         found = measured(
             tmp_path, f"--workdir={run}", "--all_checkpoints", "--config.measure.chunk_size=99",
             "--memory_limit=1",
         )  # fmt: skip
-    compiled = [m for m in caplog.messages if m.startswith("Finished XLA compilation")]
-    assert sum("jit(_evaluate)" in message for message in compiled) <= 1
-    assert sum("Compiling jit(_evaluate)" in message for message in caplog.messages) == 1
+    assert 1 <= names.count("jit(_run)") <= 3  # To draw paths, to probe, and to evaluate.
     assert [row["step"] for row in found] == list(range(1, 11))
     assert len({row["ed"] for row in found}) == 10
     logged = {row["step"]: row["ed"] for row in read_metrics(run) if "ed" in row}
@@ -71,15 +70,14 @@ def test_a_memory_limit_is_met_by_chunking(monkeypatch):
     rng = np.random.default_rng(0)
     params = [rng.normal(size=shape).astype(np.float32) / 9 for shape in ((5, 4096), (4096, 3))]
     data = rng.normal(size=(30, 5)).astype(np.float32)
-    evaluate, needs = core_measure._evaluate, []
+    evaluate, needs = Program.__call__, []
 
-    def watched(*arguments):
-        memory = evaluate.lower(*arguments).compile().memory_analysis()
+    def watched(program, *arguments):
+        memory = program.lower(*arguments).compile().memory_analysis()
         needs.append(memory.temp_size_in_bytes + memory.argument_size_in_bytes)
-        return evaluate(*arguments)
+        return evaluate(program, *arguments)
 
-    watched.lower = evaluate.lower
-    monkeypatch.setattr(core_measure, "_evaluate", watched)
+    monkeypatch.setattr(Program, "__call__", watched)
 
     def model(params, x):
         return jax.nn.tanh(x @ params[0]) @ params[1]
