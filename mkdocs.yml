@@ -29,3 +29,4 @@ nav:
   - The trainer: [running.md, configs.md, keys.md, your_own.md, using.md, predictors.md, studies.md]
   - Data and tasks: [data.md, tables.md, fine_tuning.md, rl.md]
   - development.md
+  - CHANGELOG.md

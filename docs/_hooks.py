@@ -1,4 +1,4 @@
-"""Adds the README and the notebooks to the site, and mends the links that lead to them."""
+"""Adds the README, the changelog and the notebooks to the site, and mends the links that lead to them."""
 
 import pathlib
 from typing import Any
@@ -11,6 +11,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 def on_files(files: Files, config: Any) -> Files:
     """The README is the first page, and the notebooks are downloads."""
     files.append(File.generated(config, "index.md", abs_src_path=str(ROOT / "README.md")))
+    files.append(File.generated(config, "CHANGELOG.md", abs_src_path=str(ROOT / "CHANGELOG.md")))
     for path in ROOT.glob("notebooks/*.ipynb"):
         files.append(File.generated(config, f"notebooks/{path.name}", abs_src_path=str(path)))
     return files

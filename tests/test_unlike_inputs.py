@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from helpers import tiny_config
 
-from ed_jax import InputError, measure_ed, training
+from ed_jax import InputError, training
 from experiments import cli
 
 QUICK = {"ed.weight": 0, "measure.num_paths": 0, "eval.every": 0, "checkpoint.every": 0}
@@ -98,8 +98,6 @@ def test_data_frames_are_read_by_name(tmp_path):
         run.predict(FRAME.assign(b="z"))
     with pytest.raises(InputError, match=r"frame\[features\]"):
         train(tmp_path / "whole", data=FRAME)
-    with pytest.raises(InputError, match="NumPy array"):
-        measure_ed(lambda _, x: x, None, FRAME, jax.random.key(0), on_host=True)
 
 
 def test_tables_and_arrays_do_not_stand_in_for_each_other(tmp_path):

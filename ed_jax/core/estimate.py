@@ -35,7 +35,7 @@ class EDByClass(NamedTuple):
     classes: np.ndarray  # [C]: the distinct labels, sorted.
     mean: np.ndarray  # NaN where no path joins the two.
     stderr: np.ndarray  # Infinite where only one does.
-    count: np.ndarray  # Of paths.
+    num_paths: np.ndarray
 
 
 class EDEstimate(NamedTuple):

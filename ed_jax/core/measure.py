@@ -246,8 +246,8 @@ def measure_ed(
             chunk_size = fitting_chunk(lower, largest, memory_limit)
         alphas = chunks.probe_nodes(model, wanted, chunk_size, ways)
         few, probe = read(0, len(alphas), alphas)[0], functools.partial(chunks.probe, model)
-        probe = layout.program(probe, params, few, shared=False) if layout else probe
-        chunks.refuse_training_mode(probe(params, few))
+        differs = layout.program(probe, params, few, shared=False) if layout else probe
+        chunks.refuse_training_mode(differs(params, few))
 
         group_size, done, evaluate = paths_at_once(chunk_size), list[Any](), None
         while True:

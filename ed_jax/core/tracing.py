@@ -40,12 +40,14 @@ class Program:
         leaves = jax.tree.leaves(arguments)
         if any(isinstance(x, jax.core.Tracer) for x in (*self.consts, *leaves)):
             return jax.jit(lambda *x: self.inline(*x))(*arguments)  # Its own rules count here.
-        return jax.tree.structure(self.shapes).unflatten(_run(self._key, self.consts, leaves))
+        return jax.tree.unflatten(
+            jax.tree.structure(self.shapes), _run(self._key, self.consts, leaves)
+        )
 
     def inline(self, *arguments: PyTree) -> PyTree:
         """Runs its operations within the current trace."""
         results = jax.core.eval_jaxpr(self.jaxpr, self.consts, *jax.tree.leaves(arguments))
-        return jax.tree.structure(self.shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
     def lower(self, *arguments: PyTree) -> jax.stages.Lowered:
         """As for a jitted function."""

@@ -93,8 +93,8 @@ def test_ed_by_pair_of_classes_matches_pandas(estimate):
         i, j = np.searchsorted(table.classes, names)
         assert table.mean[i, j] == table.mean[j, i] == pytest.approx(eds.mean(), rel=1e-5)
         assert table.stderr[i, j] == pytest.approx(eds.sem() if len(eds) > 1 else np.inf, rel=1e-4)
-        assert table.count[j, i] == len(eds)
-    assert np.isnan(table.mean[3, 3]) and np.triu(table.count).sum() == 40
+        assert table.num_paths[j, i] == len(eds)
+    assert np.isnan(table.mean[3, 3]) and np.triu(table.num_paths).sum() == 40
     with pytest.raises(InputError, match="one class for each row"):
         estimate.by_class(labels[:5])
 

@@ -58,7 +58,7 @@ def test_zero_and_two_workers_give_the_same_batches(photos):
 WORKER_STATE = """
 import functools, os, sys, numpy as np
 from ed_jax import InputError
-from ed_jax.data import workers
+from ed_jax.data.transforms import workers
 
 def read(number):
     from jax._src import xla_bridge

@@ -70,7 +70,8 @@ class NoTensorFlow:
         if name == "tensorflow":
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, NoTensorFlow())
-from ed_jax.data import batches, datasets, images, workers
+from ed_jax.data import datasets
+from ed_jax.data.transforms import batches, images, workers
 if __name__ == "__main__":
     spec = datasets.DataSpec(path={str(write_tfds(tmp_path, "array_record"))!r})
     source = datasets.load_dataset(spec).splits["train"]

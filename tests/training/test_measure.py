@@ -43,6 +43,7 @@ def measured(tmp_path, *arguments):
 
 def test_ten_checkpoints_compile_once_and_agree_with_the_run(run, tmp_path):
     before = snapshot(run)
+    jax.clear_caches()
     with compilations() as names:
         found = measured(
             tmp_path, f"--workdir={run}", "--all_checkpoints", "--config.measure.chunk_size=99",

@@ -160,21 +160,17 @@ def test_the_state_is_donated():
     ],
 )
 def test_extra_points_seen_by_the_model(overrides, extra):
-    seen = []
-
     class Counting(ImageTask):
         def predict(self, variables, points):
-            seen.append(len(points))
-            return super().predict(variables, points)
+            return super().predict(variables, jnp.arcsinh(points))
 
         def predict_training(self, variables, points, key):
-            seen.append(len(points))
-            return super().predict_training(variables, points, key)
+            return super().predict_training(variables, jnp.arcsinh(points), key)
 
     plan, *rest = arguments(overrides)
     objective = dataclasses.replace(plan.objective, task=Counting(**vars(plan.objective.task)))
-    train_step.trace(dataclasses.replace(plan, objective=objective), *rest)
-    assert seen == [32, *extra]
+    program = train_step.trace(dataclasses.replace(plan, objective=objective), *rest).jaxpr
+    assert list(map(int, re.findall(r"\[(\d+)\S* = asinh ", str(program)))) == [32, *extra]
 
 
 @pytest.mark.thorough
