@@ -33,4 +33,4 @@ docs: install
 	$(BIN)/mkdocs build --strict
 
 keys: install
-	$(BIN)/python -m ed_jax.config._manual > docs/keys.md
+	$(BIN)/python docs/keys.py > docs/keys.md

@@ -1,6 +1,6 @@
 site_name: ed_jax
 theme: readthedocs
-hooks: [docs/_hooks.py]
+hooks: [docs/hooks.py]
 exclude_docs: "*.py\n__pycache__/"
 use_directory_urls: false
 

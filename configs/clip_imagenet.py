@@ -16,8 +16,7 @@ def get_config() -> Config:
     config.data.update(test_split="validation", validation_fraction=0.01)
     config.data.extra_tests = "imagenet_v2,imagenet_r,imagenet_a,imagenet_sketch,objectnet"
     config.data.class_names = "google/vit-base-patch16-224"  # Only its list of labels is read.
-    config.data.distinct_names = True
-    config.augment.update(inception_crop=True, min_area=0.9, crop_sampler="torchvision")
+    config.augment.update(inception_crop=True, min_area=0.9)
     config.model.update(name="clip", pretrained="openai/clip-vit-base-patch32", dtype="bfloat16")
     config.train.update(epochs=10.0, batch_size=512)
     config.optimizer.update(learning_rate=3e-5, weight_decay=0.1, warmup_steps=500, clip_norm=1.0)

@@ -15,7 +15,7 @@ def get_config() -> Config:
     config.data.update(test_split="validation", validation_fraction=0.01)
     config.data.update(image_size=224, central_fraction=224 / 256, mean=(0.5,), std=(0.5,))
     config.augment.update(inception_crop=True, crop_sampler="tensorflow", flip=True)
-    config.augment.update(randaugment_ops=2, randaugment_magnitude=10.0, backend="opencv")
+    config.augment.update(randaugment_ops=2, randaugment_magnitude=10.0)
     config.mixup.alpha = 0.2
     config.model.update(name="vit", patch_size=16, width=384, depth=12, num_heads=6)
     config.model.update(pool="mean", positions="sincos", pre_logits=True, dtype="bfloat16")

@@ -12,7 +12,7 @@ from ed_jax.config import Config, default_config
 
 def get_config() -> Config:
     config = default_config()
-    config.data.update(validation_fraction=0.2, test_fraction=0.25, stratify=True, standardize=True)
+    config.data.update(validation_fraction=0.2, test_fraction=0.25, standardize=True)
     config.model.update(name="mlp", width=128, depth=2)
     config.train.update(steps=1000, batch_size=64)
     config.optimizer.update(learning_rate=3e-3, warmup_steps=20)

@@ -17,20 +17,23 @@ from ed_jax.core.degree import effective_degree, fit_path
 from ed_jax.core.estimate import EDEstimate
 
 Rows = Sequence[Mapping[str, Any]]
-_PERCENT = ("accuracy", "f1", "matthews", "average_precision", "calibration_error", "confidence")
+PERCENT = ("accuracy", "f1", "matthews", "average_precision", "calibration_error", "confidence")
 _SPELLING = dict(ed="ED", f1="F1", matthews="Matthews", rmse="RMSE", mae="MAE", r2="R²")
 
 
-def _score_words(name: str) -> str:
+def score_words(name: str) -> str:
+    """A score's name in words."""
     return " ".join(_SPELLING.get(word, word) for word in name.split("_"))
 
 
-def _score_title(name: str) -> str:
-    return _score_words(name)[0].upper() + _score_words(name)[1:]
+def score_title(name: str) -> str:
+    """The same as a heading."""
+    return score_words(name)[0].upper() + score_words(name)[1:]
 
 
-def _format_score(name: str, value: float) -> str:
-    return format(value, ".2%" if name.endswith(_PERCENT) else ".4g")
+def format_score(name: str, value: float) -> str:
+    """A score's value, with a share in percent."""
+    return format(value, ".2%" if name.endswith(PERCENT) else ".4g")
 
 
 def new_axes(
@@ -84,7 +87,7 @@ def training_figure(rows: Rows, *, score: str = "accuracy") -> Figure:
             "train_loss": "train",
             "validation_loss": "validation",
         },
-        _score_title(score): {
+        score_title(score): {
             "task_loss" if score == "loss" else score: "training batches",
             f"train_{score}": "train",
             f"validation_{score}": "validation",

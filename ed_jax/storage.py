@@ -58,19 +58,21 @@ def is_hidden(name: str) -> bool:
 
 def read_text(path: epath.Path) -> str:
     """A user's text file, in UTF-8, UTF-16 or Windows-1252, with its line ends as `\\n`."""
-    _check_file(path, MAX_TEXT_BYTES)
+    check_file(path, MAX_TEXT_BYTES)
     data = path.read_bytes()
-    return io.TextIOWrapper(io.BytesIO(data), _encoding_of(data, path)).read()
+    return io.TextIOWrapper(io.BytesIO(data), encoding_of(data, path)).read()
 
 
-def _check_file(path: epath.Path, limit: float) -> None:
+def check_file(path: epath.Path, limit: float) -> None:
+    """Requires a file of at most `limit` bytes."""
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no file {path}; check its spelling.")
     if path.stat().length > limit:
         raise InputError(f"{path} is over the limit of {limit / 2**30:.3g} GiB; use a part of it.")
 
 
-def _encoding_of(data: bytes, path: epath.Path) -> str:
+def encoding_of(data: bytes, path: epath.Path) -> str:
+    """That of a user's text: UTF-8, UTF-16 or Windows-1252."""
     import charset_normalizer
 
     # Left to itself, it takes some valid UTF-8 with few accents for Windows-1252.
@@ -83,7 +85,7 @@ def _encoding_of(data: bytes, path: epath.Path) -> str:
     return found.encoding
 
 
-def _retrying(read: Callable[[], _Read], remote: bool) -> _Read:
+def retrying(read: Callable[[], _Read], remote: bool) -> _Read:
     """Outlasts a passing fault of a bucket or a network disk, which would end a run of days."""
     for pause in _PAUSES:
         try:
@@ -96,7 +98,7 @@ def _retrying(read: Callable[[], _Read], remote: bool) -> _Read:
     return read()
 
 
-def _memory_share() -> float:
+def memory_share() -> float:
     """The bytes that data may fill: a quarter of the machine's memory."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 4
 
@@ -110,12 +112,12 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
         except FileNotFoundError:
             raise InputError(f"The bucket of {path} does not exist; check its spelling.") from None
         return
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.write(data)
 
 
 @contextlib.contextmanager
-def _replacing(path: epath.Path) -> Iterator[IO[bytes]]:
+def replacing(path: epath.Path) -> Iterator[IO[bytes]]:
     """A stream that takes the place of a file only once all of it is written."""
     if is_remote(path):
         with tempfile.NamedTemporaryFile() as staged:
@@ -141,7 +143,8 @@ def _csv_cell(value: Any) -> Any:
     return f"'{value}" if formula and not re.fullmatch(r"-[\d.]+(e[+-]\d+)?", value) else value
 
 
-def _csv_text(rows: Iterable[Iterable[Any]]) -> str:
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    """Rows as CSV, in which text stays text."""
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
         map(_csv_cell, row) for row in rows
     )

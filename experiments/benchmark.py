@@ -45,7 +45,7 @@ def main(argv: command.Argv = None) -> None:
     import jax
 
     from ed_jax import storage
-    from ed_jax.benchmarks import estimate, head, report, steps, timing, trainer
+    from ed_jax.benchmarks import estimate, head, steps, timing, trainer
 
     out = storage.as_path(flags.out)
     if out.is_dir():
@@ -59,7 +59,7 @@ def main(argv: command.Argv = None) -> None:
         results["tables"] = _tables(flags.rows)
     if "pipeline" in flags.only:
         results["pipeline"] = _pipeline(flags.rounds)
-    results["hardware"] = report.hardware()
+    results["hardware"] = timing.hardware()
     print(", ".join(f"{key}: {value}" for key, value in results["hardware"].items()), flush=True)
 
     def save() -> None:
@@ -72,7 +72,7 @@ def main(argv: command.Argv = None) -> None:
     save()
     if "head" in flags.only:
         print("\nbuffers of a language model's loss and gradient: 32 × 128 tokens, 32,000 classes")
-        results["language_model_mib"] = head._language_model_buffers()
+        results["language_model_mib"] = head.language_model_buffers()
         for loss, size in results["language_model_mib"].items():
             print(f"{loss:>20}: {size:,.0f} MiB", flush=True)
     usual = CONFIGS[1:2] if jax.default_backend() == "cpu" else CONFIGS[1:]
@@ -91,7 +91,7 @@ def main(argv: command.Argv = None) -> None:
                     print(f"  Timed {row['case']}", file=sys.stderr, flush=True)
                 results[name].append(row)
                 save()
-            print(report.markdown(results[name]), end="", flush=True)
+            print(timing.markdown(results[name]), end="", flush=True)
     print(f"\nWrote {out}")
 
 
@@ -99,9 +99,9 @@ def _memory(images: int, paths: int) -> list[dict[str, Any]]:
     """The input pipeline and `estimate_ed`, at a size and at ten times that, in fresh processes."""
     from ed_jax import training
     from ed_jax.benchmarks import estimate, pipeline
-    from ed_jax.benchmarks.process import in_fresh_process
-    from ed_jax.config._overrides import resolve
-    from ed_jax.tasks._problem import build_pipeline
+    from ed_jax.benchmarks.timing import in_fresh_process
+    from ed_jax.config.load import resolve
+    from ed_jax.tasks.problem import build_pipeline
 
     rows = []
     recipe = build_pipeline(resolve(training.load_config("imagenet_vits")))
@@ -131,35 +131,35 @@ def _memory(images: int, paths: int) -> list[dict[str, Any]]:
 def _pipeline(rounds: int) -> list[dict[str, Any]]:
     """The images a second of one core, beside those peers that are installed."""
     from ed_jax import training
-    from ed_jax.benchmarks import _peers, pipeline
-    from ed_jax.benchmarks.process import in_fresh_process
-    from ed_jax.config._overrides import resolve
-    from ed_jax.tasks._problem import build_pipeline
+    from ed_jax.benchmarks import pipeline
+    from ed_jax.benchmarks.timing import in_fresh_process
+    from ed_jax.config.load import resolve
+    from ed_jax.tasks.problem import build_pipeline
 
     recipe = build_pipeline(resolve(training.load_config("imagenet_vits")))
     print("The pipeline of imagenet_vits on one core, and each one's time over ours [quartiles]")
     with tempfile.TemporaryDirectory() as folder:
-        photos = pipeline.write_photos(pathlib.Path(folder), _peers.IMAGES)
-        rows: Any = in_fresh_process(functools.partial(_peers.compare, photos, recipe, rounds))
+        photos = pipeline.write_photos(pathlib.Path(folder), pipeline.IMAGES)
+        rows: Any = in_fresh_process(functools.partial(pipeline.compare, photos, recipe, rounds))
     for row in rows["rows"]:
         line = "{case:>15}, {contender:<20} {images_per_second:5.0f} images/s".format(**row)
         print(line, "{median:.2f} [{low:.2f}, {high:.2f}]".format(**row["ratio"]), flush=True)
-    for name in _peers.PEERS.keys() - {row["contender"] for row in rows["rows"]}:
-        print(f"{name} is left out; pip install {_peers.PEERS[name]} adds it.")
+    for name in pipeline.PEERS.keys() - {row["contender"] for row in rows["rows"]}:
+        print(f"{name} is left out; pip install {pipeline.PEERS[name]} adds it.")
     return list(rows["rows"])
 
 
 def _tables(count: int) -> list[dict[str, Any]]:
     """Loading a large table in each format, in fresh processes."""
-    from ed_jax.benchmarks import _tables
-    from ed_jax.benchmarks.process import in_fresh_process
+    from ed_jax.benchmarks import tables
+    from ed_jax.benchmarks.timing import in_fresh_process
 
     rows: list[dict[str, Any]] = []
-    print(f"Loading {count:,} rows of {_tables.COLUMNS} columns; texts.tsv has a text and a label")
-    for name in _tables.FILES:
+    print(f"Loading {count:,} rows of {tables.COLUMNS} columns; texts.tsv has a text and a label")
+    for name in tables.FILES:
         with tempfile.TemporaryDirectory() as folder:
-            path = _tables.write(pathlib.Path(folder, name), count)
-            row = in_fresh_process(functools.partial(_tables.load, path))
+            path = tables.write(pathlib.Path(folder, name), count)
+            row = in_fresh_process(functools.partial(tables.load, path))
         rows.append({"file": name, **row})
         added = row["peak_mib"] - row["before_mib"]
         print(
@@ -169,11 +169,9 @@ def _tables(count: int) -> list[dict[str, Any]]:
         )
     with tempfile.TemporaryDirectory() as folder:
         path, run = pathlib.Path(folder, "table.csv"), pathlib.Path(folder, "run")
-        in_fresh_process(functools.partial(_tables.train, _tables.write(path, 1000), run))
+        in_fresh_process(functools.partial(tables.train, tables.write(path, 1000), run))
         for size in (count // 10, count):
-            row = in_fresh_process(
-                functools.partial(_tables.predict, _tables.write(path, size), run)
-            )
+            row = in_fresh_process(functools.partial(tables.predict, tables.write(path, size), run))
             rows.append(row)
             seconds, peak = row["seconds"], row["peak_mib"]
             print(

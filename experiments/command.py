@@ -62,10 +62,10 @@ class RunParser(Parser):
 def out_folder(command: str, flags: argparse.Namespace, overrides: Mapping[str, str]) -> Any:
     """`--out`, or else a folder under `runs/` that the same request finds again."""
     from ed_jax import storage
-    from ed_jax.runs import identity
+    from ed_jax.runs.folder import short_hash
 
     request = {key: str(value) for key, value in {**vars(flags), **overrides}.items()}
-    folder = storage.as_path(flags.out or f"runs/{command}-{identity.short_hash(request)}")
+    folder = storage.as_path(flags.out or f"runs/{command}-{short_hash(request)}")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file; name a folder.")
     return folder

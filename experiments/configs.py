@@ -9,7 +9,7 @@ def main(argv: command.Argv = None) -> None:
     """Runs the command."""
     command.Parser("configs", __doc__).parse_args(argv)
 
-    from ed_jax.config._overrides import builtin_configs
+    from ed_jax.config.load import builtin_configs
 
     for folder, title in (
         ("", "Configs, for train and compare"),

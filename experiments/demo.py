@@ -26,18 +26,19 @@ def main(argv: command.Argv = None) -> None:
     command.set_up_process()
 
     from ed_jax import plots, storage, training
-    from ed_jax.runs import run_folder
-    from ed_jax.training._trainer import SupervisedTrainer
+    from ed_jax.runs.folder import default_workdir
+    from ed_jax.runs.loop import follow
+    from ed_jax.training.train import prepare
 
     config = training.override(training.load_config("digits_vit"), overrides)
     configs = {"without ED": training.override(config, {"ed.weight": 0}), "with ED": config}
     workdir = storage.as_path(flags.workdir)
     folders, results = {}, {}
     for name, settings in configs.items():
-        run = SupervisedTrainer.build(settings)
-        folders[name] = workdir / run_folder.default_workdir(run).name
+        run = prepare(settings)
+        folders[name] = workdir / default_workdir(run.record)[0].name
         print(f"Training {name}, in {folders[name]}", flush=True)
-        results[name] = run.run(folders[name], progress=True)
+        results[name] = follow(run, folders[name], progress=True)
 
     test = run.problem.dataset.splits["test"]
     examples = [run.problem.pipeline.read(test, index) for index in range(min(len(test), 100))]
@@ -52,7 +53,7 @@ def main(argv: command.Argv = None) -> None:
 def _figure(folders: dict[str, Any], examples: list[tuple[np.ndarray, int]]) -> "Figure":
     """Both runs over time, and both models between the first two test examples that differ."""
     from ed_jax import plots, training
-    from ed_jax.runs.metrics import read_metrics
+    from ed_jax.runs.log import read_metrics
 
     start, start_label = examples[0]
     end, end_label = next((pair for pair in examples if pair[1] != start_label), examples[-1])

@@ -19,14 +19,14 @@ def main(argv: command.Argv = None) -> None:
     command.set_up_process()
 
     from ed_jax import plots, training
-    from ed_jax.analysis._diagnostics import evaluate_run
+    from ed_jax.analysis.evaluate import evaluate_run
 
     folder = command.out_folder("evaluate", flags, overrides)
     run = training.load_run(flags.workdir, flags.step, model=flags.model)
     overrides |= {"data.path": flags.data} if flags.data else {}
     found = evaluate_run(run, overrides, flags.split, folder)
     scores = (
-        f"{plots._score_words(name)} {plots._format_score(name, value)}"
+        f"{plots.score_words(name)} {plots.format_score(name, value)}"
         for name, value in found.items()
         if isinstance(value, float)
     )

@@ -16,7 +16,7 @@ def main(argv: command.Argv = None) -> None:
     command.set_up_process()
 
     from ed_jax import storage, training
-    from ed_jax.analysis._export import export_run
+    from ed_jax.analysis.export import export_run
 
     run = training.load_run(flags.workdir, flags.step, model=flags.model)
     advice = export_run(run, storage.as_path(flags.workdir), out := storage.as_path(flags.out))

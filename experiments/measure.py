@@ -40,19 +40,17 @@ def main(argv: command.Argv = None) -> None:
 
     from tqdm.auto import tqdm
 
-    from ed_jax.analysis import measurement, selection
-    from ed_jax.studies import measurements
+    from ed_jax.analysis import measure, report
 
     overrides |= {"data.path": flags.data} if flags.data else {}
     overrides |= {"measure.predictors": "final"} if flags.predictors else {}
     folder = command.out_folder("measure", flags, overrides)
     folders, every = flags.workdir + flags.folders, flags.all_checkpoints
-    notes: list[str] = []
-    wanted = selection.find_models(
-        folders, flags.pretrained, overrides, all_checkpoints=every, model=flags.model, _notes=notes
+    wanted = measure.find_models(
+        folders, flags.pretrained, overrides, all_checkpoints=every, model=flags.model
     )
     if any(key.startswith("data.") for key in overrides):  # A run has told of its own data.
-        for note in dict.fromkeys(notes):
+        for note in dict.fromkeys(note for model in wanted for note in model.data.notes):
             print(note)
     target = flags.target_relative_stderr
     options = {
@@ -63,14 +61,14 @@ def main(argv: command.Argv = None) -> None:
     found, path = [], None
     for name, config, data, load in tqdm(wanted, unit="model", disable=len(wanted) < 2):
         run, data = load(), data._replace(class_names=()) if flags.unlabelled else data
-        data, why = measurement._matched(run, data, config)
+        data, why = measure.matched(run, data, config)
         if why:
             print(f"{name} has no scores, as the data has {why}. data.class_names can name them.")
-        found.append(measurement.measure_model(name, run, data, config, **options))
-        measurements.write_records(found, folder)
-        path = path or measurement.example_path(run, data, config)
+        found.append(measure.measure_model(name, run, data, config, **options))
+        report.write_records(found, folder)
+        path = path or measure.example_path(run, data, config, found[0].estimate)
     assert path is not None
-    print(measurements.write_report(found, path, folder))
+    print(report.write_report(found, path, folder))
     if target and any(m.estimate.stderr > target * m.estimate.mean for m in found):
         print(f"The target was not met within --max_paths={flags.max_paths}.")
     print(f"Written to {folder}")

@@ -30,15 +30,15 @@ def main(argv: command.Argv = None) -> None:
     jax.config.update("jax_enable_compilation_cache", False)  # An absent device cannot load one.
 
     from ed_jax import storage, training
-    from ed_jax.benchmarks import _plan
+    from ed_jax.benchmarks import plan
 
     config = training.override(training.load_config(flags.config), overrides)
     out = flags.out and storage.as_path(flags.out)
     if out and out.is_dir():
         raise InputError(f"--out={out} is a folder; name a file, such as {out / 'plan.json'}.")
     target = flags.target or ("h100" if jax.default_backend() == "cpu" else None)
-    found = _plan.plan(config, target, flags.devices, lambda line: print(line, file=sys.stderr))
-    print(_plan.summary(found))
+    found = plan.plan(config, target, flags.devices, lambda line: print(line, file=sys.stderr))
+    print(plan.summary(found))
     if out:
         storage.write_json(out, found)
 

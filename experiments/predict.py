@@ -29,8 +29,8 @@ def main(argv: command.Argv = None) -> None:
     from tqdm.auto import tqdm
 
     from ed_jax import storage, training
-    from ed_jax.analysis._prediction import write_predictions
-    from ed_jax.config._checks import check_values
+    from ed_jax.analysis.predict import write_predictions
+    from ed_jax.config.checks import check_values
 
     check_values(overrides)
     run = training.load_run(flags.workdir, flags.step, model=flags.model)

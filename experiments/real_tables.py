@@ -35,7 +35,8 @@ def main(argv: command.Argv = None) -> None:
     command.set_up_process()
 
     from ed_jax import storage, studies, training
-    from ed_jax.studies import _comparison_report, tables
+    from ed_jax.analysis import tables
+    from ed_jax.studies import comparison_report
 
     _write_tables(folder / "data")
     found = {}
@@ -53,7 +54,7 @@ def main(argv: command.Argv = None) -> None:
         for seed, value in zip(own["seeds"], row["values"], strict=False)
     ]
     storage.write_whole(storage.as_path(folder / "real_tables_runs.csv"), tables.to_csv(runs))
-    print(_comparison_report.overview(found))
+    print(comparison_report.overview(found))
 
 
 def _write_tables(folder: pathlib.Path) -> None:

@@ -29,13 +29,16 @@ def main(argv: command.Argv = None) -> None:
     command.set_up_process()
 
     from ed_jax import training
-    from ed_jax.studies import design, engine, report
+    from ed_jax.studies import design, report
+    from ed_jax.studies.runner import Runner
+    from ed_jax.studies.sweep import Sweep
+    from ed_jax.training.own import Parts
 
     if flags.base:
         overrides["base"] = flags.base
     study = design.build_study(training.load_config(flags.config, folder="studies"), overrides)
     say = functools.partial(print, flush=True)
-    sweep = engine.Sweep(study, flags.workdir, say=say, progress=sys.stderr.isatty())
+    sweep = Sweep(study, flags.workdir, Runner(Parts(), progress=sys.stderr.isatty()), say)
     say(f"Study folder: {sweep.workdir}")
     sweep.run(shard, num_shards)
     if outcomes := sweep.outcomes():

@@ -5,6 +5,8 @@
 Any config key can be set as --config.KEY=VALUE. See docs/configs.md.
 """
 
+from typing import Any
+
 from . import command
 
 
@@ -23,20 +25,22 @@ def main(argv: command.Argv = None) -> None:
     command.set_up_process()
 
     from ed_jax import training
-    from ed_jax.runs import hosts
-    from ed_jax.studies._trainers import build_trainer
+    from ed_jax.rl import train as ppo
+    from ed_jax.runs import hosts, loop
+    from ed_jax.training import train as supervised
 
     config = training.override(training.load_config(flags.config), overrides)
     hosts.join_hosts(
         flags.coordinator, flags.num_processes, flags.process_id, detect=not flags.single_host
     )
-    trainer = hosts.on_all_hosts(lambda: build_trainer(config))
+    prepare: Any = ppo.prepare if "env" in config else supervised.prepare
+    run = hosts.on_all_hosts(lambda: prepare(config))
     if flags.dry_run:
-        print(trainer.describe_plan())
+        print(loop.describe_plan(run))
         return
-    results = trainer.start(flags.workdir, progress=True)
+    results = loop.launch(run, flags.workdir, progress=True)
     if hosts.is_leader():
-        print(trainer.summary(results))
+        print(run.report.summary(results))
 
 
 if __name__ == "__main__":

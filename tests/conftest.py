@@ -60,7 +60,7 @@ def compilation_cache(tmp_path_factory):
 def curves_drawn_once():
     """Rendering takes most of a tiny run. Curves with the same labels reuse the first picture."""
     from ed_jax import plots
-    from ed_jax.runs import recorder
+    from ed_jax.runs import loop
 
     pictures = {}
 
@@ -71,7 +71,7 @@ def curves_drawn_once():
         return pictures[labels]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recorder, "plots", types.SimpleNamespace(to_png=to_png))
+        patch.setattr(loop, "plots", types.SimpleNamespace(to_png=to_png))
         yield
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from PIL import Image
 
 from ed_jax import training
-from ed_jax.runs.metrics import read_metrics
-from ed_jax.tasks.building import build_task
-from ed_jax.training import _step
+from ed_jax.runs.log import read_metrics
+from ed_jax.tasks.build import build_task
+from ed_jax.training import step
 
 ROOT = pathlib.Path(__file__).parents[1]
 TIMINGS = ("examples_per_second", "data_wait_fraction")
@@ -34,7 +34,7 @@ def tiny_config(overrides=None):
 
 
 def build_plan(config, num_classes, mesh):
-    return _step.build_plan(config, build_task(config, num_classes), mesh)
+    return step.build_plan(config, build_task(config, num_classes), mesh)
 
 
 def flags(overrides):

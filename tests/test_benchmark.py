@@ -6,7 +6,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 from ed_jax import training
-from ed_jax.benchmarks import head, report, sizes, steps, timing
+from ed_jax.benchmarks import head, sizes, steps, timing
 
 
 def test_the_heads_contenders_compute_the_same_thing():
@@ -27,7 +27,7 @@ def test_contenders_take_turns():
 def test_ratios_are_taken_within_rounds():
     rows = timing.rows("case", {}, {"first": [1.0, 10.0, 2.0], "second": [3.0, 20.0, 8.0]})
     assert rows[1]["ratio"] == pytest.approx({"low": 2.5, "median": 3, "high": 3.5})
-    assert "3.00 [2.50, 3.50]" in report.markdown(rows)
+    assert "3.00 [2.50, 3.50]" in timing.markdown(rows)
 
 
 def test_the_floor_has_the_batch_and_the_interior_nodes():

@@ -1,13 +1,13 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import re
+import runpy
 
 import jax
 import pytest
 from helpers import ROOT
 
 from ed_jax import training
-from ed_jax.config import _manual
 from ed_jax.studies.design import build_study
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,7 +61,9 @@ def test_the_example_of_compare(tmp_path, monkeypatch):
 
 
 def test_the_page_of_keys_is_up_to_date():
-    assert (ROOT / "docs/keys.md").read_text() == _manual.page(), "run: make keys"
+    assert (ROOT / "docs/keys.md").read_text() == runpy.run_path(str(ROOT / "docs/keys.py"))[
+        "page"
+    ](), "run: make keys"
 
 
 @pytest.mark.thorough

@@ -13,18 +13,18 @@ import pytest
 from helpers import finish, start, tiny_config
 
 from ed_jax import InputError, training
-from ed_jax.benchmarks import _lowering, _plan
-from ed_jax.config._overrides import resolve
+from ed_jax.benchmarks import plan
+from ed_jax.config.load import resolve
 from ed_jax.training import sharding
 
 
 def test_it_plans_for_the_devices_at_hand():
-    found = _plan.plan(tiny_config(), None, 2, print)
+    found = plan.plan(tiny_config(), None, 2, print)
     weights = 4 * (65 * 16 + 17 * 10) / 2**20
     assert found["without_ed"]["collective_mib"] == pytest.approx(weights, rel=0.02)
     assert {each["kind"] for each in found["collectives"]} == {"all-reduce"}
     assert found["memory_gib"] * 2**10 > 3 * weights and found["ed_adds"]["flops"] > 0
-    assert found["least_microbatches"] == 1 and "estimate" in _plan.summary(found)
+    assert found["least_microbatches"] == 1 and "estimate" in plan.summary(found)
 
 
 @pytest.mark.parametrize(("room", "least"), [(50, 1), (23, 2), (21.5, 4), (2.5, None)])
@@ -33,8 +33,8 @@ def test_the_least_microbatches_that_fit(room, least):
         temporaries = 40 / parts + (parts > 1)  # The sum of the gradients.
         return {"memory_gib": 1 + temporaries, "temporaries_gib": temporaries}
 
-    splits = _plan._splits(resolve(tiny_config({"train.batch_size": 64})), 2)
-    assert _plan._least(estimate, splits, room) == least
+    splits = plan._splits(resolve(tiny_config({"train.batch_size": 64})), 2)
+    assert plan._least(estimate, splits, room) == least
 
 
 @pytest.mark.thorough_except("procgen")
@@ -42,7 +42,7 @@ def test_the_least_microbatches_that_fit(room, least):
 def test_the_papers_configs_need_no_weights_data_or_games(name, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     config = resolve(training.override(training.load_config(name), {"ed.weight": 0}))
-    assert _lowering.lower(config, sharding.data_mesh(jax.devices()[:1])).flops > 1e12
+    assert plan.lower(config, sharding.data_mesh(jax.devices()[:1])).flops > 1e12
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_what_cannot_be_planned_gets_one_line(target, count, message, monkeypatc
     config = training.load_config("imagenet_vits")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=message):
-        _plan.plan(config, target, count, print)
+        plan.plan(config, target, count, print)
 
 
 @pytest.mark.slow
@@ -79,14 +79,14 @@ WITH_CUDNN = """
 import json
 from jax._src.cudnn import fused_attention_stablehlo
 from ed_jax import training
-from ed_jax.benchmarks import _gpus, _lowering, _plan
-from ed_jax.config._overrides import resolve
+from ed_jax.benchmarks import plan
+from ed_jax.config.load import resolve
 
 fused_attention_stablehlo.check_cudnn_version = lambda: 91_000  # The library is not installed.
 config = resolve(training.override(training.load_config("imagenet_vits"), {"model.depth": 1}))
-mesh = training.sharding.data_mesh(_gpus.absent_devices(_gpus.GPUS["h100"], 8))
-program = _lowering.lower(config, mesh).lowered.compile(_gpus.COMPILER_OPTIONS)
-print(json.dumps(_plan.describe(program)))
+mesh = training.sharding.data_mesh(plan.absent_devices(plan.GPUS["h100"], 8))
+program = plan.lower(config, mesh).lowered.compile(plan.COMPILER_OPTIONS)
+print(json.dumps(plan.describe(program)))
 """
 
 

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from sklearn import metrics
 
 from ed_jax import InputError, training
-from ed_jax.data.readers import _table_parts
+from ed_jax.data.tables import headers
 from experiments import cli
 
 QUICK = {"ed.weight": 0, "measure.num_paths": 0, "eval.every": 0, "checkpoint.every": 0}
@@ -108,7 +108,7 @@ def test_a_table_is_encoded_as_in_training(tmp_path, monkeypatch):
     assert metrics.r2_score(price, expected) > 0.9
 
     # Fewer rows, in blocks, with other columns in another order and decimal commas.
-    monkeypatch.setattr(_table_parts, "BLOCK", 100)
+    monkeypatch.setattr(headers, "BLOCK", 100)
     new = [f"{kind[i]};{str(size[i]).replace('.', ',')};{i}" for i in range(30)]
     (tmp_path / "new.csv").write_text("\n".join(["Kind;Size;id", *new]))
     rows = predict(run, tmp_path / "new.csv", tmp_path / "p.csv")

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from ed_jax import EDConfig, estimate_ed, measures, models
 from ed_jax.benchmarks import steps, timing
-from ed_jax.benchmarks.process import Figures
-from ed_jax.config._overrides import resolve
+from ed_jax.benchmarks.timing import Figures
+from ed_jax.config.load import resolve
 from ed_jax.core.numerics import PyTree
-from ed_jax.tasks.building import build_task
+from ed_jax.tasks.build import build_task
 
 
 def estimate_memory(num_paths: int) -> Figures:

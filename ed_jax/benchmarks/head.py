@@ -87,7 +87,7 @@ def compare(budget: timing.Budget, shapes: Sequence[Shape] = SHAPES) -> Iterator
         yield from (row | {"ed": float(found[row["contender"]].run()[0])} for row in rows)
 
 
-def _language_model_buffers() -> dict[str, float]:
+def language_model_buffers() -> dict[str, float]:
     """The MiB that XLA plans for each loss of a linear head on 32 × 128 tokens of 32,000 kinds."""
     weights = jax.ShapeDtypeStruct((64, 32_000), jnp.float32)
     states = jax.ShapeDtypeStruct((32, 128, 64), jnp.float32)

@@ -10,12 +10,12 @@ import numpy as np
 from ed_jax import training
 from ed_jax.benchmarks import timing
 from ed_jax.benchmarks.sizes import BATCHES, BUILT_IN_DATA
-from ed_jax.config._checks import count_paths
-from ed_jax.config._overrides import Config, resolve
+from ed_jax.config.load import Config, resolve
+from ed_jax.config.parts import count_paths
 from ed_jax.studies.presets import NO_REGULARIZER
-from ed_jax.tasks.building import build_task
+from ed_jax.tasks.build import build_task
 from ed_jax.training import sharding
-from ed_jax.training._step import build_hyperparameters, build_plan, init_state, train_step
+from ed_jax.training.step import build_hyperparameters, build_plan, init_state, train_step
 
 METHODS: dict[str, dict[str, Any]] = {
     "baseline": {},

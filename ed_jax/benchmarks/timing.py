@@ -1,13 +1,22 @@
-"""Timing contenders against each other."""
+"""Timing contenders against each other, peak memory, and the tables of both."""
 
+import concurrent.futures
 import dataclasses
+import functools
+import multiprocessing
+import os
+import pathlib
+import platform
+import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+
+from ed_jax.analysis import tables
 
 Row = dict[str, Any]
 _SHORTEST_SAMPLE = 0.05  # Seconds. Shorter work is repeated within a sample.
@@ -96,3 +105,53 @@ def rows(
         }
         for name in times
     ]
+
+
+Figures = dict[str, float]
+
+
+def in_fresh_process(work: Callable[[], Figures]) -> Figures:
+    """The figures of a picklable function, and `peak_mib`, its process's resident memory."""
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(functools.partial(with_peak, work)).result()
+
+
+def with_peak(work: Callable[[], Figures]) -> Figures:
+    """The work's figures, with this process's peak memory."""
+    figures, status = work(), pathlib.Path("/proc/self/status")
+    if status.exists():  # On Linux, `ru_maxrss` would start from the parent's peak.
+        peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
+    else:
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return figures | {"peak_mib": peak / 2**20}
+
+
+def hardware() -> dict[str, str | int]:
+    """The processor, the devices and the versions that the figures are from."""
+    details = pathlib.Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.+)", details.read_text() if details.exists() else "")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {
+        "processor": name[1] if name else platform.processor(),
+        "cores": cores or 1,
+        "devices": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
+        "python": platform.python_version(),
+        "jax": jax.__version__,
+    }
+
+
+def markdown(rows: Sequence[Row]) -> str:
+    """Timings as a table."""
+
+    def number(value: float | None) -> str:
+        return "" if value is None else f"{value:,.1f}"
+
+    cells = [["Case", "Contender", "ms", "Ratio [quartiles]", "Compile (s)", "Buffers (MiB)"]]
+    for row in rows:
+        ratio = "{median:.2f} [{low:.2f}, {high:.2f}]".format(**row["ratio"])
+        costs = map(number, (row["compile_seconds"], row["buffers_mib"]))
+        cells.append([row["case"], row["contender"], f"{row['milliseconds']:,.2f}", ratio, *costs])
+    return tables.markdown(cells)

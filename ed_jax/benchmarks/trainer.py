@@ -11,7 +11,7 @@ import numpy as np
 
 from ed_jax import training
 from ed_jax.benchmarks import steps, timing
-from ed_jax.runs.metrics import read_metrics
+from ed_jax.runs.log import read_metrics
 
 _CONFIG = "cifar10_vit_small"
 

@@ -4,10 +4,11 @@ A fault in an array's values cannot raise under `jax.jit`. There it turns the re
 `refuse_if` and `spoiled`.
 """
 
+import contextlib
 import functools
 import math
 import numbers
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -96,3 +97,15 @@ def spoiled(result: Any, *flaws: Any) -> Any:
     return jax.tree.map(
         lambda x: x * factor.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, result
     )
+
+
+@contextlib.contextmanager
+def explaining(action: str) -> Iterator[None]:
+    """Turns a failure of the user's code into one line. The traceback stays as its cause."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        reason = (str(error).strip().splitlines() or [""])[0]
+        raise InputError(f"{action} failed with {type(error).__name__}: {reason}") from error

@@ -215,8 +215,9 @@ def measure_ed(
     drawing = functools.cache(lambda count: Program(draw, bits, np.arange(count)))
 
     def read(start: int, count: int, alphas: Any = None) -> tuple[Group, np.ndarray]:
-        numbers = np.arange(start, start + count)
-        drawn, ends = _given(jax.device_get(drawing(count)(bits, numbers)), pairs, numbers)
+        numbers = np.arange(start, start + max(count, 16))  # So small groups share one program.
+        found = _given(jax.device_get(drawing(len(numbers))(bits, numbers)), pairs, numbers)
+        drawn, ends = (x[:count] for x in found)
         rows = (
             (
                 _read(source, i, transform),

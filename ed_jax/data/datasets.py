@@ -9,51 +9,16 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data import _classes, _targets, sources
-from ed_jax.data._splits import encode_splits, make_splits, open_split
-from ed_jax.data._targets import Scaling
-from ed_jax.data.readers import _synthetic, tables, texts
-from ed_jax.data.readers._table_files import table_suffix
-from ed_jax.data.readers._tree import few, is_image
-from ed_jax.data.sources import Catalog, Source
+from ed_jax.data import classes, sources, targets
+from ed_jax.data.readers import rows, texts
+from ed_jax.data.readers.folders import is_image
+from ed_jax.data.sources import Catalog, Source, few
+from ed_jax.data.spec import DataSpec, Form
+from ed_jax.data.splits import encode_splits, make_splits, open_split
+from ed_jax.data.tables.files import table_suffix
+from ed_jax.data.targets import Scaling
 
-_ANY_CLASSES = 10**6  # As `num_classes`, for data that is matched to a model's classes later.
-
-
-@dataclasses.dataclass(frozen=True)
-class DataSpec:
-    """Which data to read and how to split it. The fields are the config's `data.*` keys.
-
-    With a `tokenizer` the data is text. `encoding` is a run's `Dataset.encoding` as JSON, to be
-    used in place of one from this data's training split. `synthetic` is the form of the data
-    of that name.
-    """
-
-    name: str = ""
-    path: str = ""
-    train_split: str = "train"
-    validation_split: str = ""
-    test_split: str = "test"
-    validation_fraction: float = 0.1
-    test_fraction: float = 0.2
-    train_examples: int = 0
-    num_classes: int = 0
-    layout: str = "auto"
-    pixel_range: tuple[float, ...] = ()
-    shortcut: bool = False
-    text_columns: str = ""
-    label_column: str = ""
-    tokenizer: texts.Tokenizer | None = None
-    task: str = "classification"
-    stratify: bool = False
-    standardize: bool = False
-    feature_columns: str = ""
-    ignore_columns: str = ""
-    categorical_columns: str = ""
-    decimal: str = "auto"
-    folders: str = "auto"
-    encoding: str = ""
-    synthetic: _synthetic.Form | None = None
+ANY_CLASSES = 10**6  # As `num_classes`, for data that is matched to a model's classes later.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +53,7 @@ def load_dataset(spec: DataSpec) -> Dataset:
     catalog = open_catalog(spec)
     found = len(catalog.class_names)
     if spec.task != "classification":
-        return _from_catalog(catalog, spec, found)
+        return from_catalog(catalog, spec, found)
     if 0 < spec.num_classes < found:
         raise InputError(
             f"Labels are out of range: {catalog.origin} has {found} classes, but data.num_classes "
@@ -100,16 +65,17 @@ def load_dataset(spec: DataSpec) -> Dataset:
             "two. For images, data.path is the folder that holds the class folders. "
             f"{' '.join(catalog.notes)}".strip()
         )
-    return _from_catalog(catalog, spec, spec.num_classes or found)
+    return from_catalog(catalog, spec, spec.num_classes or found)
 
 
-def _from_catalog(catalog: Catalog, spec: DataSpec, num_outputs: int) -> Dataset:
+def from_catalog(catalog: Catalog, spec: DataSpec, num_outputs: int) -> Dataset:
+    """Splits and encodes what a location holds, for a model with so many outputs."""
     splits, notes = make_splits(catalog, spec)
     splits, encoding, said = encode_splits(catalog, splits, spec)
     if catalog.class_names and spec.task != "regression":
-        said += _targets.describe_classes(splits, catalog.class_names)
+        said += targets.describe_classes(splits, catalog.class_names)
     if spec.shortcut:
-        from ed_jax.data.transforms.shortcut import add_shortcut
+        from ed_jax.data.readers.builtin import add_shortcut
 
         splits = add_shortcut(splits)
     fingerprint = {name: sources.fingerprint(source) for name, source in splits.items()}
@@ -136,25 +102,26 @@ def open_catalog(spec: DataSpec) -> Catalog:
 
 
 def _read_catalog(spec: DataSpec) -> Catalog:
-    from ed_jax.data.readers import _tabular, digits, folders, modular, npz, tfds
+    from ed_jax.data.readers import arrays, builtin, folders, tfds
+    from ed_jax.data.tables.catalog import open_features
 
     if spec.path and not storage.as_path(spec.path).exists():
         raise InputError(
             f"data.path {storage.as_path(spec.path)} does not exist; check its spelling."
         )
     if spec.name == "synthetic" and not spec.path:
-        form, validates = spec.synthetic or _synthetic.Form(), spec.test_split.startswith("val")
+        form, validates = spec.synthetic or Form(), spec.test_split.startswith("val")
         held_out = "validation" if validates else "test"
-        return _synthetic.open_synthetic(form, spec.num_classes, spec.task, held_out)
+        return builtin.open_synthetic(form, spec.num_classes, spec.task, held_out)
     if spec.tokenizer:
         names = tuple(name.strip() for name in spec.text_columns.split(",") if name.strip())
-        columns = tables.Columns(names, spec.label_column)
+        columns = rows.Columns(names, spec.label_column)
         return texts.open_texts(spec.path, spec.name, columns, spec.tokenizer, spec=spec)
     if not spec.path:
         if spec.name == "modular_division":
-            return modular.open_division(spec.num_classes or 97)
+            return builtin.open_division(spec.num_classes or 97)
         if spec.name == "digits":
-            return digits.open_digits()
+            return builtin.open_digits()
         if spec.name == "custom":
             raise InputError("That run's data was passed in Python; pass it again, or give --data.")
         if not spec.name:
@@ -166,7 +133,7 @@ def _read_catalog(spec: DataSpec) -> Catalog:
 
     path = storage.as_path(spec.path)
     if _holds_tables(path):
-        return _tabular.open_features(path, spec)
+        return open_features(path, spec)
     if path.is_dir():
         if prepared := tfds.find_prepared(path, spec.name):
             return tfds.open_tfds(prepared)
@@ -180,24 +147,26 @@ def _read_catalog(spec: DataSpec) -> Catalog:
     else:
         files, others = [path], []
     pixels: dict[str, Any] = {"layout": spec.layout, "pixel_range": spec.pixel_range}
-    found = npz.open_npz(files, str(path), num_classes=spec.num_classes, task=spec.task, **pixels)
+    found = arrays.open_npz(
+        files, str(path), num_classes=spec.num_classes, task=spec.task, **pixels
+    )
     unread = [f"Beside the .npz files, these are not read: {few(others)}."] if others else []
     return dataclasses.replace(found, notes=(*found.notes, *unread))
 
 
-def _open_held_out(
+def open_held_out(
     spec: DataSpec, class_names: Sequence[str], split: str = ""
 ) -> tuple[Source, list[str]]:
     """A split of other data, by default the one to test on, as a run's own. And notes on it."""
     catalog = open_catalog(
-        dataclasses.replace(spec, num_classes=_ANY_CLASSES) if spec.path else spec
+        dataclasses.replace(spec, num_classes=ANY_CLASSES) if spec.path else spec
     )
     split = split or next(
         (s for s in ("test", "validation") if s in catalog.splits), catalog.splits[0]
     )
     source = open_split(catalog, split, "test_split")
     notes = [*catalog.notes, *[f"Its {split} split is scored."] * (len(catalog.splits) > 1)]
-    source, why = _classes.relabelled(source, catalog.class_names, class_names, spec.task)
+    source, why = classes.relabelled(source, catalog.class_names, class_names, spec.task)
     if why:
         raise InputError(f"{catalog.origin} has {why}; rename or remove it.")
     return encode_splits(catalog, {split: source}, spec)[0][split], notes

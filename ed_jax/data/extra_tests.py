@@ -10,8 +10,9 @@ from etils import epath
 from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data import sources
-from ed_jax.data.datasets import DataSpec, _open_held_out
+from ed_jax.data.datasets import open_held_out
 from ed_jax.data.readers import folders
+from ed_jax.data.spec import DataSpec
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -47,13 +48,8 @@ SHIFTS = {
 
 
 def open_extra_tests(
-    listing: str,
-    root: str,
-    class_names: Sequence[str],
-    spec: DataSpec,
-    *,
-    _notes: list[str] | None = None,
-) -> dict[str, ExtraTest | None]:
+    listing: str, root: str, class_names: Sequence[str], spec: DataSpec
+) -> tuple[dict[str, ExtraTest | None], list[str]]:
     """Opens the sets of a listing such as `imagenet_r,night=DIR`. An absent one is None.
 
     Args:
@@ -61,9 +57,11 @@ def open_extra_tests(
       root: the folder in which those without one are looked for.
       class_names: the training set's.
       spec: the training set's, which says how arrays and texts are read.
-      _notes: gains what the readers of a user's own sets chose or left out.
+
+    Returns:
+      The sets, and what the readers of a user's own chose or left out.
     """
-    found: dict[str, ExtraTest | None] = {}
+    found, notes = dict[str, ExtraTest | None](), []
     for entry in filter(str.strip, listing.split(",")):
         name, _, given = (part.strip() for part in entry.partition("="))
         if not re.fullmatch(r"[A-Za-z]\w*", name) or name in (*found, "extra_mean"):
@@ -78,11 +76,10 @@ def open_extra_tests(
             found[name] = _open_shift(name, path, class_names)
         else:
             own = dataclasses.replace(spec, name="", path=str(path))
-            source, said = _open_held_out(own, class_names)
+            source, said = open_held_out(own, class_names)
             found[name] = ExtraTest(source)
-            if _notes is not None:
-                _notes += [f"{name}: {note}" for note in said]
-    return found
+            notes += [f"{name}: {note}" for note in said]
+    return found, notes
 
 
 def _locate(name: str, given: str, root: str) -> epath.Path | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -128,7 +128,8 @@ def sample(source: Source, count: int) -> Source:
     return select(source, fixed_order(len(source))[:count])
 
 
-def _fingerprinted(source: Source) -> list[int]:
+def fingerprinted(source: Source) -> list[int]:
+    """The examples that stand for a streamed split in its `fingerprint`."""
     return np.linspace(0, len(source) - 1, 16).astype(int).tolist()
 
 
@@ -141,7 +142,18 @@ def fingerprint(source: Source) -> str:
             source.labels.astype("<f4" if source.labels.dtype.kind == "f" else "<i4").tobytes()
         )
     else:
-        for index in _fingerprinted(source):
+        for index in fingerprinted(source):
             content, label = source[index]
             digest.update(bytes(content) + str(np.asarray(label).tolist()).encode())
     return digest.hexdigest()[:16]
+
+
+def few(names: Sequence[str], most: int = 10) -> str:
+    """The first few names, and how many more there are."""
+    more = f", and {len(names) - most:,} more" if len(names) > most else ""
+    return printable(", ".join(names[:most])) + more
+
+
+def printable(name: str) -> str:
+    """A byte that is no UTF-8, as an old archive leaves in a name, is shown by its number."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -19,4 +19,4 @@ __all__ = [
     "Transformer",
     "ViT",
 ]
-_FUSABLE = Bert, ClipClassifier, Transformer, ViT  # Those with the field `attention`.
+FUSABLE = Bert, ClipClassifier, Transformer, ViT  # Those with the field `attention`.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ed_jax.models._attention import attend, fuses
+from ed_jax.models.attention import attend, fuses
 from ed_jax.models.layers import ACTIVATIONS
 
 _INIT = nn.initializers.normal(0.02)

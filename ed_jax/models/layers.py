@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 from jax.typing import DTypeLike
 
-from ed_jax.models._attention import attend
+from ed_jax.models.attention import attend
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(nn.gelu, approximate=False),

@@ -49,13 +49,11 @@ class ViT(nn.Module):
     pre_logits: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool = False, first_block: int = 0) -> jax.Array:
-        """With a `first_block` above 0, `x` holds the tokens that enter that block."""
-        if not first_block:
-            x = self._tokens(x, train)
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        x = self._tokens(x, train)
         block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
         mlp_dim = round(self.mlp_ratio * self.width)
-        for i in range(first_block, self.depth):
+        for i in range(self.depth):
             options = self.dropout, train, self.dtype, self.activation, self.epsilon
             x = block(
                 self.num_heads, mlp_dim, *options, attention=self.attention, name=f"block_{i}"

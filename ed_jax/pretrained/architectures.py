@@ -14,7 +14,7 @@ from ed_jax.pretrained.files import ModelFiles, Weights
 
 Settings = dict[str, Any]
 _TIMM_STAGES = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3)}
-_FILTERS: dict[Any, str] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+FILTERS: dict[Any, str] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -131,9 +131,9 @@ def _images(files: ModelFiles, default: ImageFormat, crops: bool) -> ImageFormat
     mean, std = (mean, std) if given.get("do_normalize", True) else (0.0, 1.0)
     unit = 255 * (given.get("rescale_factor", 1 / 255) if given.get("do_rescale", True) else 1)
     mean, std = (tuple((np.ravel(x) / round(unit, 9)).tolist()) for x in (mean, std))
-    if (resample := given.get("resample")) not in (None, *_FILTERS):
+    if (resample := given.get("resample")) not in (None, *FILTERS):
         raise UnsupportedError(f"resample={resample}")
-    method = _FILTERS.get(resample, default.interpolation)
+    method = FILTERS.get(resample, default.interpolation)
     return ImageFormat(
         default.image_size, fraction, method, mean, std, "squash" if whole else "auto"
     )

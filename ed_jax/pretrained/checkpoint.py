@@ -13,10 +13,10 @@ from flax import traverse_util
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.pretrained._layouts import _OPTIONAL
 from ed_jax.pretrained.architectures import Architecture, ImageFormat, read_architecture
 from ed_jax.pretrained.convert import Tree
 from ed_jax.pretrained.files import ModelFiles, Weights
+from ed_jax.pretrained.layouts import OPTIONAL
 
 _VOCABULARY_FILES = ("added_tokens.json", "special_tokens_map.json")
 _TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt")
@@ -60,7 +60,7 @@ class Pretrained:
         found = traverse_util.flatten_dict(variables)
         for path, like in traverse_util.flatten_dict(expected).items():
             shape = np.shape(found[path]) if path in found else None
-            if shape != like.shape and (shape or path[1] not in _OPTIONAL):
+            if shape != like.shape and (shape or path[1] not in OPTIONAL):
                 raise InputError(
                     f"The weights of {self.files.name} do not fit its config.json: "
                     f"{'.'.join(path[1:])} has shape {shape}, not {like.shape}. Restore the files."
@@ -80,11 +80,11 @@ class Pretrained:
 
     def save_description(self, folder: epath.Path) -> None:
         """Copies all but the weights, so that `open_pretrained(folder)` needs no network."""
-        for name in self._settings_files():
+        for name in self.settings_files():
             if path := self.files.find(name):
                 storage.write_whole(folder / name, path.read_bytes())
 
-    def _settings_files(self) -> tuple[str, ...]:
+    def settings_files(self) -> tuple[str, ...]:
         """Only those that are read, as one never asked for is not known to be absent offline."""
         if self.kind == "resnet":
             return ("config.json",)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ed_jax import models
-from ed_jax.pretrained import _layouts
+from ed_jax.pretrained import layouts
 from ed_jax.pretrained.files import Weights
 
 Tree = dict[str, Any]
@@ -13,17 +13,17 @@ Tree = dict[str, Any]
 
 def resnet(weights: Weights, model: models.ResNet) -> Tree:
     """From timm's names and layouts."""
-    return _layouts.to_ours(weights, _layouts.resnet(model))
+    return layouts.to_ours(weights, layouts.resnet(model))
 
 
 def vit(weights: Weights, model: models.ViT) -> Tree:
     """From transformers' names and layouts."""
-    return _layouts.to_ours(weights, _layouts.vit(model))
+    return layouts.to_ours(weights, layouts.vit(model))
 
 
 def bert(weights: Weights, model: models.Bert) -> Tree:
     """From transformers' names and layouts, old or new."""
-    variables = _layouts.to_ours(weights, _layouts.bert(model))
+    variables = layouts.to_ours(weights, layouts.bert(model))
     if "pooler" not in variables["params"]:  # Then `classifier` labels tokens and not texts.
         variables["params"].pop("head", None)
     return variables
@@ -31,10 +31,10 @@ def bert(weights: Weights, model: models.Bert) -> Tree:
 
 def clip_image(weights: Weights, model: models.ClipClassifier) -> Tree:
     """The image tower, from transformers' names and layouts."""
-    return _layouts.to_ours(weights, _layouts.clip_image(model))
+    return layouts.to_ours(weights, layouts.clip_image(model))
 
 
 def clip_text(weights: Weights, model: models.ClipText) -> Tree:
     """The text tower, likewise."""
-    params = _layouts.to_ours(weights, _layouts.clip_text(model))["params"]
+    params = layouts.to_ours(weights, layouts.clip_text(model))["params"]
     return {"params": params, "logit_scale": np.reshape(weights["logit_scale"], ())}

@@ -1,9 +1,8 @@
 """PPO with ED on the actor. The games need the `rl` extra. See docs/rl.md."""
 
-from ed_jax.config._overrides import ppo_config as default_config
-from ed_jax.rl.loop import train_and_evaluate
-from ed_jax.rl.losses import policy_loss, value_loss
-from ed_jax.rl.returns import gae
+from ed_jax.config.load import ppo_config as default_config
+from ed_jax.rl.losses import gae, policy_loss, value_loss
+from ed_jax.rl.train import train_and_evaluate
 from ed_jax.rl.trained import TrainedPolicy, load_policy
 
 __all__ = [

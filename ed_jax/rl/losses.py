@@ -1,5 +1,8 @@
-"""PPO's clipped losses (Schulman et al. 2017), for each transition."""
+"""PPO's mathematics: its two losses, advantages, and the scaling of rewards."""
 
+from typing import NamedTuple
+
+import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -26,3 +29,84 @@ def value_loss(values: ArrayLike, old: ArrayLike, targets: ArrayLike, clip: floa
     values = jnp.asarray(values)
     clipped = old + jnp.clip(values - old, -clip, clip)
     return jnp.maximum((values - targets) ** 2, (clipped - targets) ** 2) / 2
+
+
+_REWARD_CLIP = 10.0
+
+
+def gae(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    *,
+    gamma: float,
+    gae_lambda: float,
+) -> jax.Array:
+    """Generalised advantage estimates (Schulman et al. 2016), for `T` steps.
+
+    After an episode's last step `t`, `values[t + 1]` must be the value of its final observation,
+    as it is with envpool. A time limit bootstraps from it, and a termination does not. Step
+    `t + 1` is then the reset: nothing flows back from it, and the caller masks its own advantage.
+
+    Args:
+      rewards: `[T, ...]`.
+      values: `[T + 1, ...]`.
+      terminated: whether the step ended its episode, `[T, ...]`.
+      truncated: whether it reached the time limit.
+      gamma: the discount.
+      gae_lambda: GAE's λ, which is not the penalty's.
+
+    Examples:
+      >>> never = jnp.zeros(2, bool)
+      >>> gae(jnp.ones(2), jnp.zeros(3), never, never, gamma=0.5, gae_lambda=1.0).tolist()
+      [1.5, 1.0]
+    """
+    rewards, values = jnp.asarray(rewards, float), jnp.asarray(values, float)
+    terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
+    chex.assert_equal_shape([rewards, values[1:], terminated, truncated])
+    errors = rewards + gamma * jnp.where(terminated, 0, values[1:]) - values[:-1]
+
+    def back(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        error, ended = step
+        advantage = error + gamma * gae_lambda * jnp.where(ended, 0, later)
+        return advantage, advantage
+
+    steps = errors, terminated | truncated
+    return jax.lax.scan(back, jnp.zeros_like(errors[0]), steps, reverse=True)[1]
+
+
+class RewardStatistics(NamedTuple):
+    """The moments of the discounted sum of past rewards, over all steps so far."""
+
+    number: jax.Array
+    mean: jax.Array
+    variance: jax.Array
+
+
+def scale_rewards(
+    statistics: RewardStatistics,
+    sums: jax.Array,
+    rewards: jax.Array,
+    ended: jax.Array,
+    valid: jax.Array,
+    gamma: float,
+) -> tuple[jax.Array, RewardStatistics, jax.Array]:
+    """Divides rewards `[T, N]` by the deviation of their discounted sum, and clips them to ±10.
+
+    `sums [N]` holds that sum for each environment's running episode. Returns the rewards, with
+    the statistics and the sums after them.
+    """
+
+    def forward(sums: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        reward, end = step
+        sums = gamma * sums + reward
+        return jnp.where(end, 0, sums), sums
+
+    sums, seen = jax.lax.scan(forward, sums, (rewards, ended))
+    number = statistics.number + valid.sum()
+    mean = statistics.mean + jnp.sum(seen - statistics.mean, where=valid) / jnp.maximum(number, 1)
+    squares = statistics.number * (statistics.variance + (statistics.mean - mean) ** 2)
+    variance = (squares + jnp.sum((seen - mean) ** 2, where=valid)) / jnp.maximum(number, 1)
+    scaled = jnp.clip(rewards * jax.lax.rsqrt(variance + 1e-8), -_REWARD_CLIP, _REWARD_CLIP)
+    return scaled, RewardStatistics(number, mean, variance), sums

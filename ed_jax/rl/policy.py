@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ed_jax import models
 from ed_jax.core.numerics import PyTree
 
 
@@ -45,3 +47,14 @@ def act(
     logits, values = forward(model, params, preprocess(observations))
     actions = jax.random.categorical(jax.random.fold_in(key, time), logits).astype(jnp.int32)
     return actions, log_probabilities(logits, actions), values
+
+
+def build_model(settings: Any, num_actions: int, in_loop: bool = False) -> nn.Module:
+    """The network that the `model` section describes."""
+    dtype = jnp.dtype(settings.dtype)
+    if settings.name == "mlp":
+        return models.ActorCriticMLP(num_actions, settings.width, dtype)
+    sizes = {
+        name: getattr(settings, name) for name in ("channels", "blocks", "width", "patch_size")
+    }
+    return models.Impala(num_actions, dtype=dtype, in_loop=in_loop, **sizes)

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from ed_jax import storage
-from ed_jax.config._overrides import Config, completed, flatten, override, schema_of
-from ed_jax.config._ppo import PPOSettings
+from ed_jax.config.load import Config, completed, flatten, override, schema_of
+from ed_jax.config.ppo import PPOSettings
 from ed_jax.core.errors import InputError
-from ed_jax.rl import envs, policy, returns
-from ed_jax.rl._building import build_model
-from ed_jax.runs import checkpoints, run_folder
+from ed_jax.rl import envs, losses, policy
+from ed_jax.rl.policy import build_model
+from ed_jax.runs import checkpoints
+from ed_jax.runs.folder import read_record
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class TrainedPolicy:
     game: envs.Game
     model: nn.Module
     params: Any = dataclasses.field(repr=False)
-    reward_statistics: returns.RewardStatistics
+    reward_statistics: losses.RewardStatistics
 
     preprocess = staticmethod(policy.preprocess)
 
@@ -38,7 +39,7 @@ class TrainedPolicy:
 def load_policy(workdir: storage.PathLike, step: int | None = None) -> TrainedPolicy:
     """Loads a kept checkpoint, by default the last. It needs no envpool, and changes nothing."""
     folder = storage.as_path(workdir)
-    record = run_folder.read_record(folder)
+    record = read_record(folder)
     if schema_of(record["config"]) is not PPOSettings:
         raise InputError(f"{folder} holds a classifier; open it with training.load_run.")
     step = checkpoints.choose_step(folder, step)
@@ -47,8 +48,8 @@ def load_policy(workdir: storage.PathLike, step: int | None = None) -> TrainedPo
     game = envs.Game(**{field.name: stored[field.name] for field in dataclasses.fields(envs.Game)})
     model = build_model(config.model, game.num_actions)
     shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, *game.observation_shape)))
-    statistics = {name: jnp.zeros(()) for name in returns.RewardStatistics._fields}
+    statistics = {name: jnp.zeros(()) for name in losses.RewardStatistics._fields}
     like = {"params": shapes["params"], "reward_statistics": statistics}
     variables = checkpoints.read_variables(folder, step, checkpoints.placed(like))
-    found = returns.RewardStatistics(**variables["reward_statistics"])
+    found = losses.RewardStatistics(**variables["reward_statistics"])
     return TrainedPolicy(config, step, game, model, variables["params"], found)

@@ -14,12 +14,12 @@ from ed_jax.core.config import EDConfig
 from ed_jax.core.numerics import PyTree
 from ed_jax.core.paths import Paths
 from ed_jax.core.penalty import paths_ed, ramp_schedule, sample_paths
-from ed_jax.rl import losses, policy, returns
-from ed_jax.runs.averages import Metrics
+from ed_jax.rl import losses, policy
 from ed_jax.runs.checkpoints import TrainState
-from ed_jax.training import microbatches, sharding
+from ed_jax.runs.log import Metrics
+from ed_jax.training import sharding
 from ed_jax.training.optimizer import OptimizerPlan
-from ed_jax.training.penalty import Hyperparameters
+from ed_jax.training.penalties import Hyperparameters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Transitions(NamedTuple):
 def init_state(plan: UpdatePlan, key: jax.Array, observations: jax.Array) -> TrainState:
     """The state before the first rollout, replicated on every device."""
     params = plan.model.init(key, policy.preprocess(observations))["params"]
-    statistics = {name: jnp.zeros(()) for name in returns.RewardStatistics._fields}
+    statistics = {name: jnp.zeros(()) for name in losses.RewardStatistics._fields}
     variables = {"params": params, "reward_statistics": statistics}
     opt_state = plan.optimizer.build(0.0, 0.0).init(params)
     state = TrainState(jnp.zeros((), jnp.int32), variables, opt_state)
@@ -91,10 +91,10 @@ def update(
 
     Every device holds the whole rollout, and computes on its own rows of each minibatch.
     """
-    statistics = returns.RewardStatistics(**state.variables["reward_statistics"])
+    statistics = losses.RewardStatistics(**state.variables["reward_statistics"])
     if plan.normalize_rewards:
         ended = rollout.terminated | rollout.truncated
-        rewards, statistics, reward_sums = returns.scale_rewards(
+        rewards, statistics, reward_sums = losses.scale_rewards(
             statistics, reward_sums, rollout.rewards, ended, rollout.valid, plan.gamma
         )
         rollout = rollout._replace(rewards=rewards)
@@ -132,7 +132,7 @@ def update(
 
 def _transitions(plan: UpdatePlan, rollout: Rollout) -> Transitions:
     outcome = rollout.rewards, rollout.values, rollout.terminated, rollout.truncated
-    advantages = returns.gae(*outcome, gamma=plan.gamma, gae_lambda=plan.gae_lambda)
+    advantages = losses.gae(*outcome, gamma=plan.gamma, gae_lambda=plan.gae_lambda)
     values, weights = rollout.values[:-1], rollout.valid.astype(rollout.values.dtype)
     choices = rollout.observations, rollout.actions, rollout.log_probabilities
     steps = Transitions(*choices, values, advantages, values + advantages, weights)
@@ -153,8 +153,8 @@ def minibatch_gradient(
         grads, metrics = jax.grad(_loss, argnums=1, has_aux=True)(plan, params, *part, ed_weight)
         return metrics, grads
 
-    parts = microbatches.split_microbatches((batch, paths), plan.microbatches, plan.mesh)
-    return microbatches.mean_over(gradient, parts)
+    parts = sharding.deal((batch, paths), plan.microbatches, plan.mesh)
+    return sharding.mean_over(gradient, parts)
 
 
 def _loss(

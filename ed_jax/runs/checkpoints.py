@@ -149,7 +149,7 @@ def _checksum(name: str, part: Any) -> int:
 
 
 def _verify(path: epath.Path, name: str, part: Any, sums: dict[str, int] | None) -> None:
-    """The first release wrote no checksums."""
+    """A checkpoint without checksums passes."""
     whole = all(
         getattr(x, "is_fully_replicated", True) or x.is_fully_addressable
         for x in jax.tree.leaves(part)
@@ -169,7 +169,7 @@ def _damaged(path: epath.Path, reason: str) -> _DamagedError:
     )
 
 
-def _restore_latest(
+def restore_latest(
     workdir: epath.Path, keep: int, like: TrainState
 ) -> tuple[Checkpoints, int, TrainState, dict[str, Any]]:
     """The last sound checkpoint, or step 0. Damaged ones after it are moved to `damaged/`."""

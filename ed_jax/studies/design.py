@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ed_jax.config._overrides import (
+from ed_jax.config.load import (
     Config,
     defaults_of,
     flatten,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ed_jax.config import FAST_ED, HALF_BATCH_ED, Config
+from ed_jax.config import HALF_BATCH_ED, Config
 from ed_jax.studies.design import Times, Variant, combinations, describe, study_config
 
 # Every variant starts from here, whatever the base run has switched on.
@@ -87,31 +87,6 @@ def ablations() -> list[Variant]:
             for name, nodes in samplers.items()
         ),
     ]
-
-
-_ONE_NODE = {"ed.path_fraction": 1 / 4, "ed.num_nodes": 3, "ed.degree": 2}
-# Ways to add only a quarter to a step's work. Fewer points make it noisier, and it wants less λ.
-CHEAPER_FORMS: dict[str, dict[str, Any]] = {
-    "fewer paths": {"ed.path_fraction": 1 / 8},
-    "one node": _ONE_NODE,
-    "every 4th step": {"ed.every": 4},
-    "first quarter": {"ed.stop_fraction": 0.25},
-    "last quarter": {"ed.start_fraction": 0.75},
-    "second half, one node": {"ed.start_fraction": 0.5, "ed.num_nodes": 3, "ed.degree": 2},
-    "from block 1": {"ed.path_fraction": 1 / 4, "ed.first_block": 1},
-    "one node, no PCA": _ONE_NODE | {"ed.pca_dim": 0},
-    "one node, the midpoint": _ONE_NODE | {"ed.nodes": "chebyshev"},
-    "task on half the batch": dict(FAST_ED),
-}
-
-
-def cheaper_forms(*names: str, ed_weights: Sequence[float]) -> list[Variant]:
-    """The baseline, the base run's own ED, two rivals, and the named or all `CHEAPER_FORMS`."""
-    cheap = [
-        tuned(name, "ed.weight", ed_weights, CHEAPER_FORMS[name]) for name in names or CHEAPER_FORMS
-    ]
-    full = Variant("ED", NO_REGULARIZER | {"ed.weight": Times(1)})
-    return [BASELINE, full, *comparison("SAM", "mixup"), *cheap]
 
 
 def weights() -> list[Variant]:

@@ -1,6 +1,5 @@
 """Classification: cross-entropy, and scores from the counts for each class."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -13,9 +12,8 @@ import optax
 from jax.typing import ArrayLike
 
 from ed_jax.core.errors import InputError
-from ed_jax.data import _targets
 from ed_jax.data.datasets import Dataset
-from ed_jax.tasks._inputs import Images, Tokens
+from ed_jax.data.targets import labels_of, refuse_marks, refuse_measurements
 from ed_jax.tasks.task import Targets, Task
 
 _MAX_CLASSES = 10**6
@@ -37,12 +35,12 @@ class Classification(Task):
                 "task=multilabel."
             )
         if targets.dtype.kind == "U":
-            _targets.refuse_marks(targets, "The data")
+            refuse_marks(targets, "The data")
             names = tuple(np.unique(targets).tolist())
             encode: Any = functools.partial(_number_names, names=names)
         else:
             if not num_outputs:
-                _targets.refuse_measurements(targets.astype(float), "The data")
+                refuse_measurements(targets.astype(float), "The data")
             encode = functools.partial(_check_numbers, count=num_outputs or _MAX_CLASSES)
             names = tuple(map(str, range(encode(targets).max() + 1)))
         if len(np.unique(targets)) < 2 or 0 < num_outputs < len(names):
@@ -80,7 +78,7 @@ class Classification(Task):
         actual, predicted, width = (rest.pop(name) for name in ("actual", "predicted", "classes"))
         right = actual == predicted
         counts = (np.bincount(x, None, width[0]) * 1.0 for x in (actual, predicted, actual[right]))
-        error = _calibration_error(rest["confidence"], right)
+        error = calibration_error(rest["confidence"], right)
         return super().scores(rest) | class_scores(*counts) | {"calibration_error": error}
 
     def constant_outputs(self, targets: np.ndarray) -> np.ndarray:
@@ -92,17 +90,7 @@ class Classification(Task):
         return {"majority_class": majority_scores(dataset)} if "f1" in dataset.scores else {}
 
 
-@dataclasses.dataclass(frozen=True)
-class ImageTask(Images, Classification):
-    """Of images, or rows of features. Its paths are drawn between normalised images."""
-
-
-@dataclasses.dataclass(frozen=True)
-class TokenTask(Tokens, Classification):
-    """Of token ids. Its paths are drawn between their embeddings."""
-
-
-def _calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> float:
+def calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> float:
     """The mean gap between confidence and accuracy, in bins of equal width (Guo et al. 2017)."""
     which = np.minimum(np.nan_to_num(confidence) * bins, bins - 1).astype(int)
     return float(np.abs(np.bincount(which, confidence - right)).sum() / len(right))
@@ -128,7 +116,7 @@ def class_scores(
 def majority_scores(dataset: Dataset) -> dict[str, float]:
     """The test scores of always naming the most frequent training class."""
     train, test = (
-        np.bincount(_targets.labels_of(s), minlength=dataset.num_classes).astype(float)
+        np.bincount(labels_of(s), minlength=dataset.num_classes).astype(float)
         for s in (dataset.splits["train"], dataset.splits["test"])
     )
     chosen = np.eye(len(train))[train.argmax()]

@@ -2,7 +2,7 @@
 
 import abc
 import copy
-import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -12,10 +12,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ed_jax import models
+from ed_jax.core.errors import InputError
 from ed_jax.core.numerics import PyTree
+from ed_jax.data import augment
 from ed_jax.data.datasets import Dataset
-from ed_jax.models._adapters import Adapter, BuiltIn
-from ed_jax.models._adapters.base import Variables
+from ed_jax.models.adapters import Adapter, BuiltIn
+from ed_jax.models.adapters.base import Variables
 
 
 class Targets(NamedTuple):
@@ -24,6 +26,15 @@ class Targets(NamedTuple):
     num_outputs: int
     encode: Callable[[np.ndarray], np.ndarray]
     names: tuple[str, ...] = ()
+
+
+class Pixels(NamedTuple):
+    """How the device normalises images, after a random shift and flip in training."""
+
+    mean: tuple[float, ...] = (0.5,)
+    std: tuple[float, ...] = (0.5,)
+    pad: int = 0
+    flip: bool = False
 
 
 class Task(abc.ABC):
@@ -36,12 +47,16 @@ class Task(abc.ABC):
       score_names: what is reported of each split: `loss`, and names from `metrics`.
       main_score: the one by which a study chooses settings.
       lower_is_better: for that score.
-      output: what ED fits of the outputs, in place of the default `softmax`.
+      output: what ED fits of the outputs, unless `ed.output` or `measure.output` is set.
       method: the model's method that `predict` calls.
+      pixels: how `prepare` treats images, or None to leave inputs as they are.
+      tokens: whether `embed` is the model's own, for token ids.
     """
 
     score_names: tuple[str, ...] = ("loss",)
     main_score, lower_is_better, output, method = "loss", True, "softmax", "__call__"
+    pixels: Pixels | None = None
+    tokens = False
     model: Any
 
     def __init__(self, model: Any, num_outputs: int) -> None:
@@ -93,25 +108,58 @@ class Task(abc.ABC):
 
     def init(self, key: jax.Array, inputs: PyTree) -> Variables:
         """New variables, for batches like the loader's `inputs`."""
-        return self._adapter.init(key, self.prepare(inputs, key))
+        return self.adapter.init(key, self.prepare(inputs, key))
 
     def prepare(self, inputs: PyTree, key: jax.Array | None = None) -> PyTree:
         """Preprocesses the loader's inputs, and with a key augments them too."""
-        return inputs
+        if self.pixels is None:
+            return inputs
+        mean, std, pad, flip = self.pixels
+        if inputs.ndim != 4 and key is not None and (pad or flip):
+            raise InputError("augment.pad and augment.flip need images, not rows of features.")
+        if inputs.ndim == 2:
+            return inputs
+        if key is not None:
+            pad_keys, flip_keys = jax.random.split(key, (2, len(inputs)))
+            if pad:
+                shift = functools.partial(augment.pad_and_crop, padding=pad)
+                inputs = jax.vmap(shift)(inputs, pad_keys)
+            if flip:
+                inputs = jax.vmap(augment.random_flip)(inputs, flip_keys)
+        return augment.normalize(inputs, mean, std)
 
     def embed(self, variables: Variables, inputs: PyTree) -> PyTree:
         """Maps prepared inputs into the space where paths are drawn."""
-        return inputs
+        return self.adapter.apply(variables, inputs, "embed") if self.tokens else inputs
+
+    def points(self, variables: Variables, inputs: PyTree) -> PyTree:
+        """`embed` of the loader's inputs, prepared without augmentation."""
+        return self.embed(variables, self.prepare(inputs))
 
     def predict(self, variables: Variables, points: PyTree) -> jax.Array:
         """Outputs for points of that space, with no dropout and the given statistics."""
-        return self._adapter.apply(variables, points, self.method)
+        return self.adapter.apply(variables, points, self.method)
 
     def predict_training(
         self, variables: Variables, points: PyTree, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
         """Outputs in training mode, and the BatchNorm statistics of this batch alone."""
-        return self._adapter.apply_training(variables, points, key, self.method)
+        return self.adapter.apply_training(variables, points, key, self.method)
+
+    @property
+    def has_hidden_paths(self) -> bool:
+        """Whether a user's model has `embed` and `classify`, which then put ED's paths between."""
+        return isinstance(self.model, Adapter) and self.model.hidden and self.method == "__call__"
+
+    def below_paths(self, variables: Variables, points: PyTree) -> PyTree:
+        """The part of `predict` that comes before ED's paths."""
+        return self.adapter.apply(variables, points, "embed") if self.has_hidden_paths else points
+
+    def above_paths(self, variables: Variables, points: PyTree) -> jax.Array:
+        """The rest of it, whose ED is taken."""
+        if self.has_hidden_paths:
+            return self.adapter.apply(variables, points, "classify")
+        return self.predict(variables, points)
 
     def in_float32(self) -> Self:
         """The same task, computed in float32. A user's own model keeps its types."""
@@ -121,16 +169,18 @@ class Task(abc.ABC):
         """The same task, for taking gradients inside `lax.scan`. See `models.convolution`."""
         return self._cloned(in_loop=True) if isinstance(self.model, models.ResNet) else self
 
-    @property
-    def _adapter(self) -> Adapter | BuiltIn:
-        return self.model if isinstance(self.model, Adapter) else BuiltIn(self.model)
-
-    def _with_attention(self, attention: str) -> Self:
-        fusable = isinstance(getattr(self, "model", None), models._FUSABLE)
-        other = fusable and self.model.attention != attention
+    def with_attention(self, attention: str) -> Self:
+        """The same task, with `xla` or `cudnn` for the attention of a built-in transformer."""
+        other = isinstance(self.model, models.FUSABLE) and self.model.attention != attention
         return self._cloned(attention=attention) if other else self
 
-    def _shapes(self, inputs: Any) -> Variables:
+    @property
+    def adapter(self) -> Adapter | BuiltIn:
+        """The model, as pure functions of its variables."""
+        return self.model if isinstance(self.model, Adapter) else BuiltIn(self.model)
+
+    def shapes(self, inputs: Any) -> Variables:
+        """Those of its variables, for batches like the loader's `inputs`."""
         if isinstance(self.model, Adapter):
             return self.model.shapes
         return jax.eval_shape(self.init, jax.random.key(0), inputs)
@@ -139,23 +189,3 @@ class Task(abc.ABC):
         other = copy.copy(self)
         vars(other)["model"] = self.model.clone(**fields)
         return other
-
-
-@dataclasses.dataclass(frozen=True)
-class Predict:
-    """`task.predict`, but equal for equal tasks, so that checkpoints share a compilation."""
-
-    task: Task
-
-    def __call__(self, variables: Variables, inputs: PyTree) -> jax.Array:
-        return self.task.predict(variables, inputs)
-
-
-@dataclasses.dataclass(frozen=True)
-class Embed:
-    """Maps the loader's inputs, unaugmented, into the space where paths are drawn."""
-
-    task: Task
-
-    def __call__(self, variables: Variables, inputs: PyTree) -> PyTree:
-        return self.task.embed(variables, self.task.prepare(inputs))

@@ -5,10 +5,10 @@
 """
 
 from ed_jax.config import FAST_ED, HALF_BATCH_ED, default_config, load_config, override
-from ed_jax.runs.averages import DivergedError
-from ed_jax.runs.recorder import Interrupted
-from ed_jax.training.loop import train_and_evaluate
-from ed_jax.training.penalty import Context, Penalty
+from ed_jax.runs.log import DivergedError
+from ed_jax.runs.loop import Interrupted
+from ed_jax.training.penalties import Context, Penalty
+from ed_jax.training.train import train_and_evaluate
 from ed_jax.training.trained import TrainedRun, load_pretrained, load_run
 
 __all__ = [

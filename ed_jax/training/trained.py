@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,32 +12,40 @@ import numpy as np
 
 from ed_jax import storage
 from ed_jax.config import Config, default_config, flatten, override
-from ed_jax.config._overrides import resolve
-from ed_jax.config._settings import MODELS
+from ed_jax.config.keys import MODELS
+from ed_jax.config.load import resolve
 from ed_jax.core.errors import InputError
 from ed_jax.core.outputs import activate
-from ed_jax.data._classes import outputs_for
-from ed_jax.data._targets import Scaling
-from ed_jax.data.readers._frames import columns_of
-from ed_jax.data.readers._objects import as_inputs
-from ed_jax.data.transforms.images import ImagePipeline
+from ed_jax.data import raw
+from ed_jax.data.classes import outputs_for
+from ed_jax.data.images import ImagePipeline
+from ed_jax.data.readers.objects import as_inputs, columns_of
+from ed_jax.data.targets import Scaling
 from ed_jax.pretrained import Pretrained, open_pretrained
-from ed_jax.runs import _programs, checkpoints, run_folder
-from ed_jax.tasks import _heads, fine_tuning
-from ed_jax.tasks._inputs import Images
-from ed_jax.tasks._problem import Problems, build_pipeline, check_fits
-from ed_jax.tasks.building import build_task
+from ed_jax.runs import checkpoints
+from ed_jax.runs.folder import read_supervised
+from ed_jax.runs.programs import changed, in_this_environment
+from ed_jax.tasks.build import build_task
 from ed_jax.tasks.classification import Classification
-from ed_jax.tasks.task import Embed, Predict, Task, Variables
-from ed_jax.training import _raw_inputs
-from ed_jax.training._user import identify_model
+from ed_jax.tasks.problem import Problems, build_pipeline, check_fits
+from ed_jax.tasks.start import (
+    FOLDER,
+    StartingPoint,
+    adapt_config,
+    build_tokenizer,
+    carry_over,
+    describe,
+    matching_rows,
+)
+from ed_jax.tasks.task import Task, Variables
+from ed_jax.training.own import identify_model
 
 _BATCH_SIZE = 64
 
 
 @functools.partial(jax.jit, static_argnames="task")
 def _outputs(task: Task, variables: Variables, inputs: jax.Array) -> jax.Array:
-    outputs = task.predict(variables, Embed(task)(variables, inputs))
+    outputs = task.predict(variables, task.points(variables, inputs))
     classes = isinstance(task, Classification)
     return activate(outputs, task.output if classes or task.output != "softmax" else "raw")
 
@@ -62,7 +70,7 @@ class TrainedRun:
     @property
     def model(self) -> Any:
         """The Linen module, or an NNX or Equinox model that holds the trained weights."""
-        return self.task._adapter.module(self.variables)
+        return self.task.adapter.module(self.variables)
 
     @property
     def params(self) -> Any:
@@ -79,52 +87,51 @@ class TrainedRun:
         """
         return self.task.embed(self.variables, self.task.prepare(jnp.asarray(self._inputs(images))))
 
-    def predict(self, inputs: Any) -> np.ndarray:
+    def predict(self, inputs: Any, *, check_pixels: bool = True) -> np.ndarray:
         """Probabilities in the order of `class_names`, or values in their units: `[n, outputs]`.
 
-        It takes what `preprocess` takes, and any number of them.
+        It takes what `preprocess` takes, and any number of them. `check_pixels` refuses floats that
+        lie far outside [0, 1].
         """
-        return self._predict(inputs, check_pixels=True)
-
-    def _predict(self, inputs: Any, check_pixels: bool) -> np.ndarray:
         if isinstance(inputs, str | os.PathLike) or not len(inputs):
             raise InputError("Give a batch of inputs, such as a list, even for one.")
         whole = "columns" in self.encoding or columns_of(inputs)
-        pixels = isinstance(self.task, Images) and len(self.input_shape) > 1
+        pixels = self.task.pixels is not None and len(self.input_shape) > 1
         rows, parts = as_inputs(self._inputs(inputs), "the table") if whole else inputs, []
         for start in range(0, len(rows), _BATCH_SIZE):
             batch = rows[start : start + _BATCH_SIZE]
             batch = batch if whole else as_inputs(self._inputs(batch), "the batch")
-            self._check(batch, "the input")
+            self.check(batch, "the input")
             if check_pixels and pixels and "input_range" not in self.encoding:
-                _raw_inputs.check_pixels(batch)
+                raw.check_pixels(batch)
             padded = np.resize(batch, (1 << (len(batch) - 1).bit_length(), *batch.shape[1:]))
             parts.append(np.asarray(_outputs(self.task, self.variables, padded))[: len(batch)])
         scaling, outputs = Scaling.stored(self.encoding, "targets"), np.concatenate(parts)
         return scaling.undo(outputs) if scaling else outputs
 
-    def _check(self, batch: np.ndarray, origin: str) -> None:
+    def check(self, batch: np.ndarray, origin: str) -> None:
+        """Refuses a batch of the loader's that is unlike the run's own. `origin` names it."""
         check_fits(batch[0], self.input_shape, origin, self.encoding)
-        _raw_inputs.check_texts(batch, self.encoding, origin)
+        raw.check_texts(batch, self.encoding, origin)
 
     def _inputs(self, given: Any) -> Any:
         if self._tokenizer and getattr(given, "dtype", np.dtype(object)).kind in "OUT":
-            return self._tokenizer(_raw_inputs.prepare_texts(given, self.encoding))
+            return self._tokenizer(raw.prepare_texts(given, self.encoding))
         if len(self.input_shape) == 3:
-            return _raw_inputs.prepare_images(given, self._pipeline)
-        return _raw_inputs.prepare_rows(given, self.encoding)
+            return raw.prepare_images(given, self.pipeline)
+        return raw.prepare_rows(given, self.encoding)
 
     @functools.cached_property
-    def _output_names(self) -> list[str]:
+    def output_names(self) -> list[str]:
         """An output beyond the data's classes goes by its number."""
         return [*self.class_names, *map(str, range(len(self.class_names), self.task.num_outputs))]
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        return fine_tuning.build_tokenizer(resolve(self.config), self.pretrained)
+        return build_tokenizer(resolve(self.config), self.pretrained)
 
     @functools.cached_property
-    def _pipeline(self) -> ImagePipeline:
+    def pipeline(self) -> ImagePipeline:
         """That of evaluation. A run on square arrays resizes other images to their size."""
         pipeline = build_pipeline(resolve(self.config))
         if len(self.input_shape) != 3:
@@ -134,9 +141,9 @@ class TrainedRun:
         return dataclasses.replace(pipeline, size=size, channels=channels)
 
     @property
-    def apply(self) -> Predict:
+    def apply(self) -> Callable[[Variables, Any], jax.Array]:
         """`apply(variables, inputs)`: logits for preprocessed inputs, without dropout."""
-        return Predict(self.task)
+        return self.task.predict
 
 
 def load_run(
@@ -158,7 +165,7 @@ def load_run(
       sharding: where to put the variables; by default on the first local device.
     """
     folder = storage.as_path(workdir)
-    config, record = run_folder.classifier_config(folder), run_folder.read_record(folder)
+    config, record = read_supervised(folder)
     dataset, step = record["dataset"], checkpoints.choose_step(folder, step)
     stored, own = dataset["fingerprint"], config.model.name not in MODELS
     if own and model is None:
@@ -168,18 +175,18 @@ def load_run(
         )
     if stored.get("the task") != getattr(task, "__name__", None):
         raise InputError(f"{folder} was trained with task={stored.get('the task')}; pass the same.")
-    pretrained = open_pretrained(folder / fine_tuning.FOLDER) if config.model.pretrained else None
+    pretrained = open_pretrained(folder / FOLDER) if config.model.pretrained else None
     example = jax.ShapeDtypeStruct((1, *dataset["input_shape"]), dataset["input_dtype"])
     problems, width = Problems(model, task=task), dataset["num_classes"]
     encoding = dataset.get("encoding", {})
     built = problems.build_task(resolve(config), width, example, pretrained, encoding).in_float32()
     if own:
         shapes, programs = identify_model(built, example)
-        changed = _programs.changed(record["programs"], _programs.in_this_environment(programs))
-        if changed or shapes["the model"] != stored["the model"]:
+        different = changed(record["programs"], in_this_environment(programs))
+        if different or shapes["the model"] != stored["the model"]:
             raise InputError(f"{folder} holds another model than the one passed; pass its own.")
     variables = checkpoints.read_variables(
-        folder, step, checkpoints.placed(built._shapes(example), sharding)
+        folder, step, checkpoints.placed(built.shapes(example), sharding)
     )
     class_names = tuple(dataset["class_names"])
     return TrainedRun(
@@ -201,8 +208,8 @@ def load_pretrained(
     if pretrained.kind == "clip" and not classes:
         raise InputError("CLIP classifies by its classes' names; give data with named classes.")
     config = override(config or default_config(), {"model.pretrained": name})
-    config = fine_tuning.adapt_config(config, pretrained)
-    variables = fine_tuning.StartingPoint.of(resolve(config), pretrained, classes).variables()
+    config = adapt_config(config, pretrained)
+    variables = StartingPoint.of(resolve(config), pretrained, classes).variables()
     if "head" not in variables["params"]:
         raise InputError(
             f"{name} has no classification head; fine-tune it with model.pretrained, and use "
@@ -218,12 +225,16 @@ def load_pretrained(
 
 
 def inherit_variables(
-    workdir: storage.PathLike, fresh: Variables, target: Any = None, **own: Any
+    workdir: storage.PathLike,
+    fresh: Variables,
+    kind: str,
+    classes: Sequence[str],
+    say: Callable[[str], None],
+    **own: Any,
 ) -> Variables:
     """Another run's variables in place of `fresh`. In the head, classes carry over by name.
 
-    `target` is the new run's task, its class names and a function to tell the user. Without it, a
-    head of the same width is kept. `own` goes to `load_run`.
+    `kind` and `classes` are the new run's `task` and class names. `own` goes to `load_run`.
     """
     run = load_run(workdir, sharding=jax.tree.leaves(fresh)[0].sharding, **own)
     variables = run.variables
@@ -235,14 +246,13 @@ def inherit_variables(
                 f"init_from={workdir} is another model: {key} has shape {old.get(key)} there "
                 f"and {new.get(key)} here. Use the same model.* keys and image size."
             )
-    task, classes, say = target or (None, (), print)
     if "params.head.bias" in old and "params.head.bias" in new and classes:
         heads = variables["params"]["head"], fresh["params"]["head"]
         widths = new["params.head.bias"][0], old["params.head.bias"][0]
-        rows = _heads.matching_rows(classes, run.class_names, widths)
-        rows = rows if task == run.config.task else [None] * len(rows)
-        variables["params"]["head"] = _heads.carry_over(*heads, rows)
-        say(_heads.describe(rows, str(workdir)))
+        rows = matching_rows(classes, run.class_names, widths)
+        rows = rows if kind == run.config.task else [None] * len(rows)
+        variables["params"]["head"] = carry_over(*heads, rows)
+        say(describe(rows, str(workdir)))
     elif different:
         variables["params"]["head"] = fresh["params"]["head"]
     elif classes and outputs_for(classes, run.class_names) != list(range(len(classes))):

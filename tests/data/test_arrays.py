@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from ed_jax import InputError
-from ed_jax.data.datasets import DataSpec, load_dataset
+from ed_jax.data.datasets import load_dataset
+from ed_jax.data.spec import DataSpec
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.integers(0, 256, (40, 6, 8, 3), np.uint8), np.arange(40) % 4
@@ -18,7 +19,10 @@ def load(tmp_path, arrays, name="data.npz", **spec):
 
 
 def assert_same_data(first, second):
-    assert first.splits.keys() == second.splits.keys() and first.fingerprint == second.fingerprint
+    assert (
+        first.splits.keys() == second.splits.keys()
+        and first.record.fingerprint == second.record.fingerprint
+    )
     for name, source in first.splits.items():
         np.testing.assert_array_equal(source.inputs, second.splits[name].inputs, strict=True)
         np.testing.assert_array_equal(source.labels, second.splits[name].labels)

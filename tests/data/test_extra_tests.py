@@ -15,15 +15,16 @@ from PIL import Image
 from shifts import OBJECTNET, WNIDS, A, R, write_shifts
 
 from ed_jax import InputError
-from ed_jax.data.datasets import DataSpec
+from ed_jax.data import loader
 from ed_jax.data.extra_tests import SHIFTS, open_extra_tests
+from ed_jax.data.images import ImagePipeline
 from ed_jax.data.readers.class_names import readable_names
-from ed_jax.data.transforms import loading
-from ed_jax.data.transforms.images import ImagePipeline
+from ed_jax.data.spec import DataSpec
 from ed_jax.pretrained.zero_shot import read_templates
 from ed_jax.tasks.classification import Classification, class_scores
-from ed_jax.training import _evaluation, sharding
-from ed_jax.training._trainer import SupervisedTrainer
+from ed_jax.training import sharding
+from ed_jax.training.scores import example_metrics, summarize
+from ed_jax.training.train import prepare
 
 
 def swatch(number):
@@ -62,12 +63,12 @@ def root(tmp_path_factory):
     ],
 )
 def test_each_shift_maps_its_classes(name, classes, decoy, root):
-    test = open_extra_tests(name, str(root), WNIDS, DataSpec())[name]
+    test = open_extra_tests(name, str(root), WNIDS, DataSpec())[0][name]
     assert sorted(i for group in test.groups for i in group) == list(classes)
     rows = sharding.by_row(sharding.data_mesh())
-    batches = loading.evaluation_batches(test.source, ImagePipeline(2), rows, batch_size=500)
-    metrics = _evaluation.example_metrics(task := Oracle(decoy), {}, batches, test.groups)
-    scores = _evaluation.summarize(task, metrics, task.score_names)
+    batches = loader.evaluation_batches(test.source, ImagePipeline(2), rows, batch_size=500)
+    metrics = example_metrics(task := Oracle(decoy), {}, batches, test.groups)
+    scores = summarize(task, metrics, task.score_names)
     assert (scores["accuracy"], scores["examples"]) == (1, SHIFTS[name].num_classes)
     assert test.border == 2 * (name == "objectnet")
 
@@ -87,7 +88,7 @@ def test_absent_and_incomplete_sets(root, tmp_path):
     def open_(listing, classes=WNIDS):
         return open_extra_tests(listing, str(tmp_path), classes, DataSpec())
 
-    assert open_("imagenet_a, mine=/no/such") == {"imagenet_a": None, "mine": None}
+    assert open_("imagenet_a, mine=/no/such")[0] == {"imagenet_a": None, "mine": None}
     shutil.copytree(root / "imagenet-r", tmp_path / "imagenet-r")
     with pytest.raises(InputError, match="1,000 classes"):
         open_("imagenet_r", ["cat", "dog"])
@@ -103,13 +104,13 @@ def test_what_a_further_set_leaves_out_is_said(tmp_path):
         write_photos(tmp_path / name)
     (tmp_path / "night/cat/1.pdf").write_bytes(b"x")
     keys = {"data.path": tmp_path / "day", "data.extra_tests": f"night={tmp_path / 'night'}"}
-    trainer = SupervisedTrainer.build(tiny_config(keys | {"data.image_size": 8}))
-    assert "night: Files that are not read as images" in trainer.introduction
+    trainer = prepare(tiny_config(keys | {"data.image_size": 8}))
+    assert "night: Files that are not read as images" in trainer.report.introduction
 
 
 def test_a_users_own_set_follows_class_names(tmp_path):
     listing = f"night={write_photos(tmp_path, ('cat', 'bee'), count=1)}"
-    source = open_extra_tests(listing, "", ("ant", "bee", "cat"), DataSpec())["night"].source
+    source = open_extra_tests(listing, "", ("ant", "bee", "cat"), DataSpec())[0]["night"].source
     assert {source.describe(i).split("/")[-2]: source[i][1] for i in (0, 1)} == {"bee": 1, "cat": 2}
     with pytest.raises(InputError, match="'cat', which the model lacks"):
         open_extra_tests(listing, "", ("ant", "bee"), DataSpec())

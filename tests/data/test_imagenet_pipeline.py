@@ -1,4 +1,4 @@
-"""The ImageNet recipes' pipeline: its crops, its faster backend, and reading it for days."""
+"""The ImageNet recipes' pipeline: its crops, its RandAugment, and reading it for days."""
 
 import dataclasses
 import errno
@@ -6,6 +6,7 @@ import pathlib
 import pickle
 
 import numpy as np
+import pillow_randaugment
 import pytest
 from helpers import assert_same, encode, write_photos, write_tfds
 from PIL import Image
@@ -13,17 +14,17 @@ from scipy import stats
 from sklearn.datasets import load_sample_images
 
 from ed_jax import InputError, storage
-from ed_jax.data.datasets import DataSpec, load_dataset
-from ed_jax.data.readers.class_names import _distinct_names, readable_names
-from ed_jax.data.readers.tfrecords import TFRecordFiles
-from ed_jax.data.transforms import _crops, _feeding, _opencv, loading
-from ed_jax.data.transforms.batches import Batches
-from ed_jax.data.transforms.images import ImagePipeline
-from ed_jax.data.transforms.randaugment import OPERATIONS
+from ed_jax.data import images, jpeg, loader, workers
+from ed_jax.data.datasets import load_dataset
+from ed_jax.data.images import ImagePipeline
+from ed_jax.data.loader import Batches
+from ed_jax.data.randaugment import OPERATIONS
+from ed_jax.data.readers.class_names import distinct_names, readable_names
+from ed_jax.data.readers.tfds import TFRecordFiles
+from ed_jax.data.spec import DataSpec
 
 PHOTO = Image.fromarray(load_sample_images().images[0])
-PILLOW = ImagePipeline(224, inception_crop=True, crop_sampler="tensorflow")
-OPENCV = dataclasses.replace(PILLOW, backend="opencv")
+OPENCV = ImagePipeline(224, inception_crop=True, crop_sampler="tensorflow")
 
 
 @dataclasses.dataclass
@@ -41,6 +42,11 @@ def read(pipeline, content, seed=0):
     return pipeline.read(One(content), 0, np.random.default_rng(seed))[0].astype(float)
 
 
+def by_pillow(content, seed=0):
+    """An image that is already decoded takes Pillow's route."""
+    return read(OPENCV, images.decode_image(content), seed)
+
+
 def boxes(sampler, size, min_area, count=3000):
     rng = np.random.default_rng(0)
     found = np.array([sampler(size, min_area, rng) for _ in range(count)])
@@ -49,10 +55,10 @@ def boxes(sampler, size, min_area, count=3000):
 
 
 def test_tensorflows_crops_have_a_median_area_of_three_tenths():
-    w, h = boxes(_crops.as_tensorflow, (500, 375), 0.05)
+    w, h = boxes(images.as_tensorflow, (500, 375), 0.05)
     assert np.median(w * h) / 500 / 375 == pytest.approx(0.30, abs=0.025)
     for size in ((1, 1), (2, 900), (900, 3)):
-        assert min(map(np.min, boxes(_crops.as_tensorflow, size, 0.05, 20))) >= 1
+        assert min(map(np.min, boxes(images.as_tensorflow, size, 0.05, 20))) >= 1
 
 
 @pytest.mark.slow
@@ -63,27 +69,31 @@ def test_they_are_distributed_as_tensorflows_own(size):
     options["use_image_if_no_bounding_boxes"] = True
     draw, shape = tf.image.stateless_sample_distorted_bounding_box, (*size[::-1], 3)
     theirs = np.array([draw(shape, tf.zeros((0, 0, 4)), (i, 0), **options)[1] for i in range(3000)])
-    w, h = boxes(_crops.as_tensorflow, size, 0.05)
+    w, h = boxes(images.as_tensorflow, size, 0.05)
     assert stats.ks_2samp(w * h, theirs[:, 0] * theirs[:, 1]).pvalue > 1e-3
     assert stats.ks_2samp(w / h, theirs[:, 1] / theirs[:, 0]).pvalue > 1e-3
 
 
 def test_where_no_crop_fits_torchvision_takes_the_widest_allowed():
     rng = np.random.default_rng(0)
-    assert _crops.as_torchvision((900, 300), 0.9, rng) == (250, 0, 650, 300)
-    assert _crops.as_torchvision((300, 900), 0.9, rng) == (0, 250, 300, 650)
-    w, h = boxes(_crops.as_torchvision, (400, 400), 0.9)
+    assert images.as_torchvision((900, 300), 0.9, rng) == (250, 0, 650, 300)
+    assert images.as_torchvision((300, 900), 0.9, rng) == (0, 250, 300, 650)
+    w, h = boxes(images.as_torchvision, (400, 400), 0.9)
     assert 0.89 < (w * h).min() / 400**2 < 0.91
 
 
 @pytest.mark.parametrize("level", [0.3, 1.0, 2.0])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_each_operation_of_opencv_is_pillows(name, level):
-    for image in (PHOTO.resize((224, 224)).point(lambda x: x // 2 + 9), Image.new("RGB", (9, 9))):
+    assert list(OPERATIONS) == list(pillow_randaugment.OPERATIONS)
+    faded = PHOTO.resize((224, 224)).point(lambda x: x // 2 + 9)
+    for image in (faded, faded.resize((300, 200)).convert("L"), Image.new("RGB", (9, 9))):
         for seed in range(3):
             first, second = np.random.default_rng(seed), np.random.default_rng(seed)
-            expected = np.asarray(OPERATIONS[name](image, level, first), int)
-            found = _opencv._OPERATIONS[name](np.asarray(image), level, second)
+            expected = np.atleast_3d(
+                pillow_randaugment.OPERATIONS[name](image, level, first)
+            ).astype(int)
+            found = np.atleast_3d(OPERATIONS[name](np.atleast_3d(image), level, second))
             # A tie between two pixels may fall either way, and Pillow leaves the edge unsharpened.
             assert np.mean(np.abs(found - expected) > 2) < 0.04
             assert first.random() == second.random()
@@ -94,7 +104,7 @@ def test_opencvs_crop_is_pillows_within_a_few_levels(scale, mode):
     image = PHOTO.resize((int(640 * scale), int(427 * scale))).convert(mode)
     content = encode(image, "JPEG", quality=92)
     for seed in range(6):
-        gaps = read(OPENCV, content, seed) - read(PILLOW, content, seed)
+        gaps = read(OPENCV, content, seed) - by_pillow(content, seed)
         assert 0 < np.abs(gaps).mean() < 6 and abs(gaps.mean()) < 0.5
 
 
@@ -111,7 +121,7 @@ def test_opencv_antialiases(side):
 def test_stopping_below_the_crop_changes_no_pixel(options, monkeypatch):
     files = [encode(PHOTO.resize(size), "JPEG", **options) for size in ((333, 217), (1501, 1003))]
     found = [read(OPENCV, content, seed) for content in files for seed in range(8)]
-    monkeypatch.setattr(_opencv, "_top_rows", lambda *arguments: b"")
+    monkeypatch.setattr(jpeg, "_top_rows", lambda *arguments: b"")
     assert_same(found, [read(OPENCV, content, seed) for content in files for seed in range(8)])
 
 
@@ -121,7 +131,7 @@ def test_odd_files_are_left_to_pillow():
     sound = encode(PHOTO, "JPEG")
     files = encode(PHOTO), encode(PHOTO.convert("CMYK"), "JPEG"), encode(PHOTO, "JPEG", exif=turned)
     for content in files:
-        np.testing.assert_array_equal(read(OPENCV, content), read(PILLOW, content))
+        np.testing.assert_array_equal(read(OPENCV, content), by_pillow(content))
     for content in (sound[: len(sound) // 2], sound[:40], b""):
         with pytest.raises(InputError, match="Cannot read the photo"):
             read(OPENCV, content)
@@ -130,9 +140,9 @@ def test_odd_files_are_left_to_pillow():
 @pytest.mark.thorough
 def test_a_batch_is_the_same_in_pieces(tmp_path, monkeypatch):
     photos = load_dataset(DataSpec(path=str(write_photos(tmp_path)))).splits["train"]
-    plan = Batches(photos, dataclasses.replace(PILLOW, size=8), 16, np.arange(8, 16))
-    monkeypatch.setattr(_feeding, "PIECE_BYTES", 3 * 8 * 8 * 3)
-    found = list(loading._from_workers(plan, 1, range(3, 6), num_workers=2))
+    plan = Batches(photos, dataclasses.replace(OPENCV, size=8), 16, np.arange(8, 16))
+    monkeypatch.setattr(workers, "PIECE_BYTES", 3 * 8 * 8 * 3)
+    found = list(loader._from_host(plan, 1, range(3, 6), num_workers=2))
     assert_same(found, [plan.for_training(1, step) for step in range(3, 6)])
 
 
@@ -171,17 +181,17 @@ def test_classes_that_share_a_name_get_their_own(tmp_path):
     }
     names |= {"n2": "Cardigan, Cardigan Welsh corgi", "n3": "cardigan", "n4": "tench, Tinca tinca"}
     storage.write_json(path := storage.as_path(tmp_path / "names.json"), names)
-    assert _distinct_names(list(names), path) == (
+    assert distinct_names(list(names), path) == (
         "crane bird", "construction crane", "maillot", "tank suit", "Cardigan Welsh corgi",
         "cardigan", "tench",
     )  # fmt: skip
     assert readable_names(list(names), path)[:2] == ("crane", "crane")
     with pytest.raises(InputError, match="2 classes are called 'a b'"):
-        _distinct_names(["a_b", "A b"], None)
+        distinct_names(["a_b", "A b"], None)
 
 
 def test_imagenets_homonyms_are_told_apart_without_synonyms(tmp_path):
     names = {"n02113186": "Cardigan", "n02963159": "cardigan", "638": "maillot", "639": "maillot"}
     storage.write_json(path := storage.as_path(tmp_path / "names.json"), names)
     told_apart = ("Cardigan Welsh corgi", "cardigan", "maillot", "tank suit")
-    assert _distinct_names(list(names), path) == told_apart
+    assert distinct_names(list(names), path) == told_apart

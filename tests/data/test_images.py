@@ -7,10 +7,11 @@ from helpers import encode, write_photos
 from PIL import Image
 
 from ed_jax import InputError
-from ed_jax.data.datasets import DataSpec, load_dataset
+from ed_jax.data import augment, images, randaugment
+from ed_jax.data.datasets import load_dataset
+from ed_jax.data.images import ImagePipeline, decode_image
 from ed_jax.data.sources import ArraySource
-from ed_jax.data.transforms import augment, images, randaugment
-from ed_jax.data.transforms.images import ImagePipeline, decode_image
+from ed_jax.data.spec import DataSpec
 
 # Four flat quadrants, which survive JPEG and palettes.
 COLOURS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [220, 220, 40]]], np.uint8)
@@ -122,9 +123,10 @@ def test_inception_boxes():
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_each_randaugment_operation_changes_a_copy(mode):
-    image = PHOTO.convert(mode)
+    image = np.atleast_3d(PHOTO.convert(mode)).copy()
     before = np.array(image)
-    for name, operation in randaugment.OPERATIONS.items():
+    for name, own in randaugment.OPERATIONS.items():
+        operation = lambda *arguments, own=own: np.atleast_3d(own(*arguments))  # noqa: E731
         for level in (0, 1, 3):
             assert np.shape(operation(image, level, np.random.default_rng(0))) == before.shape
         changed = (np.asarray(operation(image, 0.6, np.random.default_rng(0))) != before).any()

@@ -10,11 +10,12 @@ import pytest
 from helpers import assert_same, write_photos
 
 from ed_jax import InputError
-from ed_jax.data.datasets import DataSpec, load_dataset
+from ed_jax.data import loader, workers
+from ed_jax.data.datasets import load_dataset
+from ed_jax.data.images import ImagePipeline
+from ed_jax.data.loader import Batches, shuffled_indices
 from ed_jax.data.sources import ArraySource
-from ed_jax.data.transforms import loading, workers
-from ed_jax.data.transforms.batches import Batches, shuffled_indices
-from ed_jax.data.transforms.images import ImagePipeline
+from ed_jax.data.spec import DataSpec
 from ed_jax.training import sharding
 
 NUMBERED = ArraySource(
@@ -25,7 +26,7 @@ AUGMENTING = ImagePipeline(8, inception_crop=True, randaugment_ops=2)
 
 def batches(source, pipeline, steps, **options):
     by_row = sharding.by_row(sharding.data_mesh())
-    stream = loading.train_batches(
+    stream = loader.train_batches(
         source, pipeline, by_row, batch_size=8, seed=3, steps=steps, **options
     )
     return jax.device_get(list(stream))
@@ -44,7 +45,7 @@ def test_each_epoch_is_a_new_permutation():
 
 def test_resident_and_streamed_arrays_agree_from_any_step(monkeypatch):
     resident = batches(NUMBERED, ImagePipeline(), range(8))
-    monkeypatch.setattr(loading, "MAX_RESIDENT_BYTES", 0)
+    monkeypatch.setattr(loader, "MAX_RESIDENT_BYTES", 0)
     assert_same(batches(NUMBERED, ImagePipeline(), range(6, 8)), resident[6:])
 
 
@@ -58,7 +59,7 @@ def test_zero_and_two_workers_give_the_same_batches(photos):
 WORKER_STATE = """
 import functools, os, sys, numpy as np
 from ed_jax import InputError
-from ed_jax.data.transforms import workers
+from ed_jax.data import workers
 
 def read(number):
     from jax._src import xla_bridge
@@ -68,7 +69,7 @@ def read(number):
     return {"pid": np.array(os.getpid()), "backend": np.array(started)}
 
 if __name__ == "__main__":
-    stream = workers.prefetch(read, range(3), 2)
+    stream = workers.prefetch(read, 3, 2)
     for batch in (next(stream), next(stream)):
         assert batch["pid"] != os.getpid() and not batch["backend"]
     try:
@@ -90,7 +91,7 @@ def test_errors_pass_through_the_prefetching_thread():
         raise InputError("bad photo")
 
     with pytest.raises(InputError, match=r"^bad photo$"):
-        next(workers.prefetch(read, range(2), 0))
+        next(workers.prefetch(read, 2, 0))
 
 
 def test_hosts_read_parts_of_one_global_batch(photos):
@@ -105,7 +106,7 @@ def test_a_set_of_prime_size_is_evaluated_exactly_once(batch_size, hosts):
     seen = []
     for rows in np.split(np.arange(batch_size), hosts):
         plan = Batches(NUMBERED, ImagePipeline(), batch_size, rows)
-        for batch in map(plan.for_evaluation, range(plan.count())):
+        for batch in map(plan.for_evaluation, range(-(-37 // plan.batch_size))):
             seen += batch["labels"][batch["mask"]].tolist()
     assert sorted(seen) == list(range(37))
 
@@ -114,6 +115,8 @@ def test_padding_reads_no_example_again():
     reads = []
 
     class Counted(list):
+        describe = str
+
         def __getitem__(self, index):
             reads.append(index)
             return NUMBERED[index]

@@ -14,9 +14,11 @@ from pyarrow import parquet
 from sklearn.preprocessing import StandardScaler
 
 from ed_jax import InputError, storage
-from ed_jax.data import _targets
-from ed_jax.data.datasets import DataSpec, load_dataset
-from ed_jax.data.readers import _table_parts, tables
+from ed_jax.data import targets
+from ed_jax.data.datasets import load_dataset
+from ed_jax.data.readers.rows import read_table
+from ed_jax.data.spec import DataSpec
+from ed_jax.data.tables import headers
 
 RNG = random.Random(0)
 HEADER = ["id", "Größe", "price", "colour", "note", "kind"]
@@ -102,7 +104,7 @@ def load(folder, content, name="a.csv", **options):
 def test_every_form_gives_the_clean_files_result(name, tmp_path, monkeypatch):
     clean = load(tmp_path, text())
     for block in (2**20, 200):
-        monkeypatch.setattr(_table_parts, "BLOCK", block)
+        monkeypatch.setattr(headers, "BLOCK", block)
         found = load(tmp_path, FORMS[name], name)
         assert found.fingerprint == clean.fingerprint
         assert found.class_names == ("Cat", "dog", "fox")
@@ -195,7 +197,7 @@ def test_the_advice_on_a_doubtful_mark_works(tmp_path):
 
 
 def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "_memory_share", lambda: 1000)
+    monkeypatch.setattr(storage, "memory_share", lambda: 1000)
     with pytest.raises(InputError, match="quarter of memory"):
         load(tmp_path, FORMS["packed.csv.gz"], "a.csv.gz")
 
@@ -219,7 +221,7 @@ def test_a_column_of_tags_is_as_columns_of_truths(form, tmp_path):
 def test_a_stratified_part_holds_each_class_in_proportion(seed):
     rng = np.random.default_rng(seed)
     labels = np.r_[rng.choice(4, 200, p=[0.6, 0.3, 0.07, 0.03]), 4]
-    held = _targets.stratified(labels, 50)
+    held = targets.stratified(labels, 50)
     assert len(set(held)) == 50 and 4 not in labels[held]
     assert np.abs(np.bincount(labels[held], minlength=4) - np.bincount(labels)[:4] / 4).max() <= 1
 
@@ -237,4 +239,4 @@ def test_valid_utf8_is_never_taken_for_another_encoding(seed, tmp_path):
     for letters in ("Ωμ abc", "ÃÂ©° abc", "хорошо.", "ไทย abc", "😀❤️x") * 10:
         word = "x" + "".join(rng.choices(letters, k=rng.choice([1, 3, 20]))) + "x"
         path.write_bytes(f"text,label\n{word},1\n".encode())
-        assert tables.read_table(path)[0].texts == (word,)
+        assert read_table(path)[0].texts == (word,)

@@ -12,9 +12,10 @@ import pytest
 from helpers import TFDS_PIXELS, finish, flags, logged_steps, start, write_tfds
 
 from ed_jax import InputError, training
-from ed_jax.data.datasets import DataSpec, load_dataset
+from ed_jax.data.datasets import load_dataset
+from ed_jax.data.images import ImagePipeline
 from ed_jax.data.sources import ArraySource
-from ed_jax.data.transforms.images import ImagePipeline
+from ed_jax.data.spec import DataSpec
 
 
 def read_all(source):
@@ -70,14 +71,13 @@ class NoTensorFlow:
         if name == "tensorflow":
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, NoTensorFlow())
-from ed_jax.data import datasets
-from ed_jax.data.transforms import batches, images, workers
+from ed_jax.data import datasets, images, loader, workers
 if __name__ == "__main__":
     spec = datasets.DataSpec(path={str(write_tfds(tmp_path, "array_record"))!r})
     source = datasets.load_dataset(spec).splits["train"]
-    plan = batches.Batches(source, images.ImagePipeline(4), 3, np.arange(3))
+    plan = loader.Batches(source, images.ImagePipeline(4), 3, np.arange(3))
     read = functools.partial(plan.for_training, 0)
-    for step, batch in enumerate(workers.prefetch(read, range(3), 1)):
+    for step, batch in enumerate(workers.prefetch(read, 3, 1)):
         print((batch["inputs"] == read(step)["inputs"]).all())
 """)
     assert subprocess.check_output([sys.executable, script], timeout=300).split() == [b"True"] * 3

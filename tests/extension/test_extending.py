@@ -10,7 +10,7 @@ from my_penalty import Smoothness
 from my_task import Regression
 
 from ed_jax import InputError, studies, training
-from ed_jax.runs.metrics import read_metrics
+from ed_jax.runs.log import read_metrics
 
 X = np.random.default_rng(0).normal(size=(300, 4)).astype(np.float32)
 Y = np.stack([X[:, 0] - X[:, 1], X[:, 2] * X[:, 3] / 2], axis=1)

@@ -13,7 +13,7 @@ from PIL import Image
 from ed_jax import InputError, storage, training
 from ed_jax.pretrained import files, open_pretrained
 from ed_jax.pretrained.tokens import Tokenizer
-from ed_jax.training._trainer import SupervisedTrainer
+from ed_jax.training.train import prepare
 
 WIDE = np.random.default_rng(0).integers(256, size=(20, 44, 3), dtype=np.uint8)
 
@@ -104,7 +104,7 @@ def test_an_outage_is_not_an_absent_file(monkeypatch):
 
 
 def head(**keys):
-    trainer = SupervisedTrainer.build(tiny_config({"data.image_size": 16, "ed.weight": 0} | keys))
+    trainer = prepare(tiny_config({"data.image_size": 16, "ed.weight": 0} | keys))
     return np.asarray(trainer.first_state().variables["params"]["head"]["kernel"])
 
 

@@ -65,9 +65,11 @@ def write_inputs():
     checkpoints.write_model(pathlib.Path("bert"), {"shapes": shapes, "config": config})
 
 
-def train(name, workdir, steps=STORED_STEP):
+def train(name, workdir, steps=STORED_STEP, **keys):
     base, overrides = RUNS[name]
-    config = training.override(training.load_config(base), overrides | {"train.steps": steps})
+    config = training.override(
+        training.load_config(base), overrides | keys | {"train.steps": steps}
+    )
     trainer = rl if name == "policy" else training
     return trainer.train_and_evaluate(config, workdir, progress=False)
 

@@ -12,6 +12,8 @@ import pytest
 import released
 from helpers import logged_steps, snapshot
 
+from ed_jax import InputError, training
+
 pytestmark = pytest.mark.optimized
 
 HERE = pathlib.Path(__file__).parent
@@ -21,7 +23,11 @@ STORED = {
     for name, expected in json.loads(file.read_text()).items()
 }
 # Playing CartPole needs the `rl` extra. Opening a policy does not.
-RESUMABLE = [pytest.param(*x, marks=[pytest.mark.slow] * (x[1] == "policy")) for x in STORED]
+RESUMABLE = [
+    pytest.param(*x, marks=[pytest.mark.slow] * (x[1] == "policy"))
+    for x in STORED
+    if x[1] != "hidden_paths"
+]
 
 
 @pytest.mark.thorough_except("cddef98", "batch_norm")
@@ -42,17 +48,39 @@ def test_a_stored_run_is_found_by_its_command_and_goes_on_as_it_would_have(
     expected = STORED[release, name]
     monkeypatch.chdir(tmp_path)
     released.write_inputs()
+    # The upgrade step. A run that holds no split out needs none.
+    keys = {"data.stratify": False} if name == "text" else {}
     shutil.unpack_archive(HERE / release / "runs.zip", "stored")
     folder = shutil.copytree(f"stored/{name}", tmp_path / "runs" / expected["folder"])
     before = snapshot(folder / "checkpoints")
 
-    assert released.train(name, None)["step"] == released.STORED_STEP
+    assert released.train(name, None, **keys)["step"] == released.STORED_STEP
     assert list(folder.parent.iterdir()) == [folder]
     assert snapshot(folder / "checkpoints") == before
 
-    released.train(name, folder, released.RESUMED_STEP)
+    released.train(name, folder, released.RESUMED_STEP, **keys)
     assert [step for step in logged_steps(folder) if step] == [1, 2, 3, 4]
     # Other keys, or a fresh optimiser state, would move the outputs by about their whole change.
     change = np.abs(np.subtract(expected["resumed"], expected["stored"])).max()
     found = released.outputs(name, folder)
     np.testing.assert_allclose(found, expected["resumed"], atol=0.01 * change)
+
+
+def test_a_run_with_a_removed_option_says_why_it_cannot_resume(tmp_path):
+    shutil.unpack_archive(HERE / "cddef98/runs.zip", tmp_path)
+    folder, before = tmp_path / "hidden_paths", snapshot(tmp_path)
+    config = training.load_run(folder).config
+    with pytest.raises(InputError, match=r"cannot resume.* ed\.every=2, ed\.first_block=1"):
+        training.train_and_evaluate(config, folder)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.thorough
+def test_a_run_whose_default_has_changed_names_its_upgrade_step(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    released.write_inputs()
+    shutil.unpack_archive(HERE / "cddef98/runs.zip", "stored")
+    with pytest.raises(
+        InputError, match=r"data\.stratify \(False there.*set data\.stratify as there"
+    ):
+        released.train("text", "stored/text")

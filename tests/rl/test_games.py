@@ -11,7 +11,7 @@ from helpers import assert_same, finish, flags, logged_steps, snapshot, start, w
 from ed_jax import rl, training
 from ed_jax.core import measure
 from ed_jax.rl import envs, play, policy, update
-from ed_jax.runs.metrics import read_metrics
+from ed_jax.runs.log import read_metrics
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ed_jax import rl
-from ed_jax.rl import returns
+from ed_jax.rl import losses
 
 NEVER, SECOND = [0, 0, 0, 0], [0, 1, 0, 0]
 
@@ -65,9 +65,9 @@ def test_reward_statistics_pool_all_valid_steps_of_all_rollouts():
         running = 0.9 * running + rewards[t]
         seen += list(running[valid[t]])
         running[ended[t]] = 0
-    statistics, sums = returns.RewardStatistics(*jnp.zeros(3)), jnp.zeros(3)
+    statistics, sums = losses.RewardStatistics(*jnp.zeros(3)), jnp.zeros(3)
     for part in (slice(10), slice(10, 20)):
         arrays = (jnp.asarray(x[part]) for x in (rewards, ended, valid))
-        scaled, statistics, sums = returns.scale_rewards(statistics, sums, *arrays, 0.9)
+        scaled, statistics, sums = losses.scale_rewards(statistics, sums, *arrays, 0.9)
     np.testing.assert_allclose(statistics, [len(seen), np.mean(seen), np.var(seen)], rtol=1e-5)
     np.testing.assert_allclose(scaled, rewards[10:] / np.std(seen), rtol=1e-5)

@@ -8,7 +8,7 @@ import pytest
 
 from ed_jax import InputError, training
 from ed_jax.rl import envs
-from ed_jax.rl._trainer import PPOTrainer
+from ed_jax.rl.train import prepare
 
 
 def test_a_missing_extra_names_the_install(monkeypatch):
@@ -50,4 +50,4 @@ def test_impossible_settings_are_refused(overrides, message, monkeypatch):
     game = envs.Game("StarpilotEasy-v0", 200, (64, 64, 3), "uint8", 15)
     monkeypatch.setattr(envs, "find_game", lambda *arguments: game)  # Without the `rl` extra.
     with pytest.raises(InputError, match=message):
-        PPOTrainer.build(training.override(training.load_config("procgen_ppo"), overrides))
+        prepare(training.override(training.load_config("procgen_ppo"), overrides))

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from ed_jax import EDConfig, models
 from ed_jax.rl import update
 from ed_jax.training.optimizer import OptimizerPlan
-from ed_jax.training.penalty import Hyperparameters
+from ed_jax.training.penalties import Hyperparameters
 
 KEY = jax.random.key(0)
 

@@ -12,9 +12,9 @@ import pytest
 from helpers import finish, flags, snapshot, start, wait_for
 
 from ed_jax import InputError, studies, training
-from ed_jax.studies._compare import _Comparison
-from ed_jax.studies._comparison_report import overview
-from ed_jax.training._user import UserParts
+from ed_jax.studies.comparison import _Comparison
+from ed_jax.studies.comparison_report import overview
+from ed_jax.training.own import Parts
 from experiments import cli
 
 SMALL = {"model.width": 32, "train.steps": 100, "train.batch_size": 32}
@@ -111,7 +111,7 @@ def test_where_ed_must_win_it_helps(form, runs, tmp_path, one_device):
 )
 def test_the_form_stays_the_configs_if_asked_for_or_needed(form, keys, reason, tmp_path):
     own = config(**{"data.path": write_table(tmp_path / "a.csv")}, **keys)
-    plan = _Comparison(own, UserParts(), ["full_ed"], form, tmp_path / "c", print)
+    plan = _Comparison(own, Parts(), ["full_ed"], form, tmp_path / "c", print)
     assert plan.form == "full" and list(plan.methods) == ["baseline", "ed"]
     assert plan._overrides("ed", 2.0) == {"ed.weight": 2.0}
     assert [reason in note for note in plan.notes[:-1]] == [True] * bool(reason)

@@ -10,11 +10,14 @@ import scipy.stats
 from helpers import TINY, finish, flags, snapshot, start, wait_for
 
 from ed_jax import InputError, storage, training
-from ed_jax.config import _checks as checks
-from ed_jax.config._overrides import builtin_configs, resolve
-from ed_jax.rl._building import checked
-from ed_jax.studies import Times, Variant, design, engine, figures, report, study_config, tables
-from ed_jax.training._step import train_step
+from ed_jax.analysis import tables
+from ed_jax.config import checks
+from ed_jax.config.load import builtin_configs, resolve
+from ed_jax.rl.train import checked
+from ed_jax.studies import Times, Variant, design, report, study_config
+from ed_jax.studies.statistics import Outcome, Result
+from ed_jax.studies.sweep import Sweep
+from ed_jax.training.step import train_step
 
 SMALL = TINY | {"ed.weight": 0, "eval.every": 0, "checkpoint.every": 0, "measure.num_paths": 0}
 RATE = "optimizer.learning_rate"
@@ -27,7 +30,7 @@ VARIANTS = [
 
 def sweep(workdir, variants=VARIANTS, **options):
     config = study_config("digits_vit", variants=variants, overrides=SMALL, seeds=(0, 1), **options)
-    return engine.Sweep(design.build_study(config), workdir, say=lambda line: None, progress=False)
+    return Sweep(design.build_study(config), workdir, say=lambda line: None)
 
 
 def test_shares_choose_on_validation_survive_divergence_and_compile_once(tmp_path):
@@ -55,8 +58,8 @@ def test_shares_choose_on_validation_survive_divergence_and_compile_once(tmp_pat
 
 
 def outcome(name, accuracies, flops=1.0):
-    runs = [engine.Run({}, seed, "", {"test_accuracy": x}) for seed, x in enumerate(accuracies)]
-    return engine.Outcome(name, {}, {"ed.weight": flops - 1}, [], runs, flops)
+    runs = [Result({}, seed, "", {"test_accuracy": x}) for seed, x in enumerate(accuracies)]
+    return Outcome(name, {}, {"ed.weight": flops - 1}, [], runs, flops)
 
 
 @pytest.mark.parametrize("curve", ["", "ed.weight"])
@@ -82,7 +85,7 @@ def test_report_matches_scipy_and_keeps_text_as_text(tmp_path, curve):
 def test_gain_is_plotted_against_cost_only_where_the_cost_varies(tmp_path):
     study = design.build_study(study_config("digits_vit", variants=VARIANTS))
     outcomes = [outcome("a", [0.5, 0.6], 4.0), outcome("b", [0.53, 0.65], 5.0)]
-    (ax,) = figures.gain_against_cost(study, outcomes).axes
+    (ax,) = report.gain_against_cost(study, outcomes).axes
     points = [bar.lines[0].get_xydata()[0] for bar in ax.containers]
     np.testing.assert_allclose(points, [[1, 0], [1.25, 4]], atol=1e-9)
     for rows, drawn in ((outcomes[:1], False), (outcomes, True)):

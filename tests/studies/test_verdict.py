@@ -7,10 +7,9 @@ import pytest
 import scipy.stats
 
 from ed_jax import InputError
-from ed_jax.studies import _scores
-from ed_jax.studies._budget import Budget
-from ed_jax.studies._search import Search, search_together
-from ed_jax.studies._verdict import Arm, judge
+from ed_jax.studies import statistics
+from ed_jax.studies.search import Budget, Search, search_together
+from ed_jax.studies.verdict import Arm, judge
 
 
 def runs(hits, split="test", loss=0.0):
@@ -19,7 +18,7 @@ def runs(hits, split="test", loss=0.0):
     sums = np.stack([np.bincount(groups, row) for row in hits])
     left_out = (hits.sum(1, keepdims=True) - sums) / (len(groups) - np.bincount(groups))
     return [
-        _scores.Run(
+        statistics.Result(
             {},
             seed,
             "",
@@ -63,7 +62,7 @@ def test_equal_methods_get_a_verdict_in_at_most_1_of_20_trials(options):
 def test_seeds_alone_would_mistake_the_test_sets_luck_for_a_gain():
     rng = np.random.default_rng(0)
     arms = (simulate(rng, luck=0, taste=1) for _ in range(100))
-    gaps = [_scores.difference(a["ed"].runs, a["baseline"].runs, "test_accuracy") for a in arms]
+    gaps = [statistics.difference(a["ed"].runs, a["baseline"].runs, "test_accuracy") for a in arms]
     assert np.mean([abs(gap.mean) > gap._replace(left_out=None).margin for gap in gaps]) > 0.2
 
 
@@ -75,14 +74,16 @@ def test_a_real_difference_is_found_in_its_direction():
 
 def test_with_equal_seeds_the_interval_is_the_t_interval_over_examples():
     values = np.random.default_rng(0).normal(size=50)
-    sample = _scores.sample(runs(np.tile(values, (3, 1))), "test_accuracy")._replace(resolution=0)
+    sample = statistics.sample(runs(np.tile(values, (3, 1))), "test_accuracy")._replace(
+        resolution=0
+    )
     low, high = scipy.stats.ttest_1samp(values, 0).confidence_interval()
     assert sample.margin == pytest.approx((high - low) / 2) == sample.sampling_margin
 
 
 def test_perfect_scores_give_no_interval_of_zero_width():
     perfect = runs(np.ones((5, 100)))
-    assert 0.02 < _scores.difference(perfect, perfect, "test_accuracy").margin < 0.04
+    assert 0.02 < statistics.difference(perfect, perfect, "test_accuracy").margin < 0.04
 
 
 def test_a_gain_that_rests_on_divergence_or_on_giving_up_is_unclear():
@@ -110,10 +111,10 @@ def test_ties_go_to_the_lower_loss_and_doubt_is_told():
         return runs(np.arange(count)[None] < right * count, "validation", loss)
 
     tied = [setting(0.9, 20, 0.5), setting(0.9, 20, 0.2), setting(0.85, 20, 0.1)]
-    assert max(tied, key=_scores.merit) is tied[1]
-    assert "20 validation examples are too few" in _scores.doubt(tied)
-    assert "2 settings tie, and the validation loss decided" in _scores.doubt(tied)
-    assert not _scores.doubt([setting(right, 2000) for right in (0.9, 0.85, 0.8)])
+    assert max(tied, key=statistics.merit) is tied[1]
+    assert "20 validation examples are too few" in statistics.doubt(tied)
+    assert "2 settings tie, and the validation loss decided" in statistics.doubt(tied)
+    assert not statistics.doubt([setting(right, 2000) for right in (0.9, 0.85, 0.8)])
 
 
 @pytest.mark.parametrize("best", [0.02, 0.3, 1, 4, 90])

@@ -12,8 +12,8 @@ from helpers import build_plan, tiny_config
 from jax._src.cudnn import fused_attention_stablehlo
 
 from ed_jax import InputError, models
-from ed_jax.models._attention import choose_attention
-from ed_jax.training import _step, sharding
+from ed_jax.models.attention import choose_attention
+from ed_jax.training import sharding, step
 
 HALF = {"width": 32, "depth": 2, "num_heads": 2, "dtype": jnp.bfloat16}
 RNG = np.random.default_rng(0)
@@ -79,11 +79,11 @@ def test_the_task_and_the_paths_lower_to_cudnn_and_the_jacobian_does_not(monkeyp
     config = tiny_config(keys | {"jacobian.weight": 0.1})
     plan = build_plan(config, 3, sharding.data_mesh(jax.devices()[:1]))
     batch = {"inputs": np.zeros((4, 8, 8, 3), np.uint8), "labels": np.zeros(4, np.int32)}
-    state = jax.eval_shape(lambda: _step.init_state(plan, jax.random.key(0), batch["inputs"]))
-    task = plan.objective.task._with_attention("cudnn")
-    plan = dataclasses.replace(plan, objective=dataclasses.replace(plan.objective, task=task))
-    numbers = _step.build_hyperparameters(config)
-    traced = _step.train_step.trace(plan, state, batch, numbers, jax.random.key(0))
+    state = jax.eval_shape(lambda: step.init_state(plan, jax.random.key(0), batch["inputs"]))
+    task = plan.task.with_attention("cudnn")
+    plan = dataclasses.replace(plan, task=task)
+    numbers = step.build_hyperparameters(config)
+    traced = step.train_step.trace(plan, state, batch, numbers, jax.random.key(0))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count('fmhaSoftmax"') + text.count("fmhaSoftmax(") == 2
     assert text.count("fmhaSoftmaxBackward") == 2

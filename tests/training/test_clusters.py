@@ -15,9 +15,10 @@ import pytest
 from helpers import tiny_config, write_photos
 
 from ed_jax import InputError, storage, training
-from ed_jax.runs import _slurm, hosts, run_folder
-from ed_jax.runs.metrics import read_metrics
-from ed_jax.training import _trainer
+from ed_jax.runs import hosts
+from ed_jax.runs.folder import _NFS_SECONDS
+from ed_jax.runs.log import read_metrics
+from ed_jax.training import train
 
 EIGHT = "0,1,2,3,4,5,6,7"
 
@@ -59,22 +60,22 @@ def test_each_slurm_layout_uses_all_of_its_gpus(srun, monkeypatch, layout, ids):
 def test_an_uneven_layout_gets_the_line_to_use(srun, tasks, visible):
     srun(tasks, visible, gpus_on_node=len(visible.split(",")))
     with pytest.raises(InputError, match="srun --ntasks-per-node=1 --gpus-per-node="):
-        _slurm.local_device_ids()
+        hosts.local_device_ids()
 
 
 def test_workers_follow_the_cores_that_the_process_may_use(srun, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(joblib, "cpu_count", lambda: 112)
     monkeypatch.setattr(os, "cpu_count", lambda: 224)
-    assert _trainer.default_workers() == 110
+    assert train.default_workers() == 110
     srun(cpus_on_node=112)
-    assert _trainer.default_workers() == 26
+    assert train.default_workers() == 26
     srun(cpus_per_task=12)
-    assert _trainer.default_workers() == 10
-    _slurm.check_cores()
+    assert train.default_workers() == 10
+    hosts.check_cores()
     monkeypatch.setattr(joblib, "cpu_count", lambda: 2)
     with pytest.raises(InputError, match="srun --cpus-per-task=12"):
-        _slurm.check_cores()
+        hosts.check_cores()
 
 
 @pytest.mark.parametrize(("hidden_for", "shared"), [(60, True), (1000, False)])
@@ -83,7 +84,7 @@ def test_the_folder_check_outwaits_nfs(tmp_path, monkeypatch, hidden_for, shared
     slept, path = [], type(folder := storage.as_path(tmp_path))
     monkeypatch.setattr(hosts, "time", types.SimpleNamespace(sleep=slept.append))
     monkeypatch.setattr(path, "exists", lambda self: sum(slept) >= hidden_for)
-    assert hosts._is_shared(folder, run_folder._NFS_SECONDS) == shared
+    assert hosts.is_shared(folder, _NFS_SECONDS) == shared
     assert not os.listdir(tmp_path)
 
 
@@ -148,40 +149,31 @@ for module in pkgutil.walk_packages(ed_jax.__path__, "ed_jax."):
 )
 def test_synthetic_data_has_the_configs_shape(name, keys, shape):
     config = training.override(training.load_config(name), {"data.name": "synthetic", **keys})
-    first, second = (_trainer.SupervisedTrainer.build(config) for _ in range(2))
-    assert first.problem.example.shape[1:] == shape and "random" in first.introduction
+    first, second = (train.prepare(config) for _ in range(2))
+    assert first.problem.example.shape[1:] == shape and "random" in first.report.introduction
     assert first.task.num_outputs == config.data.num_classes or not config.data.num_classes
-    assert first.fingerprint == second.fingerprint
+    assert first.record.fingerprint == second.record.fingerprint
 
 
-@pytest.mark.thorough_except("None")
-@pytest.mark.parametrize("workdir", ["given", None])
-def test_a_run_from_before_a_recipes_update_resumes_with_the_same_command(
-    tmp_path, monkeypatch, capsys, workdir
+@pytest.mark.thorough
+def test_a_run_whose_record_lacks_the_recipes_keys_resumes_by_its_upgrade_step(
+    tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     keys = {"data.path": str(write_photos(tmp_path / "photos")), "data.image_size": 16}
     keys |= {"model.width": 8, "model.depth": 1, "model.num_heads": 1, "train.batch_size": 8}
-    keys |= {"ed.weight": 0, "measure.num_paths": 0, "train.steps": 3, "eval.every": 1}
+    keys |= {"ed.weight": 0, "measure.num_paths": 0, "train.steps": 2, "eval.every": 1}
     today = training.override(training.load_config("imagenet_vits"), keys)
-    former = {"augment.crop_sampler": "uniform", "augment.backend": "pillow"}
-    former = training.override(today, former | {"model.pre_logits": False})
-    training.train_and_evaluate(former, workdir, callbacks=[lambda step, metrics: True])
-    (path,) = tmp_path.glob("given/config.json" if workdir else "runs/*/config.json")
-    if workdir:  # A run that chose these values for itself is another experiment.
-        with pytest.raises(InputError, match="pre_logits"):
-            training.train_and_evaluate(today, workdir)
+    steps = {"augment.crop_sampler": "uniform", "model.pre_logits": False, "data.stratify": False}
+    upgraded = training.override(today, steps)
+    training.train_and_evaluate(upgraded, callbacks=[lambda step, metrics: True])
+    (path,) = tmp_path.glob("runs/*/config.json")
     record = json.loads(path.read_text())
-    for section in record["config"].values():
-        for key in ("crop_sampler", "backend", "pre_logits", "decay", "distinct_names"):
-            isinstance(section, dict) and section.pop(key, None)
+    for section, key in (name.split(".") for name in steps):
+        del record["config"][section][key]
     path.write_text(json.dumps(record))
 
-    for step in (2, 3):
-        stop = [lambda at, metrics, step=step: at == step]
-        assert training.train_and_evaluate(today, workdir, callbacks=stop)["step"] == step
-        output = capsys.readouterr().out
-        assert f"Resuming from step {step - 1}" in output and "earlier release" in output
-    assert "pre_logits" not in training.load_run(path.parent).variables["params"]
-    heir = _trainer.SupervisedTrainer.build(training.override(today, {"init_from": path.parent}))
-    assert "pre_logits" not in heir.first_state().variables["params"]
+    with pytest.raises(InputError, match=r"crop_sampler \('uniform' there.*pre_logits"):
+        training.train_and_evaluate(today, path.parent)
+    assert training.train_and_evaluate(upgraded)["step"] == 2
+    assert "pre_logits" not in training.load_run(path.parent, 2).variables["params"]

@@ -10,14 +10,13 @@ import pytest
 from helpers import build_plan
 
 from ed_jax import InputError, models, training
-from ed_jax.config import _checks as checks
-from ed_jax.config import flatten
-from ed_jax.config._overrides import builtin_configs
+from ed_jax.config import checks, flatten
+from ed_jax.config.load import builtin_configs
 from ed_jax.pretrained import open_pretrained
-from ed_jax.tasks import fine_tuning
+from ed_jax.tasks import start
 from ed_jax.training import sharding
-from ed_jax.training._step import build_hyperparameters, init_state, train_step
-from ed_jax.training._trainer import SupervisedTrainer
+from ed_jax.training.step import build_hyperparameters, init_state, train_step
+from ed_jax.training.train import prepare
 
 NAMES = sorted(file.stem for file in builtin_configs().glob("[!_]*.py"))
 
@@ -55,7 +54,7 @@ def test_every_config_builds_its_step_with_ed(name, tmp_path):
     if config.model.pretrained:
         checkpoints.write(tmp_path, f"{config.model.name}_tiny")
         config.model.pretrained, config.data.max_length = str(tmp_path), 16
-        config = fine_tuning.adapt_config(config, open_pretrained(str(tmp_path)))
+        config = start.adapt_config(config, open_pretrained(str(tmp_path)))
     if name.startswith("grokking"):  # It only watches ED.
         config.ed.weight = 1.0
     arguments = traced_step(config, sharding.data_mesh())
@@ -151,9 +150,9 @@ def test_the_length_follows_epochs_and_batch_size():
     config = training.override(
         training.load_config("digits_vit"), {"model.name": "mlp", "train.epochs": 4}
     )
-    assert SupervisedTrainer.build(config).steps == 4 * 400 / 64
-    assert SupervisedTrainer.build(training.override(config, {"train.batch_size": 16})).steps == 100
-    assert SupervisedTrainer.build(training.override(config, {"train.steps": 7})).steps == 7
+    assert prepare(config).config.train.steps == 4 * 400 / 64
+    assert prepare(training.override(config, {"train.batch_size": 16})).config.train.steps == 100
+    assert prepare(training.override(config, {"train.steps": 7})).config.train.steps == 7
 
 
 def test_a_users_config_file(tmp_path):

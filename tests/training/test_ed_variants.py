@@ -1,17 +1,23 @@
-"""The cheaper forms of the penalty: fewer paths, steps, blocks and examples."""
+"""Forms of the penalty in the trainer: its size, its parts, its pairs, and hidden layers."""
 
+import functools
+import json
+
+import flax.linen as nn
 import jax
-import jax.numpy as jnp
+import my_parts
 import numpy as np
 import optax
 import pytest
-from helpers import assert_same, build_plan, tiny_config
+from helpers import build_plan, tiny_config
 
 import ed_jax
-from ed_jax.models.layers import EncoderBlock, patches
-from ed_jax.training import _objective, sharding
-from ed_jax.training._step import build_hyperparameters, init_state, train_step
-from ed_jax.training._trainer import SupervisedTrainer
+from ed_jax import training
+from ed_jax.training import sharding
+from ed_jax.training.own import Parts
+from ed_jax.training.step import build_hyperparameters, init_state, train_step
+from ed_jax.training.train import prepare
+from experiments import cli
 
 RNG = np.random.default_rng(0)
 BATCH = {
@@ -22,10 +28,6 @@ PLAIN = {
     "ed.weight": 2, "ed.ramp_fraction": 0, "optimizer.name": "sgd", "optimizer.learning_rate": 0.1,
     "optimizer.clip_norm": 0, "optimizer.warmup_steps": 0, "optimizer.schedule": "constant",
     "train.steps": 20, "train.batch_size": 16, "model.depth": 2,
-}  # fmt: skip
-VIT = {
-    "model.name": "vit", "model.patch_size": 4, "model.num_heads": 2, "model.positions": "learned",
-    "ed.first_block": 1,
 }  # fmt: skip
 
 
@@ -47,58 +49,6 @@ def step_at(step, overrides, devices=1):
     return jax.device_get((state.variables, metrics))
 
 
-def test_a_step_of_the_timetable_has_the_scaled_penalty_and_any_other_has_none():
-    timetable = {"ed.every": 3, "ed.start_fraction": 0.25, "ed.stop_fraction": 0.55}
-    for step in (2, 4, 5, 6, 8, 11):
-        found, metrics = step_at(step, timetable, devices=4)
-        weight = 6 if step in (5, 8) else 0
-        assert_same(found, step_at(step, {"ed.weight": weight})[0], atol=2e-5)
-        assert (metrics["ed_penalty"] > 0) == bool(weight)
-        assert metrics["ed_weight"] == (2 if 5 <= step < 11 else 0)
-
-
-def test_the_ramp_lies_within_the_timetable():
-    part = {"ed.start_fraction": 0.5, "ed.stop_fraction": 0.9, "ed.ramp_fraction": 0.75}
-    weights = [step_at(step, part)[1]["ed_weight"] for step in (3, 10, 12, 17, 18)]
-    np.testing.assert_allclose(weights, [0, 0, 1, 2, 0], atol=1e-6)
-
-
-@pytest.mark.parametrize("remat", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_hidden_paths_match_a_network_cut_in_two_by_hand(remat):
-    plan, state, hyperparameters = start(VIT | {"model.remat": remat})
-    key, model = jax.random.key(2), plan.objective.task.model
-    examples, draws = _objective.draw(plan.objective, BATCH["inputs"], BATCH["labels"], key)
-    paths, part = draws["ed_penalty"], (examples, draws, key)
-
-    def ours(params):
-        variables = {"params": params, "batch_stats": {}}
-        found = _objective.loss(plan.objective, variables, part, hyperparameters, 0, key)
-        return found[1][0]["ed_penalty"]
-
-    def by_hand(params):
-        def block(i, x):
-            layer = EncoderBlock(2, round(model.mlp_ratio * model.width), 0.0, False, jnp.float32)
-            return layer.apply({"params": params[f"block_{i}"]}, x)
-
-        def dense(name, x):
-            return x @ params[name]["kernel"] + jnp.expand_dims(params[name]["bias"], 0)
-
-        def rest(x):
-            norm = jax.tree.map(lambda p: p[None, None], params["final_norm"])
-            x = jax.nn.standardize(block(1, x), epsilon=1e-6) * norm["scale"] + norm["bias"]
-            return dense("head", x.mean(axis=1))
-
-        cut = patches(examples.inputs, model.patch_size)
-        tokens = dense("patch_embedding", cut.reshape(-1, cut.shape[-1]))
-        hidden = block(0, tokens.reshape(16, -1, model.width) + params["position_embedding"])
-        return ed_jax.paths_ed(rest, paths._replace(x1=hidden[::2], x2=hidden[1::2])).mean()
-
-    params = state.variables["params"]
-    found, expected = (jax.jit(jax.value_and_grad(f))(params) for f in (ours, by_hand))
-    assert_same(found, expected, atol=1e-4)
-    assert optax.tree.norm(found[1]["block_0"]) > 1e-3
-
-
 @pytest.mark.parametrize(
     ("overrides", "paths"),
     [
@@ -114,10 +64,10 @@ def test_paths_are_a_share_of_the_batch(overrides, paths):
     config = tiny_config(PLAIN | overrides)
     plan, size = build_plan(config, 5, sharding.data_mesh()), config.train.batch_size
     inputs, labels = np.zeros((size, 8, 8, 3), np.uint8), np.zeros(size, np.int32)
-    drawn = jax.eval_shape(
-        lambda: _objective.draw(plan.objective, inputs, labels, jax.random.key(0))[1]
+    drawn, _ = jax.eval_shape(
+        dict(plan.penalties)["ed_penalty"].draw, inputs, labels, jax.random.key(0)
     )
-    assert len(drawn["ed_penalty"].alphas) == paths
+    assert len(drawn.alphas) == paths
 
 
 @pytest.mark.thorough_except("4-2")
@@ -126,7 +76,7 @@ def test_a_task_stride_thins_the_task_and_leaves_the_paths(devices, microbatches
     keys = {"ed.task_stride": 2, "train.microbatches": microbatches}
     found = step_at(0, keys, devices)[1]
     plan, state, _ = start({})
-    task = plan.objective.task
+    task = plan.task
     logits = task.predict(state.variables, task.prepare(BATCH["inputs"], jax.random.key(0)))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, BATCH["labels"])
     assert found["task_loss"] == pytest.approx(losses[::2].mean().item(), rel=1e-4)
@@ -134,39 +84,110 @@ def test_a_task_stride_thins_the_task_and_leaves_the_paths(devices, microbatches
     assert found["ed_penalty"] == pytest.approx(step_at(0, {})[1]["ed_penalty"], rel=1e-4)
 
 
-def test_the_cost_is_averaged_over_the_timetable():
-    none, full, some = (
-        SupervisedTrainer.build(tiny_config(PLAIN | keys)).step_flops()
-        for keys in ({"ed.weight": 0}, {}, {"ed.every": 4})
-    )
-    assert full > 1.5 * none
-    assert some == pytest.approx(none + (full - none) / 4)
-
-
-def test_the_steps_without_the_penalty_keep_the_task_stride():
-    half, full, some = (
-        SupervisedTrainer.build(tiny_config(PLAIN | {"ed.task_stride": 2} | keys)).step_flops()
-        for keys in ({"ed.weight": 0, "train.batch_size": 8}, {}, {"ed.every": 4})
-    )
-    assert some == pytest.approx(half + (full - half) / 4, rel=0.02)
-
-
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"ed.every": 0}, "ed.every"),
         ({"ed.path_fraction": 0.0}, "above 0"),
         ({"ed.path_fraction": 0.125}, "multiple of 4"),
-        ({"ed.start_fraction": 0.6, "ed.stop_fraction": 0.4}, "widen that range"),
-        (VIT | {"ed.first_block": 2}, "below model.depth"),
+        ({"ed.weights": "square"}, "ed.weights is 'square'; give package.module:function"),
+        ({"measure.pairs": "far"}, "measure.pairs is 'far'"),
+        ({"ed.path": "my_parts:absent"}, "importing my_parts:absent"),
+        ({"ed.pairs": "my_parts:squares"}, "ed_penalty failed"),
+        ({"ed.pairs": "within_class", "task": "regression"}, "one class for each"),
         ({"ed.task_stride": 0}, "ed.task_stride"),
         ({"ed.task_stride": 3}, "multiple of 12"),
-        (VIT | {"ed.task_stride": 2}, "ed.task_stride=1"),
-        ({"ed.first_block": 1}, "model.name=vit"),
-        (VIT | {"mixup.alpha": 1}, "unmixed"),
-        (VIT | {"train.microbatches": 2}, "microbatches=1"),
     ],
 )
 def test_impossible_forms_are_refused(overrides, message):
     with pytest.raises(ed_jax.InputError, match=message):
-        SupervisedTrainer.build(tiny_config(PLAIN | overrides))
+        prepare(tiny_config(PLAIN | overrides))
+
+
+def model_and_points(keys):
+    plan, state, _ = start(keys)
+    return functools.partial(plan.task.predict, state.variables), plan.task.prepare(BATCH["inputs"])
+
+
+def test_named_parts_and_pairs_give_the_librarys_penalty():
+    keys = {f"ed.{part}": f"my_parts:{name}" for part, name in my_parts.NAMES.items()}
+    f, x = model_and_points(keys)
+    parts = {part: getattr(my_parts, name) for part, name in my_parts.NAMES.items()}
+    pairs = parts.pop("pairs")(x, None, None, 8)
+    options = {"targets": BATCH["labels"], "pairs": pairs, "config": ed_jax.EDConfig(**parts)}
+    expected = jax.jit(lambda: ed_jax.ed_penalty(f, x, jax.random.key(0), **options))()
+    assert step_at(0, keys, devices=4)[1]["ed_penalty"] == pytest.approx(float(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize(("rule", "same"), [("within_class", True), ("across_classes", False)])
+def test_a_rule_pairs_by_class_and_a_batch_without_such_a_pair_adds_nothing(rule, same):
+    plan, state, numbers = start({"ed.pairs": rule})
+    paths, _ = jax.jit(dict(plan.penalties)["ed_penalty"].draw)(*BATCH.values(), jax.random.key(0))
+    assert ((paths.y1 == paths.y2) == same).all()
+    labels = np.arange(16, dtype="i4") if same else np.zeros(16, "i4")
+    batch = {"inputs": BATCH["inputs"][:4], "labels": labels[:4]}
+    _, metrics = train_step(plan, state, batch, numbers, jax.random.key(0))
+    assert metrics["ed_penalty"] == 0 and np.isfinite(metrics["grad_norm"])
+
+
+@pytest.mark.thorough
+def test_a_runs_named_parts_are_measured_and_never_imported_from_its_folder(tmp_path, capsys):
+    keys = {"measure.weights": "my_parts:squares", "measure.pairs": "nearest"}
+    config = tiny_config(keys | {"ed.weights": "my_parts:squares", "ed.anchors": "outputs"})
+    results = training.train_and_evaluate(config, tmp_path / "run", progress=False)
+    assert (results["ed_settings"]["weights"], results["ed_pairs"]) == tuple(keys.values())
+
+    def measured(*flags):
+        cli.dispatch(["measure", f"--workdir={tmp_path}/run", f"--out={tmp_path}/out", *flags])
+        return json.loads((tmp_path / "out/measurements.json").read_text())[0]["ed"]
+
+    assert measured("--config.measure.weights=my_parts:squares") == pytest.approx(
+        results["ed"], 1e-4
+    )
+    assert measured("--config.measure.weights=linear") < results["ed"]
+    assert measured("--config.measure.weights=linear", "--config.measure.pairs=random") > 0
+    record = tmp_path / "run/config.json"
+    record.write_text(record.read_text().replace("my_parts:", "no_such_module:"))
+    with pytest.raises(ed_jax.InputError, match="imports no code"):
+        measured()
+    assert measured("--config.measure.weights=linear") > 0
+
+
+class Halves(nn.Module):
+    def setup(self):
+        self.first, self.drop, self.head = nn.Dense(6), nn.Dropout(0.5), nn.Dense(5)
+
+    def embed(self, x, train=False):
+        return self.drop(nn.tanh(self.first(x.reshape(len(x), -1))), deterministic=not train)
+
+    def classify(self, h):
+        return self.head(h**3)
+
+    def __call__(self, x, train=False):
+        return self.classify(self.embed(x, train))
+
+
+def test_embed_and_classify_put_the_paths_in_a_hidden_layer(tmp_path):
+    x, y = np.random.default_rng(0).normal(size=(16, 7)).astype("f4"), np.arange(16) % 5
+    keys = PLAIN | {"ed.nodes": "uniform", "ed.pairs": "my_parts:mirrored", "train.steps": 1}
+    own = {"model": Halves(), "data": dict.fromkeys(("train", "validation", "test"), (x, y))}
+    run = prepare(tiny_config(keys), Parts(**own), mesh=sharding.data_mesh(jax.devices()[:1]))
+    variables = jax.device_get(run.first_state().variables)
+    below, above = (functools.partial(Halves().apply, method=x) for x in ("embed", "classify"))
+    options = {
+        "pairs": my_parts.mirrored(x, y, None, 8),
+        "config": ed_jax.EDConfig(nodes="uniform"),
+    }
+    f, key = functools.partial(above, variables), jax.random.key(0)
+    expected = ed_jax.ed_penalty(f, below(variables, x), key, targets=y, **options)
+    _, metrics = train_step(
+        run.plan, run.first_state(), {"inputs": x, "labels": y}, run.numbers, key
+    )
+    assert metrics["ed_penalty"] == pytest.approx(float(expected), rel=1e-4)
+    quiet = optax.softmax_cross_entropy_with_integer_labels(Halves().apply(variables, x), y).mean()
+    assert abs(metrics["task_loss"] - quiet) > 1e-3  # The task's pass has dropout in both halves.
+
+    results = training.train_and_evaluate(tiny_config(keys), tmp_path, progress=False, **own)
+    trained = training.load_run(tmp_path, model=Halves()).variables
+    config = ed_jax.EDConfig(num_paths=4, num_nodes=8)
+    hidden = ed_jax.estimate_ed(above, trained, x, key, embed=below, config=config)
+    assert results["ed"] == pytest.approx(float(hidden), rel=1e-4)

@@ -12,9 +12,10 @@ from shifts import write_shifts
 
 from ed_jax import InputError, training
 from ed_jax.data.extra_tests import SHIFTS
-from ed_jax.runs.metrics import read_metrics
+from ed_jax.runs.log import read_metrics
+from ed_jax.runs.loop import follow
 from ed_jax.training import sharding
-from ed_jax.training._trainer import SupervisedTrainer
+from ed_jax.training.train import prepare
 from experiments import measure, sweep
 
 QUICK = {
@@ -70,7 +71,7 @@ def test_every_method_on_text_agrees_on_one_device_and_four(reviews, tmp_path):
     plain = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "measure.num_paths": 0}
     config = config_of("glue_bert", reviews | methods | plain | {"train.steps": 2})
     for count in (1, 4):
-        experiment = SupervisedTrainer.build(config, mesh=sharding.data_mesh(jax.devices()[:count]))
+        experiment = prepare(config, mesh=sharding.data_mesh(jax.devices()[:count]))
         experiment.run(tmp_path / str(count), progress=False)
     one, four = (training.load_run(tmp_path / name).params for name in "14")
     assert_same(one, four, 1e-5)
@@ -90,18 +91,16 @@ def test_every_method_on_text_agrees_on_one_device_and_four(reviews, tmp_path):
 )
 def test_settings_that_do_not_suit_text(name, overrides, message, reviews):
     with pytest.raises(InputError, match=message):
-        SupervisedTrainer.build(config_of(name, reviews | overrides))
+        prepare(config_of(name, reviews | overrides))
 
 
 def test_a_pretrained_model_decides_the_keys_of_its_architecture(tmp_path):
     vit = checkpoints.write(tmp_path / "vit", "vit_tiny")
-    keys = {"model.pretrained": vit, "model.depth": 12, "ed.first_block": 1}
+    keys = {"model.pretrained": vit, "model.depth": 12}
     keys["data.path"] = write_photos(tmp_path / "photos")
-    model = SupervisedTrainer.build(config_of("digits_vit", keys)).config.model
+    model = prepare(config_of("digits_vit", keys)).config.model
     stated = json.loads((tmp_path / "vit/config.json").read_text())
     assert (model.depth, model.width) == (stated["num_hidden_layers"], stated["hidden_size"])
-    with pytest.raises(InputError, match=r"below model\.depth"):
-        SupervisedTrainer.build(config_of("digits_vit", keys | {"ed.first_block": 2}))
 
 
 @pytest.fixture
@@ -177,7 +176,7 @@ def test_resnet18_with_a_new_head(tmp_path):
     }  # fmt: skip
     config = config_of("image_folder", overrides)
     mesh = sharding.data_mesh(jax.devices()[:1])
-    SupervisedTrainer.build(config, mesh=mesh).run(tmp_path / "run", progress=False)
+    follow(prepare(config, mesh=mesh), tmp_path / "run")
     run, start = training.load_run(tmp_path / "run"), training.load_pretrained(checkpoints.RESNET)
     assert run.params["head"]["bias"].shape == (3,) and run.config.data.mean[0] == 0.485
     assert (

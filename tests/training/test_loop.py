@@ -14,11 +14,15 @@ from PIL import Image
 
 from ed_jax import EDConfig, InputError, estimate_ed, storage, training
 from ed_jax.core import measure
-from ed_jax.data.transforms import loading
-from ed_jax.runs import checkpoints, lock, run_folder
-from ed_jax.runs.metrics import read_metrics
-from ed_jax.training import _evaluation, _step, sharding
-from ed_jax.training._trainer import SupervisedTrainer
+from ed_jax.data import loader
+from ed_jax.runs import checkpoints, lock
+from ed_jax.runs.folder import default_workdir
+from ed_jax.runs.log import read_metrics
+from ed_jax.runs.loop import follow
+from ed_jax.training import scores, sharding
+from ed_jax.training import step as step_module
+from ed_jax.training.step import init_state, train_step
+from ed_jax.training.train import prepare
 
 
 def train(workdir, overrides=None):
@@ -28,14 +32,14 @@ def train(workdir, overrides=None):
 def interrupt_after(monkeypatch, count, number=signal.SIGTERM):
     """Sends this process a real signal during the step with this number."""
     calls = iter(range(1, 10**6))
-    step = _step.train_step
+    step = train_step
 
     def signalling(*args):
         if next(calls) == count:
             os.kill(os.getpid(), number)
         return step(*args)
 
-    monkeypatch.setattr(_step, "train_step", signalling)
+    monkeypatch.setattr(step_module, "train_step", signalling)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +84,7 @@ def test_tensorboard_has_the_logged_values(finished):
 def test_a_loaded_run_reproduces_its_results(finished):
     results, before = json.loads((finished / "results.json").read_text()), snapshot(finished)
     run = training.load_run(finished)
-    splits = SupervisedTrainer.build(tiny_config()).problem.dataset.splits
+    splits = prepare(tiny_config()).problem.dataset.splits
     logits = run.apply(run.variables, run.preprocess(splits["test"].inputs))
     assert results["test_examples"] == 900 and results["step"] == run.step == 12
     assert results["test_accuracy"] == np.mean(
@@ -111,7 +115,7 @@ def test_stopped_in_the_second_epoch_a_run_resumes_bit_identically(
 
 
 def test_the_host_waits_only_at_log_steps(tmp_path, monkeypatch):
-    events, step = [], _step.train_step
+    events, step = [], train_step
 
     def watched(*args):
         events.append("s")
@@ -119,7 +123,7 @@ def test_the_host_waits_only_at_log_steps(tmp_path, monkeypatch):
 
     array_type = type(jax.numpy.zeros(()))
     value = array_type._value
-    monkeypatch.setattr(_step, "train_step", watched)
+    monkeypatch.setattr(step_module, "train_step", watched)
     monkeypatch.setattr(
         array_type, "_value", property(lambda x: events.append("|") or value.fget(x))
     )
@@ -131,18 +135,18 @@ def test_the_host_waits_only_at_log_steps(tmp_path, monkeypatch):
 def test_a_checkpoint_from_four_devices_restores_on_fewer(finished, copy, devices):
     shutil.rmtree(copy / "checkpoints/12")
     meshes = sharding.data_mesh(jax.devices()[:devices]), sharding.data_mesh()
-    experiment = SupervisedTrainer.build(tiny_config(), mesh=meshes[0])
-    like = _step.init_state(experiment.plan, jax.random.key(9), experiment.problem.example)
+    experiment = prepare(tiny_config(), mesh=meshes[0])
+    like = init_state(experiment.plan, jax.random.key(9), experiment.problem.example)
     state, _ = checkpoints.Checkpoints(storage.as_path(copy), 2).restore(8, like)
     assert_same(state.variables, training.load_run(finished, 8).variables)
     source = experiment.problem.dataset.splits["train"]
     options = dict(batch_size=48, seed=0, steps=range(8, 9))
     batches = (
-        loading.train_batches(source, experiment.problem.pipeline, sharding.by_row(mesh), **options)
+        loader.train_batches(source, experiment.problem.pipeline, sharding.by_row(mesh), **options)
         for mesh in meshes
     )
     assert_same(*map(next, batches))
-    experiment.run(storage.as_path(copy), progress=False)
+    follow(experiment, storage.as_path(copy))
     assert_same(training.load_run(copy).variables, training.load_run(finished).variables, atol=1e-4)
 
 
@@ -187,7 +191,7 @@ def test_a_key_added_later_is_compared_at_its_default(copy):
 
 def test_default_folders_follow_the_experiment_and_the_data_content(tmp_path):
     def folder(overrides):
-        return run_folder.default_workdir(SupervisedTrainer.build(tiny_config(overrides)))
+        return default_workdir(prepare(tiny_config(overrides)).record)[0]
 
     x, y = np.arange(80.0).reshape(40, 2), np.arange(40) % 2
     for name, inputs in {"a": x, "moved": x, "other": x + 1}.items():
@@ -201,7 +205,7 @@ def test_default_folders_follow_the_experiment_and_the_data_content(tmp_path):
 
 
 def test_a_non_finite_loss_leaves_the_last_good_checkpoint(finished, tmp_path, monkeypatch):
-    step = _step.train_step
+    step = train_step
 
     def poisoned(plan, state, batch, hyperparameters, key):
         if state.step == 6:
@@ -209,7 +213,7 @@ def test_a_non_finite_loss_leaves_the_last_good_checkpoint(finished, tmp_path, m
         return step(plan, state, batch, hyperparameters, key)
 
     with monkeypatch.context() as patch:
-        patch.setattr(_step, "train_step", poisoned)
+        patch.setattr(step_module, "train_step", poisoned)
         with pytest.raises(training.DivergedError, match=r"step 7: loss is nan.*at step 4"):
             train(tmp_path)
     assert training.load_run(tmp_path).step == 4 and not (tmp_path / "results.json").exists()
@@ -294,10 +298,10 @@ def test_an_interrupted_extension_is_not_taken_for_finished(copy, monkeypatch):
 @pytest.mark.parametrize(
     ("module", "name", "call", "saved"),
     [
-        (_evaluation, "_metrics", 2, 6),
+        (scores, "_metrics", 2, 6),
         (measure, "_read", 1, 6),
         (measure, "_read", 5, 12),
-        (SupervisedTrainer, "test_scores", 1, 12),
+        (scores.Scorer, "on_tests", 1, 12),
     ],
 )
 def test_a_stop_does_not_wait_for_an_evaluation(

@@ -14,9 +14,10 @@ from helpers import TINY, snapshot, tiny_config, write_photos
 
 from ed_jax import EDConfig, InputError, measure_ed, training
 from ed_jax.core.tracing import Program
-from ed_jax.runs.metrics import read_metrics
-from ed_jax.studies import design, engine, presets, report
-from ed_jax.training._trainer import SupervisedTrainer
+from ed_jax.runs.log import read_metrics
+from ed_jax.studies import design, presets, report
+from ed_jax.studies.sweep import Sweep
+from ed_jax.training.train import prepare
 from experiments import measure
 
 RIVALS = {"measure.examples": 32, "measure.batch_size": 16}
@@ -142,7 +143,7 @@ def test_a_correlation_study_and_measuring_its_folder(tmp_path, capsys):
     grid = {"optimizer.learning_rate": (0.003, 0.03), "optimizer.weight_decay": (0.0, 9.0)}
     config = presets.correlation("digits_vit", grid, {"$plain": {}}, TINY | RIVALS)
     study = design.build_study(config)
-    sweep = engine.Sweep(study, tmp_path / "study", progress=False)
+    sweep = Sweep(study, tmp_path / "study")
     sweep.run()
     text = report.write_report(study, sweep.outcomes(), sweep.workdir)
     with (tmp_path / "study/study_runs.csv").open() as file:
@@ -181,7 +182,7 @@ def test_grokking_tracks_its_predictors(tmp_path):
 
 def test_the_division_data():
 
-    splits = SupervisedTrainer.build(training.load_config("grokking")).problem.dataset.splits
+    splits = prepare(training.load_config("grokking")).problem.dataset.splits
     pairs = np.concatenate([split.inputs for split in splits.values()])
     labels = np.concatenate([split.labels for split in splits.values()])
     assert len({tuple(pair) for pair in pairs}) == len(pairs) == 97 * 96

@@ -8,9 +8,9 @@ import pytest
 from helpers import assert_same, assert_same_run, tiny_config, write_photos
 
 from ed_jax import InputError, storage, training
-from ed_jax.data.transforms import images
+from ed_jax.data import images
 from ed_jax.runs import checkpoints
-from ed_jax.training._trainer import SupervisedTrainer
+from ed_jax.training.predictors import Measurer
 
 PLAIN = {"ed.weight": 0, "measure.num_paths": 0}
 
@@ -95,13 +95,13 @@ class Killed(BaseException):
 
 @pytest.mark.parametrize(("error", "step"), [(Killed, 12), (MemoryError, 6), (MemoryError, 12)])
 def test_training_is_saved_before_it_is_measured(error, step, whole, tmp_path, monkeypatch):
-    def measured(self, variables, last=True):
+    def measured(self, variables, last):
         if last == (step == 12):
             raise error
         return {}
 
     with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(SupervisedTrainer, "measured", measured)
+        patch.setattr(Measurer, "figures", measured)
         train(tmp_path)
     assert checkpoints.choose_step(storage.as_path(tmp_path)) == step
     train(tmp_path)

@@ -14,11 +14,11 @@ from helpers import assert_same, build_plan, tiny_config
 
 import ed_jax
 from ed_jax import training
-from ed_jax.config._overrides import fields_of
-from ed_jax.tasks.classification import ImageTask
+from ed_jax.config.load import fields_of
+from ed_jax.tasks import Classification
 from ed_jax.training import sharding
-from ed_jax.training._step import build_hyperparameters, init_state, train_step
 from ed_jax.training.optimizer import OptimizerPlan
+from ed_jax.training.step import build_hyperparameters, init_state, train_step
 
 RNG = np.random.default_rng(0)
 BATCH = {
@@ -109,7 +109,7 @@ def test_own_anchors_give_unanchored_ed_on_any_devices_and_microbatches():
     }
     keys["train.batch_size"] = 32
     plan, state, *rest = arguments(keys)
-    task, ((_, penalty),) = plan.objective.task, plan.objective.penalties
+    task, ((_, penalty),) = plan.task, plan.penalties
     key = jax.random.split(jax.random.fold_in(rest[-1], 0), 3)[0]
     alphas, x = penalty.draw(None, None, key), task.prepare(BATCH["inputs"])
 
@@ -160,7 +160,7 @@ def test_the_state_is_donated():
     ],
 )
 def test_extra_points_seen_by_the_model(overrides, extra):
-    class Counting(ImageTask):
+    class Counting(Classification):
         def predict(self, variables, points):
             return super().predict(variables, jnp.arcsinh(points))
 
@@ -168,8 +168,9 @@ def test_extra_points_seen_by_the_model(overrides, extra):
             return super().predict_training(variables, jnp.arcsinh(points), key)
 
     plan, *rest = arguments(overrides)
-    objective = dataclasses.replace(plan.objective, task=Counting(**vars(plan.objective.task)))
-    program = train_step.trace(dataclasses.replace(plan, objective=objective), *rest).jaxpr
+    task = Counting(None, 0)
+    vars(task).update(vars(plan.task))
+    program = train_step.trace(dataclasses.replace(plan, task=task), *rest).jaxpr
     assert list(map(int, re.findall(r"\[(\d+)\S* = asinh ", str(program)))) == [32, *extra]
 
 
@@ -185,13 +186,9 @@ def test_at_strength_zero_every_method_is_the_baseline():
 def test_extra_passes_leave_batch_norm_statistics_alone():
     plain = one_step(RESNET)[0]
     everything = RESNET | METHODS["all"] | {"mixup.alpha": 0}
-    for overrides, devices in [
-        (everything, 4),
-        (RESNET | {"ed.weight": 2, "ed.statistics": "stored"}, 1),
-    ]:
-        assert_same(one_step(overrides, devices)[0]["batch_stats"], plain["batch_stats"], atol=1e-6)
+    assert_same(one_step(everything, 4)[0]["batch_stats"], plain["batch_stats"], atol=1e-6)
     plan, state, *rest = arguments(RESNET | {"augment.flip": False})
-    task = plan.objective.task
+    task = plan.task
     _, flax_own = task.model.apply(
         state.variables, task.prepare(BATCH["inputs"]), train=True, mutable="batch_stats"
     )

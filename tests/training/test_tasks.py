@@ -9,7 +9,7 @@ from sklearn import datasets, metrics
 
 from ed_jax import InputError, training
 from ed_jax.tasks import Classification
-from ed_jax.tasks._multilabel import Multilabel
+from ed_jax.tasks.multilabel import Multilabel
 from experiments import measure
 
 RNG = np.random.default_rng(0)

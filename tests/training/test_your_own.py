@@ -12,10 +12,11 @@ from flax import nnx
 from helpers import assert_same, log_without_timings, snapshot, tiny_config
 
 from ed_jax import InputError, studies, training
-from ed_jax.runs.metrics import read_metrics
-from ed_jax.training import _step, sharding
-from ed_jax.training._trainer import SupervisedTrainer
-from ed_jax.training._user import UserParts
+from ed_jax.runs.log import read_metrics
+from ed_jax.training import sharding
+from ed_jax.training.own import Parts
+from ed_jax.training.step import train_step
+from ed_jax.training.train import prepare
 
 RNG = np.random.default_rng(0)
 Y = np.arange(240) % 3
@@ -85,9 +86,9 @@ def train(workdir, overrides=QUICK, **own):
 
 
 def build(overrides=QUICK, devices=4, **own):
-    parts = UserParts(**{"model": Linen(), "data": (X, Y)} | own)
+    parts = Parts(**{"model": Linen(), "data": (X, Y)} | own)
     mesh = sharding.data_mesh(jax.devices()[:devices])
-    return SupervisedTrainer.build(tiny_config(overrides), parts, mesh)
+    return prepare(tiny_config(overrides), parts, mesh=mesh)
 
 
 def native_outputs(name, run, x):
@@ -120,9 +121,9 @@ def test_a_model_learns_resumes_bit_for_bit_and_opens(name, tmp_path):
 def one_step(trainer, step=0):
     state = trainer.first_state()
     batch = {"inputs": X[:48], "labels": Y[:48].astype(np.int32)}
-    batch = jax.device_put(batch, sharding.by_row(trainer.mesh))
+    batch = jax.device_put(batch, sharding.by_row(trainer.plan.mesh))
     state = state._replace(step=state.step + step)
-    found = _step.train_step(trainer.plan, state, batch, trainer.hyperparameters, jax.random.key(0))
+    found = train_step(trainer.plan, state, batch, trainer.numbers, jax.random.key(0))
     return jax.device_get((found[0].variables, found[1]))
 
 

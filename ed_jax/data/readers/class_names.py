@@ -10,7 +10,7 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data._classes import class_key, outputs_for
+from ed_jax.data.classes import class_key, outputs_for
 
 # ImageNet's homonyms, by WordNet id and by number, for files that give them no synonym.
 _HOMONYMS = {
@@ -36,7 +36,7 @@ def readable_names(classes: Sequence[str], path: epath.Path | None = None) -> tu
     return tuple(synonyms[0] for synonyms in _synonyms(classes, path))
 
 
-def _distinct_names(classes: Sequence[str], path: epath.Path | None) -> tuple[str, ...]:
+def distinct_names(classes: Sequence[str], path: epath.Path | None) -> tuple[str, ...]:
     """`readable_names`, with a later synonym for a class whose first is another's too."""
     synonyms = _synonyms(classes, path)
     firsts = collections.Counter(own[0].casefold() for own in synonyms)

@@ -8,8 +8,8 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data.readers import tables
-from ed_jax.data.readers._table_parts import find_encoding, open_text
+from ed_jax.data.readers.rows import Record, Row, make_row, split_lines
+from ed_jax.data.tables.headers import find_encoding, open_text
 
 
 class GlueTask(NamedTuple):
@@ -61,14 +61,14 @@ def recognise(folder: epath.Path) -> GlueTask | None:
     return None
 
 
-def _records(path: epath.Path) -> Iterator[tables.Record]:
-    storage._check_file(path, storage.MAX_TEXT_BYTES)
+def _records(path: epath.Path) -> Iterator[Record]:
+    storage.check_file(path, storage.MAX_TEXT_BYTES)
     with open_text(path, find_encoding(path)) as text:
         for number, line in enumerate(text, 1):
-            yield from tables.split_lines(line, "\t", number)
+            yield from split_lines(line, "\t", number)
 
 
-def read_rows(path: epath.Path, task: GlueTask) -> list[tables.Row]:
+def read_rows(path: epath.Path, task: GlueTask) -> list[Row]:
     """The rows, with class names for labels. In these files a quote is an ordinary character."""
     rows = []
     for number, (line, cells) in enumerate(_records(path)):
@@ -79,6 +79,6 @@ def read_rows(path: epath.Path, task: GlueTask) -> list[tables.Row]:
                 f"{path}, line {line}: expected {task.width} cells, with a label of "
                 f"{' or '.join(task.labels)}. Restore the original file."
             )
-        row = tables.make_row(path, line, [cells[i] for i in task.columns])
+        row = make_row(path, line, [cells[i] for i in task.columns])
         rows.append(row._replace(label=task.class_names[task.labels.index(row.label)]))
     return rows

@@ -2,33 +2,27 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data.readers import _labels, glue, tables, tfds
-from ed_jax.data.readers._labels import label_key as label_key
-from ed_jax.data.readers._table import Table, plain
-from ed_jax.data.readers._table_files import find_splits, open_table
-from ed_jax.data.readers._tabular import open_labelled
-from ed_jax.data.readers._tree import few
-from ed_jax.data.sources import ArraySource, Catalog
+from ed_jax.data.readers import glue, tfds
+from ed_jax.data.readers.rows import TEXT_COLUMNS, Cells, Columns, Row, locate_columns, text_header
+from ed_jax.data.sources import ArraySource, Catalog, few
+from ed_jax.data.spec import Tokenizer
+from ed_jax.data.tables.catalog import open_labelled
+from ed_jax.data.tables.files import find_splits, open_table
+from ed_jax.data.tables.labels import USUAL_NAMES, listed, read_labels
+from ed_jax.data.tables.table import Table, plain
 
-Splits = Mapping[str, tuple[str, list[tables.Row]]]  # Each split's origin and rows.
-
-
-class Tokenizer(Protocol):
-    """What turns texts into a model's inputs."""
-
-    def encode(self, texts: Sequence[Sequence[str]], /) -> tuple[np.ndarray, int]:
-        """The tokens of each example, and the number of examples that were cut."""
+Splits = Mapping[str, tuple[str, list[Row]]]  # Each split's origin and rows.
 
 
 def open_texts(
-    path: str, name: str, columns: tables.Columns, tokenizer: Tokenizer, *, spec: Any = None
+    path: str, name: str, columns: Columns, tokenizer: Tokenizer, *, spec: Any = None
 ) -> Catalog:
     """A GLUE task, or a user's tables of texts. `spec` is the `DataSpec` of another task."""
     if len(columns.texts) > 2:
@@ -52,31 +46,29 @@ def open_texts(
     return _catalog(str(root), examples, class_names, tokenizer)
 
 
-def _open_tables(
-    root: epath.Path, columns: tables.Columns, tokenizer: Tokenizer, spec: Any
-) -> Catalog:
+def _open_tables(root: epath.Path, columns: Columns, tokenizer: Tokenizer, spec: Any) -> Catalog:
     if not find_splits(root):
         raise InputError(
             f"{root} holds no texts. Expected train.csv (or .tsv, .jsonl), GLUE's folders with "
             "a data.name such as glue/rte, or a prepared TFDS data set."
         )
     task, count = (spec.task, spec.num_classes) if spec else ("classification", 0)
-    several = [] if task == "classification" else _labels.listed(columns.label)[1:]
-    first = columns._replace(label=_labels.listed(columns.label)[0]) if several else columns
+    several = [] if task == "classification" else listed(columns.label)[1:]
+    first = columns._replace(label=listed(columns.label)[0]) if several else columns
     text_columns = {}
 
     def read(file: epath.Path) -> tuple[Table, list[int]]:
-        storage._check_file(file, storage.MAX_TEXT_BYTES)
-        table = open_table(file, tables._header(first), spec.decimal if spec else "")
-        *own, label = tables._locate(table, first)
+        storage.check_file(file, storage.MAX_TEXT_BYTES)
+        table = open_table(file, text_header(first), spec.decimal if spec else "")
+        *own, label = locate_columns(table, first)
         text_columns[table.origin] = own
         _check_guesses(table, own, label, columns)
         return table, [label, *(table.find(name, "data.label_column") for name in several)]
 
     splits, notes = open_labelled(root, read)
-    labels, names = _labels.read_labels(splits, task, count, texts=True)
+    labels, names = read_labels(splits, task, count, texts=True)
     examples = {
-        split: (table.origin, _read_columns(table, text_columns[table.origin]), labels[split])
+        split: (table.origin, read_columns(table, text_columns[table.origin]), labels[split])
         for split, (table, _) in splits.items()
     }
     table, indices = next(iter(splits.values()))
@@ -90,17 +82,17 @@ def _open_tables(
     )
 
 
-def _check_guesses(table: Table, texts: Sequence[int], label: int, given: tables.Columns) -> None:
+def _check_guesses(table: Table, texts: Sequence[int], label: int, given: Columns) -> None:
     """Asks where two columns have as good a claim. One named `label` or `text` settles it."""
     for key, named, chosen, usual, plainest in (
         (
             "label_column",
             given.label,
             [label],
-            [(n,) for n in _labels.USUAL_NAMES],
+            [(n,) for n in USUAL_NAMES],
             ("label", "labels", "goldlabel"),
         ),
-        ("text_columns", given.texts, texts, tables.TEXT_COLUMNS, ("text",)),
+        ("text_columns", given.texts, texts, TEXT_COLUMNS, ("text",)),
     ):
         names, own = set(map(plain, table.names)), {plain(table.names[i]) for i in chosen}
         rivals = [",".join(x) for x in usual if set(x) <= names and not set(x) & own]
@@ -111,9 +103,9 @@ def _check_guesses(table: Table, texts: Sequence[int], label: int, given: tables
             )
 
 
-def _read_columns(table: Table, indices: Sequence[int]) -> Sequence[tuple[str, ...]]:
+def read_columns(table: Table, indices: Sequence[int]) -> Sequence[tuple[str, ...]]:
     """The text, or the pair of texts, in each row."""
-    rows = tables._Cells(table, indices)
+    rows = Cells(table, indices)
     for row, texts in enumerate(rows):
         if not all(texts):
             raise InputError(f"{table.at(row)}: a text is empty; fill it in, or remove the row.")

@@ -1,9 +1,15 @@
-"""Classification sets prepared by TensorFlow Datasets, read without TensorFlow."""
+"""Prepared TensorFlow Datasets, as ArrayRecords or TFRecords, read without TensorFlow."""
 
+import concurrent.futures
+import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import re
+import struct
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +17,9 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data.readers.tables import Row, _usual_texts
-from ed_jax.data.readers.tfrecords import TFRecordFiles
+from ed_jax.data.images import decode_image
+from ed_jax.data.readers.rows import Row, usual_texts
 from ed_jax.data.sources import ArraySource, Catalog, Source
-from ed_jax.data.transforms.images import decode_image
 
 # Sets of small images, such as CIFAR's, are decoded once if a split is at most this large.
 _MAX_DECODED_BYTES = 256 * 2**20
@@ -104,7 +109,7 @@ class RecordSource:
         from tensorflow_datasets.proto import tf_example_pb2
 
         try:
-            record = storage._retrying(lambda: self.records[index], storage.is_remote(self.origin))
+            record = storage.retrying(lambda: self.records[index], storage.is_remote(self.origin))
             features = tf_example_pb2.Example.FromString(record).features.feature
             image = features[self.image_key].bytes_list.value[0]
             label = features[self.label_key].int64_list.value[0]
@@ -153,7 +158,7 @@ def read_texts(folder: epath.Path) -> tuple[dict[str, list[Row]], tuple[str, ...
     info = _read_info(folder)
     label_key = _feature(info, tfds.features.ClassLabel, 1, "label", folder)
     class_names = tuple(info.features[label_key].names)
-    keys = _usual_texts(info.features) or (_feature(info, tfds.features.Text, 0, "text", folder),)
+    keys = usual_texts(info.features) or (_feature(info, tfds.features.Text, 0, "text", folder),)
     splits = {}
     for name, split in info.splits.items():
         records = _open_records(split.file_instructions, info.file_format, folder)
@@ -229,3 +234,51 @@ def _decode_all(source: RecordSource, channels: int) -> ArraySource:
         images.append(np.asarray(decode_image(content, source.describe(index)))[..., :channels])
         labels.append(label)
     return ArraySource(np.stack(images), np.array(labels, np.int32), source.origin)
+
+
+# A record is its length (8 bytes), a checksum (4), its data, and a checksum (4).
+_HEADER, _FOOTER = 12, 4
+_INDEXING = threading.Lock()  # Workers are started from several threads at once.
+
+
+class TFRecordFiles:
+    """The records of several files in order. Each file is indexed once.
+
+    That is when it is first read, or before the records are copied to worker processes.
+    """
+
+    def __init__(self, paths: Sequence[str], counts: Sequence[int]) -> None:
+        self._paths, self._counts = list(paths), list(counts)
+        self._starts = np.array([0, *itertools.accumulate(counts)])
+        self._offsets: dict[int, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> bytes:
+        shard = int(np.searchsorted(self._starts, index, side="right")) - 1
+        row = index - int(self._starts[shard])
+        with open(self._paths[shard], "rb", buffering=0) as file:
+            if shard not in self._offsets:
+                self._offsets[shard] = self._index(file.fileno(), shard)
+            start, end = self._offsets[shard][row : row + 2].tolist()
+            return os.pread(file.fileno(), end - start - _HEADER - _FOOTER, start + _HEADER)
+
+    def __getstate__(self) -> dict[str, Any]:
+        def first_record(shard: int) -> None:
+            with contextlib.suppress(OSError, ValueError):  # The worker that meets it says so.
+                self[int(self._starts[shard])]
+
+        with _INDEXING, concurrent.futures.ThreadPoolExecutor(32) as pool:
+            unread = [i for i, count in enumerate(self._counts) if count and i not in self._offsets]
+            list(pool.map(first_record, unread))
+        return vars(self)
+
+    def _index(self, descriptor: int, shard: int) -> np.ndarray:
+        size, offsets = os.fstat(descriptor).st_size, [0]
+        while offsets[-1] + _HEADER <= size:
+            (length,) = struct.unpack("<Q", os.pread(descriptor, 8, offsets[-1]))
+            offsets.append(offsets[-1] + _HEADER + length + _FOOTER)
+        if offsets[-1] != size or len(offsets) - 1 != self._counts[shard]:
+            raise ValueError(f"{self._paths[shard]} is cut short or damaged")
+        return np.array(offsets)

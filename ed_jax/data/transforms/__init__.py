@@ -1,1 +1,0 @@
-"""From a source of examples to batches on the devices."""

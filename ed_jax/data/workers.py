@@ -1,0 +1,84 @@
+"""Reading ahead through grain, in worker processes that never start a JAX backend."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Generator
+from typing import Any
+
+from ed_jax.core.errors import InputError
+
+SHARED_MEMORY = "/dev/shm"
+# Workers hand a batch over in pieces of at most this size, or else of one example.
+PIECE_BYTES = 4 * 2**20
+# Of each worker's pieces, so many can be in shared memory: in its queue, and on either side of it.
+_IN_FLIGHT = 5
+
+
+def prefetch(read: Callable[[int], Any], count: int, workers: int) -> Generator[Any, None, None]:
+    """Yields `read(0)` to `read(count − 1)`, ahead of time. Close it to stop the workers.
+
+    With no workers, a thread of this process reads.
+    """
+    import grain
+    from absl import flags
+
+    if not flags.FLAGS.is_parsed():  # Grain reads flags of its own.
+        flags.FLAGS.mark_as_parsed()
+    threads = 0 if workers else 1
+    steps = grain.MapDataset.range(count).map(functools.partial(_or_refusal, read))
+    dataset = steps.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=2 * threads))
+    if workers:
+        options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=1)
+        dataset = dataset.mp_prefetch(options, worker_init_fn=_start_worker)
+    with contextlib.closing(iter(dataset)) as items:
+        for item in items:
+            if isinstance(item, str):
+                raise InputError(item)
+            yield item
+
+
+def _or_refusal(read: Callable[[int], Any], number: int) -> Any:
+    try:
+        return read(number)
+    except InputError as error:  # Grain would bury the message in a traceback.
+        return str(error)
+
+
+def _start_worker(index: int, count: int) -> None:
+    # Ctrl-C and a scheduler's SIGTERM reach workers too, which must last until the save.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with contextlib.suppress(ValueError):  # Free-threaded builds run workers as threads.
+            signal.signal(number, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+
+    def follow_parent() -> None:
+        if parent is not None:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def rows_in_piece(example_bytes: int, rows: int) -> int:
+    """How many of a host's rows a worker reads at a time."""
+    return min(max(PIECE_BYTES // example_bytes, 1), rows)
+
+
+def check_shared_memory(workers: int, example_bytes: int, rows: int, processes: int = 1) -> None:
+    """Without room, a worker dies of SIGBUS. `processes` run on this machine, each with workers."""
+    if not workers or not os.path.isdir(SHARED_MEMORY):
+        return
+    each = processes * _IN_FLIGHT * rows_in_piece(example_bytes, rows) * example_bytes
+    free = shutil.disk_usage(SHARED_MEMORY).free
+    if workers * each > free:
+        raise InputError(
+            f"{workers} data workers need {workers * each / 2**20:,.0f} MiB in {SHARED_MEMORY}, "
+            f"which has {free / 2**20:,.0f} free. Enlarge it, as with docker run "
+            f"--shm-size={workers * each // 2**30 + 1}g, or set data.workers={free // each}, "
+            "which is slower."
+        )

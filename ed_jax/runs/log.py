@@ -1,0 +1,156 @@
+"""A run's log: running means of its steps, `metrics.jsonl` and TensorBoard events."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import pathlib
+import tempfile
+import time
+from typing import Any
+
+import jax
+from etils import epath
+
+from ed_jax import storage
+
+METRICS_FILE = "metrics.jsonl"
+Row = dict[str, Any]
+# A bucket cannot append, so its files are uploaded whole, at most this often in seconds.
+_UPLOAD_EVERY = 30.0
+
+
+def read_metrics(workdir: storage.PathLike) -> list[Row]:
+    """The rows of a run's `metrics.jsonl`, without a line that a crash has torn."""
+    path = storage.as_path(workdir) / METRICS_FILE
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            row = json.loads(line)
+            if isinstance(row, dict) and "step" in row:
+                rows.append(row)
+    return rows
+
+
+class MetricsLog:
+    """Writes rows after `start_step`. Later rows from before a crash are dropped."""
+
+    def __init__(self, workdir: epath.Path, start_step: int, *, tensorboard: bool = True) -> None:
+        self.rows = [row for row in read_metrics(workdir) if row["step"] <= start_step]
+        self._workdir, self._remote = workdir, storage.is_remote(workdir)
+        self._write_all()
+        self._uploaded = time.monotonic()
+        self._events = _Events(workdir / "tensorboard", start_step) if tensorboard else None
+
+    def write(self, row: Row) -> None:
+        """Appends a row."""
+        self.rows.append(row)
+        if self._events:
+            self._events.write(row)
+        if not self._remote:
+            with open(self._workdir / METRICS_FILE, "a") as file:
+                file.write(storage.to_json(row) + "\n")
+        elif time.monotonic() - self._uploaded > _UPLOAD_EVERY:
+            self.flush()
+
+    def flush(self) -> None:
+        """Makes every row durable. Call it before a checkpoint, which must not be ahead."""
+        if self._remote:
+            self._write_all()
+            self._uploaded = time.monotonic()
+        else:
+            with open(self._workdir / METRICS_FILE, "a") as file:
+                os.fsync(file.fileno())
+        if self._events:
+            self._events.upload()
+
+    def close(self) -> None:
+        """Flushes, and releases the files."""
+        self.flush()
+        if self._events:
+            self._events.close()
+
+    def _write_all(self) -> None:
+        lines = "".join(storage.to_json(row) + "\n" for row in self.rows)
+        storage.write_whole(self._workdir / METRICS_FILE, lines)
+
+
+class _Events:
+    """One TensorBoard event file. It is written in the caller's thread, so errors surface."""
+
+    def __init__(self, folder: epath.Path, start_step: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        self._folder = folder
+        self._staging = tempfile.TemporaryDirectory() if storage.is_remote(folder) else None
+        local = pathlib.Path(self._staging.name if self._staging else folder)
+        local.mkdir(exist_ok=True)
+        self._writer = EventsWriter(str(local / "events"), filename_suffix=f".{time.time_ns()}")
+        # Tells TensorBoard to forget the steps that will now be repeated.
+        restart = SessionLog(status=SessionLog.START)
+        self._writer.write_event(
+            Event(wall_time=time.time(), step=start_step + 1, session_log=restart)
+        )
+
+    def write(self, row: Row) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        values = [Summary.Value(tag=k, simple_value=v) for k, v in row.items() if k != "step"]
+        summary = Summary(value=values)
+        self._writer.write_event(Event(wall_time=time.time(), step=row["step"], summary=summary))
+        self._writer.flush()
+
+    def upload(self) -> None:
+        if self._staging:
+            self._writer.flush()
+            for file in pathlib.Path(self._staging.name).iterdir():
+                storage.write_whole(self._folder / file.name, file.read_bytes())
+
+    def close(self) -> None:
+        self._writer.close()
+        if self._staging:
+            self._staging.cleanup()
+
+
+Metrics = dict[str, jax.Array]
+# Schedules are logged at their last value, and all else as a mean.
+_LAST_VALUE = ("ed_weight", "learning_rate", "param_norm")
+
+
+class DivergedError(FloatingPointError):
+    """Training met a NaN or an infinity."""
+
+
+@dataclasses.dataclass
+class MetricAverager:
+    """The metrics since the last log line. `sums` and `count` go into checkpoints."""
+
+    sums: dict[str, float] = dataclasses.field(default_factory=dict)
+    count: int = 0
+    pending: list[tuple[int, Metrics]] = dataclasses.field(default_factory=list)
+
+    def add(self, step: int, metrics: Metrics) -> None:
+        """Notes a step. Two may be queued on the devices, so a stop never waits for more."""
+        self.pending.append((step, metrics))
+        jax.block_until_ready([metrics.get("loss") for _, metrics in self.pending[-3:-2]])
+
+    def settle(self) -> None:
+        """Waits for the steps so far, and raises `DivergedError` if one was not finite."""
+        for step, metrics in jax.device_get(self.pending):
+            for name in sorted(metrics, key=lambda name: name != "loss"):
+                value = float(metrics[name])
+                if not math.isfinite(value):
+                    raise DivergedError(f"Training diverged at step {step}: {name} is {value}.")
+                self.sums[name] = value + (0 if name in _LAST_VALUE else self.sums.get(name, 0))
+            self.count += 1
+        self.pending.clear()
+
+    def take(self) -> dict[str, float]:
+        """The values to log. Starts a new window."""
+        self.settle()
+        sums, count = sorted(self.sums.items()), self.count
+        self.sums, self.count = {}, 0
+        return {name: total if name in _LAST_VALUE else total / count for name, total in sums}

@@ -1,0 +1,186 @@
+"""ED and its rivals for a task's model, measured on unaugmented training data."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from ed_jax import measures
+from ed_jax.config.keys import Settings
+from ed_jax.config.load import fields_of
+from ed_jax.config.parts import method_config, pairing_rule
+from ed_jax.core.config import EDConfig
+from ed_jax.core.estimate import EDEstimate
+from ed_jax.core.measure import measure_ed
+from ed_jax.core.pairs import checked_pairs
+from ed_jax.data import sources
+from ed_jax.data.loader import Unaugmented
+from ed_jax.runs import signals
+from ed_jax.tasks.classification import Classification
+from ed_jax.tasks.task import Task, Variables
+
+# Every checkpoint of every run on the same data is measured on the same paths.
+MEASURE_SEED = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictorSettings:
+    """How the rival predictors are measured. The fields are the config's `measure.*` keys."""
+
+    sharpness_radii: tuple[float, ...]
+    adaptive_radii: tuple[float, ...]
+    examples: int
+    batch_size: int
+    normalize_logits: bool
+
+    @classmethod
+    def of(cls, config: Settings) -> "PredictorSettings":
+        """Those of a run."""
+        return cls(**fields_of(cls, config.measure))
+
+
+class Measurer:
+    """ED without anchors, and its rivals, of a task's model in float32."""
+
+    def __init__(self, config: Settings, task: Task, data: Unaugmented) -> None:
+        self._config, self._task, self._data = config, task.in_float32(), data
+        self._method = method_config(config, "measure") if config.measure.num_paths else None
+        self._pairs = self._draw_pairs() if self._method else None
+
+    def estimate(self, variables: Variables, method: EDConfig | None = None, **options: Any) -> Any:
+        """In the space where the task draws paths. The options are those of `measure_ed`."""
+        task = self._task
+        return measure_ed(
+            task.above_paths,
+            variables,
+            self._data,
+            jax.random.key(MEASURE_SEED),
+            pairs=self._pairs,
+            config=method or self._method or EDConfig(),
+            embed=lambda variables, x: task.below_paths(variables, task.points(variables, x)),
+            transform=signals.polled,
+            chunk_size=self._config.measure.chunk_size,
+            **options,
+        )
+
+    def figures(self, variables: Variables, last: bool) -> dict[str, float]:
+        """What an evaluation during a run reports. The rivals may be due only at the `last`."""
+        if self._method is None:
+            return {}
+        local = jax.tree.map(lambda x: x.addressable_data(0), variables)
+        estimate, when = self.estimate(local, progress=False), self._config.measure.predictors
+        due = when == "always" or (when == "final" and last)
+        return ed_figures(estimate) | (self.rivals(local, estimate, progress=False) if due else {})
+
+    def rivals(
+        self, variables: Variables, estimate: EDEstimate, **options: Any
+    ) -> dict[str, float]:
+        """ED's four forms and every rival, with standard errors. `estimate` is one of the forms."""
+        found, outputs = dict[str, float](), dict.fromkeys((self._task.output, "raw"))
+        for output, normalize in itertools.product(outputs, (False, True)):
+            method = dataclasses.replace(estimate.config, output=output, normalize=normalize)
+            known = method == estimate.config
+            form = estimate if known else self.estimate(variables, method, **options)
+            name = f"ed_{output}{'_normalized' if normalize else ''}"
+            found |= {name: float(form.mean), f"{name}_stderr": float(form.stderr)}
+        with jax.default_matmul_precision("highest"):
+            settings = PredictorSettings.of(self._config)
+            return found | _rivals(self._task, variables, self._data, settings)
+
+    def _draw_pairs(self) -> np.ndarray | None:
+        """The rows that `measure.pairs` joins, among `measure.examples` of the data."""
+        if (rule := pairing_rule(self._config, "measure")) is None:
+            return None
+        measure, data = self._config.measure, self._data
+        rows = sources.fixed_order(len(data))[: measure.examples]
+        inputs, labels = _stacked(data.pipeline.read(data.source, row) for row in rows.tolist())
+        key = jax.random.key(MEASURE_SEED)
+        pairs = rule(self._task.prepare(inputs), jax.numpy.asarray(labels), key, measure.num_paths)
+        return rows[np.asarray(checked_pairs(pairs, len(rows))[0])]
+
+
+def ed_figures(estimate: EDEstimate) -> dict[str, float]:
+    """An estimate's entries in a run's log and results."""
+    names = {"ed": "mean", "ed_stderr": "stderr", "ed_residual": "residual", "ed_tail": "tail"}
+    return {name: float(getattr(estimate, field)) for name, field in names.items()}
+
+
+def _stacked(examples: Iterable[tuple[Any, Any]]) -> list[np.ndarray]:
+    return [np.stack(column) for column in zip(*examples, strict=True)]
+
+
+def _rivals(
+    task: Task, variables: Variables, data: Unaugmented, rivals: PredictorSettings
+) -> dict[str, float]:
+    source = sources.sample(data.source, rivals.examples)
+    size = min(rivals.batch_size, len(source))
+    count = len(source) // size
+    inputs, labels = _stacked(data.pipeline.read(source, index) for index in range(count * size))
+    keys = jax.random.split(jax.random.key(MEASURE_SEED), count)
+
+    found = {"l2_norm": float(measures.l2_norm(variables["params"]))}
+    by_class = np.argsort(labels.reshape(len(labels), -1)[:, 0], kind="stable").reshape(count, size)
+    local = [
+        jax.device_get(_local(task, variables, inputs[rows], labels[rows], signals.polled(key)))
+        for rows, key in zip(by_class, keys, strict=True)
+    ]
+    for name in local[0]:
+        found |= _mean(name, np.concatenate([batch[name] for batch in local]))
+    batches = np.random.RandomState(MEASURE_SEED).permutation(by_class.size).reshape(count, size)
+    for adaptive, radii in ((False, rivals.sharpness_radii), (True, rivals.adaptive_radii)):
+        for radius in radii:
+            measure = functools.partial(_sharpness, task, rivals.normalize_logits, variables)
+            values = [
+                signals.polled(
+                    np.asarray(measure(inputs[i], labels[i], key, float(radius), adaptive))
+                )
+                for i, key in zip(batches, keys, strict=True)
+            ]
+            found |= _mean(f"{'adaptive_' * adaptive}sharpness_{radius:g}", np.array(values))
+    return found
+
+
+def _mean(name: str, values: np.ndarray) -> dict[str, float]:
+    values = values[~np.isnan(values)]
+    mean = float(values.mean()) if len(values) else math.nan
+    stderr = float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    return {name: mean, f"{name}_stderr": stderr}
+
+
+@functools.partial(jax.jit, static_argnames="task")
+def _local(
+    task: Task, variables: Variables, inputs: jax.Array, labels: jax.Array, key: jax.Array
+) -> dict[str, jax.Array]:
+    points, f = task.points(variables, inputs), functools.partial(task.predict, variables)
+    found = {"jacobian_norm": measures.jacobian_norms(f, points, key)}
+    if isinstance(task, Classification):
+        found["mixup_accuracy"] = measures.mixup_hits(f, points, labels)
+    return found
+
+
+@functools.partial(jax.jit, static_argnames=("task", "normalize"))
+def _sharpness(
+    task: Task,
+    normalize: bool,
+    variables: Variables,
+    inputs: jax.Array,
+    labels: jax.Array,
+    key: jax.Array,
+    radius: ArrayLike,
+    adaptive: ArrayLike,
+) -> jax.Array:
+    task = task.for_scan()
+
+    def loss(params: Any) -> jax.Array:
+        moved = {**variables, "params": params}
+        logits = task.predict(moved, task.points(moved, inputs))
+        logits = measures.normalize_logits(logits) if normalize else logits
+        return task.metrics(logits, labels)["loss"].mean()
+
+    return measures.sharpness(loss, variables["params"], key, radius, adaptive=adaptive)
