@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import errno
+import hashlib
 import io
 import json
 import math
@@ -11,7 +12,7 @@ import pathlib
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any, TypeVar
 
 from etils import epath
@@ -20,6 +21,7 @@ from ed_jax.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
 MAX_TEXT_BYTES = 2**30
+MARKS = ".ed_jax"  # Beside a command's output: an empty file for each content that it wrote.
 _Read = TypeVar("_Read")
 _PAUSES = (0.1, 0.5, 2, 8, 20)  # Seconds between tries.
 _PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ECONNRESET)
@@ -137,10 +139,52 @@ def replacing(path: epath.Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def _mark(path: epath.Path, content: epath.Path) -> epath.Path:
+    with content.open("rb") as file:
+        digest = hashlib.file_digest(file, lambda: hashlib.sha256(os.fsencode(path.name)))
+    return path.parent / MARKS / digest.hexdigest()[:32]
+
+
+def mark_own(path: epath.Path, content: epath.Path | None = None) -> None:
+    """Records that ed_jax wrote a file, or is about to give it the `content` of another."""
+    write_whole(_mark(path, content or path), b"")
+
+
+def check_own(path: epath.Path) -> None:
+    """The rule for all outputs: a file is replaced only if it is as ed_jax wrote it, or empty."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name a file in it.")
+    if path.exists() and path.stat().length and not _mark(path, path).exists():
+        raise InputError(
+            f"{path} is not as ed_jax wrote it, and would be lost; move it, or write elsewhere."
+        )
+
+
+@contextlib.contextmanager
+def replacing_own(path: epath.Path) -> Iterator[IO[bytes]]:
+    """`replacing`, for a file in a place that the user chose."""
+    check_own(path)
+    with replacing(path) as file:
+        yield file
+        file.flush()
+        check_own(path)
+        mark_own(path, epath.Path(file.name))
+
+
+def write_own(folder: epath.Path, files: Mapping[str, Any]) -> None:
+    """Writes all these files, or none if one is the user's. What is no text or bytes is JSON."""
+    for name in files:
+        check_own(folder / name)
+    for name, content in files.items():
+        content = content if isinstance(content, str | bytes) else to_json(content, 2) + "\n"
+        with replacing_own(folder / name) as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+
+
 def _csv_cell(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe."""
     formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if formula and not re.fullmatch(r"-[\d.]+(e[+-]\d+)?", value) else value
+    return f"'{value}" if formula and not re.fullmatch(r"[+-]|-[\d.]+(e[+-]\d+)?", value) else value
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:

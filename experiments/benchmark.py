@@ -7,7 +7,6 @@ It needs no data. See docs/performance.md.
 """
 
 import functools
-import json
 import pathlib
 import sys
 import tempfile
@@ -48,8 +47,7 @@ def main(argv: command.Argv = None) -> None:
     from ed_jax.benchmarks import estimate, head, steps, timing, trainer
 
     out = storage.as_path(flags.out)
-    if out.is_dir():
-        raise InputError(f"--out={out} is a folder; name a file, such as {out / 'benchmark.json'}.")
+    storage.check_own(out)
     jax.config.update("jax_enable_compilation_cache", False)  # It would hide the compile times.
     results: dict[str, Any] = {}
     # First, while this process holds no accelerator that the fresh ones need.
@@ -64,8 +62,7 @@ def main(argv: command.Argv = None) -> None:
 
     def save() -> None:
         try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            storage.write_whole(out, json.dumps(results, indent=2) + "\n")
+            storage.write_own(out.parent, {out.name: results})
         except OSError as error:
             raise InputError(f"Cannot write {out} ({error}); choose another --out.") from None
 

@@ -33,6 +33,7 @@ def main(argv: command.Argv = None) -> None:
     config = training.override(training.load_config("digits_vit"), overrides)
     configs = {"without ED": training.override(config, {"ed.weight": 0}), "with ED": config}
     workdir = storage.as_path(flags.workdir)
+    storage.check_own(workdir / "demo.png")
     folders, results = {}, {}
     for name, settings in configs.items():
         run = prepare(settings)
@@ -42,7 +43,7 @@ def main(argv: command.Argv = None) -> None:
 
     test = run.problem.dataset.splits["test"]
     examples = [run.problem.pipeline.read(test, index) for index in range(min(len(test), 100))]
-    storage.write_whole(workdir / "demo.png", plots.to_png(_figure(folders, examples)))
+    storage.write_own(workdir, {"demo.png": plots.to_png(_figure(folders, examples))})
     print(f"\n{'':<12}{'train':>8}{'test':>8}   ED")
     for name, result in results.items():
         ed = f"{result['ed']:.2f} ± {result['ed_stderr']:.2f}" if "ed" in result else "not measured"

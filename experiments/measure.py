@@ -40,11 +40,13 @@ def main(argv: command.Argv = None) -> None:
 
     from tqdm.auto import tqdm
 
+    from ed_jax import storage
     from ed_jax.analysis import measure, report
 
     overrides |= {"data.path": flags.data} if flags.data else {}
     overrides |= {"measure.predictors": "final"} if flags.predictors else {}
     folder = command.out_folder("measure", flags, overrides)
+    storage.check_own(folder / report.FILE)
     folders, every = flags.workdir + flags.folders, flags.all_checkpoints
     wanted = measure.find_models(
         folders, flags.pretrained, overrides, all_checkpoints=every, model=flags.model

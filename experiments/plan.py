@@ -9,8 +9,6 @@ import sys
 
 import jax
 
-from ed_jax import InputError
-
 from . import command
 
 
@@ -34,13 +32,13 @@ def main(argv: command.Argv = None) -> None:
 
     config = training.override(training.load_config(flags.config), overrides)
     out = flags.out and storage.as_path(flags.out)
-    if out and out.is_dir():
-        raise InputError(f"--out={out} is a folder; name a file, such as {out / 'plan.json'}.")
+    if out:
+        storage.check_own(out)
     target = flags.target or ("h100" if jax.default_backend() == "cpu" else None)
     found = plan.plan(config, target, flags.devices, lambda line: print(line, file=sys.stderr))
     print(plan.summary(found))
     if out:
-        storage.write_json(out, found)
+        storage.write_own(out.parent, {out.name: found})
 
 
 if __name__ == "__main__":

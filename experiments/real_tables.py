@@ -53,7 +53,7 @@ def main(argv: command.Argv = None) -> None:
         for row in own["rows"]
         for seed, value in zip(own["seeds"], row["values"], strict=False)
     ]
-    storage.write_whole(storage.as_path(folder / "real_tables_runs.csv"), tables.to_csv(runs))
+    storage.write_own(storage.as_path(folder), {"real_tables_runs.csv": tables.to_csv(runs)})
     print(comparison_report.overview(found))
 
 

@@ -16,7 +16,7 @@ from ed_jax.core.errors import InputError
 from ed_jax.data import datasets
 from ed_jax.data.loader import example_input
 from ed_jax.data.targets import Scaling
-from ed_jax.tasks.problem import build_data_spec
+from ed_jax.tasks.problem import build_data_spec, is_own_data
 from ed_jax.training import scores
 from ed_jax.training.trained import TrainedRun
 
@@ -40,15 +40,16 @@ def evaluate_run(
         )
         source, notes = datasets.open_held_out(spec, run.class_names, split)
     else:
-        splits = datasets.load_dataset(spec).splits
-        notes = [f"The run's own {split or 'test'} split is scored."]
+        dataset = datasets.load_dataset(spec)
+        splits, own = dataset.splits, is_own_data(dataset, run.fingerprint, overrides)
+        notes = [f"The {'run' if own else 'data'}'s own {split or 'test'} split is scored."]
         if (split or "test") not in splits:
             raise InputError(f"--split={split} is none of the run's: {', '.join(splits)}.")
         source = splits[split or "test"]
     run.check(example_input([source], run.pipeline)[None], source.describe(0))
     metrics = scores.source_metrics(run.task, run.variables, source, run.pipeline, 64)
 
-    figures = {}
+    figures, files = {}, {}
     if scaling := Scaling.stored(run.encoding, "targets"):
         actual, predicted = (scaling.undo(metrics["targets"] + x) for x in (0, metrics["errors"]))
         figures["predictions"] = _scatter(actual, predicted, run.class_names)
@@ -62,7 +63,7 @@ def evaluate_run(
         )
         counts = np.stack([(a & b).sum(0) for a in (actual, ~actual) for b in (chosen, ~chosen)], 1)
         kinds = ("true positive", "false negative", "false positive", "true negative")
-        _write_counts(folder, "label", run.class_names, kinds, counts)
+        files["confusion.csv"] = _counts("label", run.class_names, kinds, counts)
     else:
         right = metrics["actual"] == metrics["predicted"]
         figures["reliability"] = _reliability(
@@ -72,25 +73,24 @@ def evaluate_run(
         if len(occur) <= MAX_CLASSES:
             names = [run.output_names[i] for i in occur]
             np.add.at(counts := np.zeros((len(occur),) * 2, int), tuple(codes), 1)
-            _write_counts(folder, "actual \\ predicted", names, names, counts)
+            files["confusion.csv"] = _counts("actual \\ predicted", names, names, counts)
             figures["confusion"] = _confusion(counts, names)
         else:
             notes.append(f"There is no confusion matrix for over {MAX_CLASSES:,} classes.")
-    for name, figure in figures.items():
-        storage.write_whole(folder / f"{name}.png", plots.to_png(figure))
+    if run.task.num_outputs == len(run.class_names) == 2 and config.task == "classification":
+        notes.append(f"F1 is that of the class {run.class_names[run.encoding.get('f1_class', 1)]}.")
+    pictures = {f"{name}.png": plots.to_png(figure) for name, figure in figures.items()}
     found = {"step": run.step, "examples": len(source), **run.task.scores(metrics), "notes": notes}
-    storage.write_json(folder / "evaluation.json", found)
+    storage.write_own(folder, {**files, **pictures, "evaluation.json": found})
     return found
 
 
-def _write_counts(
-    folder: epath.Path, corner: str, rows: Sequence[str], columns: Sequence[str], counts: np.ndarray
-) -> None:
+def _counts(corner: str, rows: Sequence[str], columns: Sequence[str], counts: np.ndarray) -> str:
     table = [
         [corner, *columns],
         *([name, *row] for name, row in zip(rows, counts.tolist(), strict=True)),
     ]
-    storage.write_whole(folder / "confusion.csv", storage.csv_text(table))
+    return storage.csv_text(table)
 
 
 def _confusion(counts: np.ndarray, names: Sequence[str]) -> Figure:

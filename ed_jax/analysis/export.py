@@ -48,13 +48,10 @@ def export_run(run: TrainedRun, workdir: epath.Path, out: epath.Path) -> str:
         tensors = {"model": {".".join(map(str, path)): x for path, x in flat.items()}}
         files = {"config.json": record}
         advice = 'traverse_util.unflatten_dict(safetensors.numpy.load_file(FILE), sep=".")'
-    storage.write_json(out / _RECORD, record)
-    for name, content in files.items():
-        write: Any = storage.write_whole if isinstance(content, bytes) else storage.write_json
-        write(out / name, content)
     for name, own in tensors.items():
         arrays = {key: np.array(x, order="C") for key, x in own.items()}
-        storage.write_whole(out / f"{name}.safetensors", save(arrays, {"format": "pt"}))
+        files[f"{name}.safetensors"] = save(arrays, {"format": "pt"})
+    storage.write_own(out, {_RECORD: record, **files})
     return advice
 
 

@@ -23,7 +23,7 @@ from ed_jax.core.estimate import EDEstimate
 from ed_jax.core.outputs import activate
 from ed_jax.core.paths import Paths, outputs_along
 from ed_jax.data import classes, sources
-from ed_jax.data.datasets import ANY_CLASSES, load_dataset, open_catalog
+from ed_jax.data.datasets import ANY_CLASSES, Dataset, load_dataset, open_catalog
 from ed_jax.data.loader import Unaugmented, example_input
 from ed_jax.data.readers import folders
 from ed_jax.data.spec import DataSpec
@@ -31,7 +31,7 @@ from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.runs import checkpoints
 from ed_jax.runs.folder import CONFIG_FILE, RESULTS_FILE, read_supervised
 from ed_jax.tasks import start
-from ed_jax.tasks.problem import build_data_spec, build_pipeline, check_fits
+from ed_jax.tasks.problem import build_data_spec, build_pipeline, check_fits, is_own_data
 from ed_jax.tasks.task import Task, Variables
 from ed_jax.training import predictors, trained
 from ed_jax.training.predictors import Measurer
@@ -46,6 +46,7 @@ class MeasuredData(NamedTuple):
     test: sources.Source | None = None
     class_names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # What its reader chose or left out.
+    dataset: Dataset | None = None  # If the splits were held out as for training.
 
 
 class ExamplePath(NamedTuple):
@@ -70,7 +71,8 @@ class Measurement(NamedTuple):
 def run_data(spec: DataSpec) -> MeasuredData:
     """A run's own splits."""
     found = load_dataset(spec)
-    return MeasuredData(found.splits["train"], found.splits["test"], found.class_names, found.notes)
+    train, test = found.splits["train"], found.splits["test"]
+    return MeasuredData(train, test, found.class_names, found.notes, found)
 
 
 def whole_data(spec: DataSpec) -> MeasuredData:
@@ -239,6 +241,9 @@ def find_models(
         saved = open_pretrained(folder / start.FOLDER) if config.model.pretrained else None
         encoding = record["dataset"].get("encoding")
         data = open_data(config, saved, read_run, encoding=encoding)
+        assert data.dataset
+        if not is_own_data(data.dataset, record["dataset"]["fingerprint"], overrides):
+            data = data._replace(notes=(*data.notes, f"These are not the splits of {name}."))
         for step in checkpoints.saved_steps(folder) if all_checkpoints else [last]:
             load = functools.partial(trained.load_run, folder, step, model=model)
             found.append(ModelToMeasure(name, config, data, load))

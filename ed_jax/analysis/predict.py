@@ -18,8 +18,9 @@ from ed_jax.data.sources import ArraySource
 from ed_jax.data.tables import labels
 from ed_jax.data.tables.files import stream_table, table_suffix
 from ed_jax.data.tables.headers import Header, find_encoding, open_text
-from ed_jax.data.tables.schema import Column
-from ed_jax.data.tables.table import plain
+from ed_jax.data.tables.roles import is_id_name
+from ed_jax.data.tables.schema import Column, Reader
+from ed_jax.data.tables.table import Table, plain
 from ed_jax.training.trained import TrainedRun
 
 MAX_PROBABILITIES = 100  # With more classes, only the predicted one's is written.
@@ -31,12 +32,15 @@ def write_predictions(
     """Writes a row for each input, and returns their number. `out` appears whole or not at all."""
     if out.is_dir() or out.suffix.lower() != ".csv":
         raise InputError(f"--out={out} is no CSV file; name one, such as predictions.csv.")
-    if out.exists() and not _holds_predictions(out, data):
-        raise InputError(f"--out={out} holds other data, which would be lost; name another file.")
+    if out.resolve() == data.resolve():
+        raise InputError(f"--out={out} is the input, which would be lost; name another file.")
     count, parts = 0, stream_inputs(run, data)
-    with storage.replacing(out) as file:
-        for names, inputs in parts:
-            outputs = run.predict(inputs, check_pixels=not run.config.data.pixel_range)
+    with storage.replacing_own(out) as file:
+        for names, inputs, encoded in parts:
+            unchecked = run.config.data.pixel_range
+            outputs = (
+                run.outputs(inputs) if encoded else run.predict(inputs, check_pixels=not unchecked)
+            )
             columns = names | _columns(run, outputs)
             rows = [*[columns] * (not count), *zip(*columns.values(), strict=True)]
             file.write(storage.csv_text(rows).encode())
@@ -45,12 +49,6 @@ def write_predictions(
         if not count:
             raise InputError(f"{data} holds no inputs; check --data.")
     return count
-
-
-def _holds_predictions(out: epath.Path, data: epath.Path) -> bool:
-    with out.open("rb") as file:
-        header = file.readline(2**16)
-    return out.resolve() != data.resolve() and (not header or b",prediction" in header)
 
 
 def _columns(run: TrainedRun, outputs: np.ndarray) -> dict[str, Any]:
@@ -82,10 +80,11 @@ _PART = 256
 
 
 class Part(NamedTuple):
-    """Some inputs, as `TrainedRun.predict` takes them, and columns that say which they are."""
+    """Some inputs, as `TrainedRun.predict` takes them or `encoded`, and columns that name them."""
 
     names: dict[str, Any]
     inputs: Any
+    encoded: bool = False
 
 
 def stream_inputs(run: TrainedRun, path: epath.Path) -> Iterator[Part]:
@@ -151,23 +150,32 @@ def _texts(run: TrainedRun, path: epath.Path) -> Iterator[Part]:
     )
     for table in stream_table(path, header):
         positions = locate(table.names) or []
-        yield Part({table.unit: table.lines}, list(texts.read_columns(table, positions)))
+        yield Part(_naming(table, is_id_name), list(texts.read_columns(table, positions)))
 
 
 def _rows(run: TrainedRun, path: epath.Path) -> Iterator[Part]:
     columns = [Column(**column) for column in run.encoding["columns"]]
     used = [column.name for column in columns if column.width]
-    ids = {column.name for column in columns if column.name and column.use == "left out as an id"}
+    ids = {plain(c.name) for c in columns if c.use.startswith("left out as an id")} - {""}
+    reader, marks = Reader(columns), run.encoding.get("marks", {})
 
     def fits(cells: list[str], first: bool) -> bool:  # If it lacks a few, they are named later.
         return 2 * len({*map(plain, cells)} & {*map(plain, used)}) >= len(used)
 
     header = Header(fits, f"the columns {sources.few(used)}", "Add such a header.", True)
-    for table in stream_table(path, header, run.config.data.decimal):
-        own = {
-            name: table.texts(i).to_pylist() for i, name in enumerate(table.names) if name in ids
-        }
-        yield Part({table.unit: table.lines, **own}, table)
+    for table in stream_table(path, header, decimal=run.config.data.decimal, remembered=marks):
+        inputs = reader.encode(table, {"": np.arange(len(table))})[""]
+        yield Part(
+            _naming(table, lambda name: plain(name) in ids or is_id_name(name)), inputs, True
+        )
+    for note in reader.notes(str(path)):
+        print(note, file=sys.stderr)
+
+
+def _naming(table: Table, is_id: Callable[[str], bool]) -> dict[str, Any]:
+    """Each row's place in its file, and its ids."""
+    own = {name: table.texts(i).to_pylist() for i, name in enumerate(table.names) if is_id(name)}
+    return {table.unit: table.lines, **own}
 
 
 def _arrays(run: TrainedRun, path: epath.Path) -> Iterator[Part]:

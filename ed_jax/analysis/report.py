@@ -17,7 +17,7 @@ _MAX_LABELS = 10
 
 def write_records(found: Sequence[Measurement], folder: epath.Path) -> None:
     """Writes `measurements.json`."""
-    storage.write_json(folder / FILE, [_record(measurement) for measurement in found])
+    storage.write_own(folder, {FILE: [_record(measurement) for measurement in found]})
 
 
 def write_report(found: Sequence[Measurement], path: ExamplePath, folder: epath.Path) -> str:
@@ -40,8 +40,7 @@ def write_report(found: Sequence[Measurement], path: ExamplePath, folder: epath.
     if len(pool) > 2:
         text += f"\nCorrelation with the generalisation gap: {correlation.markdown(pool)}"
         figures["predictors"] = correlation.figure(pool)
-    for name, figure in figures.items():
-        storage.write_whole(folder / f"{name}.png", plots.to_png(figure))
+    storage.write_own(folder, {f"{name}.png": plots.to_png(x) for name, x in figures.items()})
     return text
 
 

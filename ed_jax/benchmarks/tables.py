@@ -10,8 +10,10 @@ from pyarrow import csv, parquet
 from ed_jax import storage
 from ed_jax.benchmarks.timing import Figures, with_peak
 from ed_jax.data.datasets import load_dataset
-from ed_jax.data.readers.rows import read_table
+from ed_jax.data.readers.rows import Columns, text_header
+from ed_jax.data.readers.texts import read_columns
 from ed_jax.data.spec import DataSpec
+from ed_jax.data.tables.files import open_table
 
 COLUMNS = 50
 FILES = ("table.csv", "table.parquet", "texts.tsv")
@@ -41,7 +43,8 @@ def load(path: pathlib.Path) -> Figures:
     """From the file to standardised, stratified splits; or to rows of texts."""
     before, start = with_peak(dict)["peak_mib"], time.perf_counter()
     if path.suffix == ".tsv":
-        read_table(storage.as_path(path))
+        table = open_table(storage.as_path(path), text_header(Columns()))
+        read_columns(table, [table.find("text", "")])
     else:
         load_dataset(DataSpec(path=str(path), stratify=True))
     seconds = time.perf_counter() - start

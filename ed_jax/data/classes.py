@@ -10,6 +10,7 @@ import numpy as np
 from ed_jax.data.sources import ArraySource, Relabelled, Source
 from ed_jax.data.targets import known_labels
 
+TRUTH = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
 _WORDNET_ID = re.compile(r"n\d{8}")
 
 
@@ -32,6 +33,8 @@ def outputs_for(
     for i, name in enumerate(model):  # ImageNet's names list synonyms: `tench, Tinca tinca`.
         for synonym in {*map(class_key, name.split(","))} - whole:
             places.setdefault(synonym, set()).add(i)
+    if len(model) == 2 and {TRUTH.get(key) for key in whole} == {0, 1}:
+        places = {word: places[key] for key in whole for word in TRUTH if TRUTH[word] == TRUTH[key]}
     numbered = by_number and all(key.isdecimal() for key in keys)
     if numbered and not any(key.isdecimal() for key in whole):
         return [int(key) if int(key) < width else None for key in keys]

@@ -10,7 +10,7 @@ from etils import epath
 from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data import classes, sources, targets
-from ed_jax.data.readers import rows, texts
+from ed_jax.data.readers import texts
 from ed_jax.data.readers.folders import is_image
 from ed_jax.data.sources import Catalog, Source, few
 from ed_jax.data.spec import DataSpec, Form
@@ -36,6 +36,8 @@ class Dataset:
       encoding: what was taken from the training split: how a table's `columns` are encoded, and
         the mean and scale of standardised `inputs` and `targets`. Whether texts are `pairs`. For
         data that was passed in Python, a frame's `input_names`, or an array's `input_range`.
+        With two classes, the rarer one is the `f1_class`.
+      groups: each example's, in a held-out split whose examples are linked.
     """
 
     splits: dict[str, Source]
@@ -46,6 +48,7 @@ class Dataset:
     scores: tuple[str, ...] = ("accuracy", "loss")
     main_score: str = "accuracy"
     encoding: dict[str, Any] = dataclasses.field(default_factory=dict)
+    groups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 def load_dataset(spec: DataSpec) -> Dataset:
@@ -70,7 +73,7 @@ def load_dataset(spec: DataSpec) -> Dataset:
 
 def from_catalog(catalog: Catalog, spec: DataSpec, num_outputs: int) -> Dataset:
     """Splits and encodes what a location holds, for a model with so many outputs."""
-    splits, notes = make_splits(catalog, spec)
+    splits, groups, notes = make_splits(catalog, spec)
     splits, encoding, said = encode_splits(catalog, splits, spec)
     if catalog.class_names and spec.task != "regression":
         said += targets.describe_classes(splits, catalog.class_names)
@@ -85,9 +88,14 @@ def from_catalog(catalog: Catalog, spec: DataSpec, num_outputs: int) -> Dataset:
         encoding["pairs"] = bool(np.asarray(splits["train"][0][0])[1].any())
     scores = Dataset.scores + (("f1", "matthews") if spec.tokenizer or catalog.encode else ())
     scores += ("calibration_error", "confidence")
-    names, notes = catalog.class_names, (*catalog.notes, *said, *notes)
+    names, labels = catalog.class_names, targets.known_labels(splits["train"])
+    # GLUE's makers have named the class of its F1.
+    two = spec.task == "classification" and num_outputs == len(names) == 2
+    if two and labels is not None and (catalog.encode or not spec.tokenizer):
+        encoding["f1_class"] = int(2 * np.count_nonzero(labels) <= len(splits["train"]))
+    every = (*catalog.notes, *said, *notes)
     return Dataset(
-        splits, names, num_outputs, fingerprint, notes, scores, catalog.main_score, encoding
+        splits, names, num_outputs, fingerprint, every, scores, catalog.main_score, encoding, groups
     )
 
 
@@ -114,9 +122,7 @@ def _read_catalog(spec: DataSpec) -> Catalog:
         held_out = "validation" if validates else "test"
         return builtin.open_synthetic(form, spec.num_classes, spec.task, held_out)
     if spec.tokenizer:
-        names = tuple(name.strip() for name in spec.text_columns.split(",") if name.strip())
-        columns = rows.Columns(names, spec.label_column)
-        return texts.open_texts(spec.path, spec.name, columns, spec.tokenizer, spec=spec)
+        return texts.open_texts(spec)
     if not spec.path:
         if spec.name == "modular_division":
             return builtin.open_division(spec.num_classes or 97)
@@ -169,7 +175,8 @@ def open_held_out(
     source, why = classes.relabelled(source, catalog.class_names, class_names, spec.task)
     if why:
         raise InputError(f"{catalog.origin} has {why}; rename or remove it.")
-    return encode_splits(catalog, {split: source}, spec)[0][split], notes
+    encoded, _, said = encode_splits(catalog, {split: source}, spec)
+    return encoded[split], notes + said
 
 
 def _holds_tables(path: epath.Path) -> bool:

@@ -1,7 +1,9 @@
 """From what a user has (photos, texts, rows of a table) to the inputs that a run trained on."""
 
+import dataclasses
 import os
 import unicodedata
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +19,7 @@ from ed_jax.data.readers.rows import usual_texts
 from ed_jax.data.tables import schema
 from ed_jax.data.tables.headers import from_values
 from ed_jax.data.tables.table import Table
-from ed_jax.data.targets import Scaling
+from ed_jax.data.targets import Scaling, as_float32
 
 
 class _Listed:
@@ -108,18 +110,20 @@ def prepare_rows(rows: Any, encoding: Mapping[str, Any]) -> Any:
     """Encodes features as the run did."""
     scaling = Scaling.stored(encoding, "inputs")
     if "input_names" in encoding and columns_of(rows):
-        rows = as_inputs(by_name(rows, encoding["input_names"], "the frame"), "the frame")
-    elif scaling:
-        rows = as_inputs(rows, "the batch")
+        rows = as_inputs(by_name(rows, encoding["input_names"], "the frame"), "the frame", 2)
     if scaling:
+        rows = as_inputs(rows, "the batch", features=2)
         if np.shape(rows)[1:] != (len(scaling.mean),):
             raise InputError(f"Give rows of {len(scaling.mean)} features, not {np.shape(rows)}.")
-        return scaling.apply(rows)
+        return scaling.apply(scaling.narrowed(rows))
     if "columns" not in encoding:
-        return rows
+        return as_float32(rows)
     columns = [schema.Column(**column) for column in encoding["columns"]]
-    table = rows if isinstance(rows, Table) else _as_table(rows, columns)
-    return schema.encode(table, columns, {"": np.arange(len(table))})[""]
+    table = dataclasses.replace(_as_table(rows, columns), remembered=encoding.get("marks", {}))
+    inputs = (reader := schema.Reader(columns)).encode(table, {"": np.arange(len(table))})[""]
+    for note in reader.notes("the input"):
+        warnings.warn(note, stacklevel=4)
+    return inputs
 
 
 def _as_table(rows: Any, columns: Sequence[schema.Column]) -> Table:

@@ -87,8 +87,10 @@ class Catalog:
       class_names: in the order of the labels.
       main_score: the score by which its makers judge a model.
       notes: what its reader chose or changed, to be shown.
-      encode: for inputs that depend on the training split. `encode(splits, stored encoding)`
-        returns the final splits, their `Dataset.encoding`, and further notes.
+      encode: for inputs that depend on the training split. `encode(splits)` returns the final
+        splits, their `Dataset.encoding`, and further notes.
+      links: a split's `Links` by ids and time, if its reader knows of any.
+      hashes: of each of a split's inputs, if those are not encoded yet.
     """
 
     origin: str
@@ -98,6 +100,8 @@ class Catalog:
     main_score: str = "accuracy"
     notes: tuple[str, ...] = ()
     encode: Callable[..., Any] | None = None
+    links: Callable[[str], Any] | None = None
+    hashes: Callable[[str], np.ndarray | None] | None = None
 
 
 _SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}

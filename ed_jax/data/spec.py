@@ -1,7 +1,8 @@
 """Which data to read, and how to split it."""
 
+import json
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -36,3 +37,13 @@ class DataSpec(Data):
     tokenizer: Tokenizer | None = None
     encoding: str = ""
     synthetic: Form | None = None
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        """The `encoding`."""
+        return json.loads(self.encoding or "{}")
+
+    @property
+    def marks(self) -> dict[str, Any]:
+        """What a `Table` knows of decimal marks beforehand."""
+        return {"decimal": self.decimal, "remembered": self.stored.get("marks", {})}

@@ -1,23 +1,51 @@
 """Holds splits out of a catalog, and encodes them by the training split."""
 
-import json
+import dataclasses
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ed_jax.core.errors import InputError
 from ed_jax.data import sources
+from ed_jax.data.links import Links, input_hashes, numbered
 from ed_jax.data.sources import ArraySource, Catalog, Source, few
 from ed_jax.data.spec import DataSpec
 from ed_jax.data.targets import MAX_READ, Scaling, labels_of, scaled, stratified
 
+_TIME_BLOCKS = 10
 
-def make_splits(catalog: Catalog, spec: DataSpec) -> tuple[dict[str, Source], tuple[str, ...]]:
+
+class Splits(NamedTuple):
+    """The sources, and for those whose examples are linked each one's group."""
+
+    sources: dict[str, Source]
+    groups: dict[str, np.ndarray]
+    notes: list[str]
+
+
+class _Part(NamedTuple):
+    source: Source
+    units: np.ndarray  # Examples with the same one stay together.
+    in_time: bool
+
+    def take(self, rows: np.ndarray) -> "_Part":
+        return _Part(sources.select(self.source, rows), self.units[rows], self.in_time)
+
+
+def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
     """Opens the named splits, and holds out of training those that the data lacks."""
-    notes = []
-    train = open_split(catalog, spec.train_split, "train_split")
-    test_name = spec.test_split
+    notes, how = [], []
+
+    def part(text: str, key: str) -> _Part:
+        name, whole, rows = _locate(catalog, text, key)
+        units, in_time, why = _units(catalog, name, whole, spec, training=key == "train_split")
+        how.append(why)
+        found = _Part(whole, units, in_time)
+        return found if rows is None else found.take(rows)
+
+    train = part(spec.train_split, "train_split")
+    size, test_name = len(train.source), spec.test_split
     held_out_names = ("test", "validation")
     if test_name in held_out_names and test_name not in catalog.splits:
         test_name = next((name for name in held_out_names if name in catalog.splits), "")
@@ -25,46 +53,99 @@ def make_splits(catalog: Catalog, spec: DataSpec) -> tuple[dict[str, Source], tu
         if test_name:
             notes.append(f"Its {test_name} split is the test set.")
     if test_name:
-        test = open_split(catalog, test_name, "test_split")
+        test = part(test_name, "test_split")
     else:
         train, test = _hold_out(train, spec, "test_fraction")
-        notes.append(f"{len(test):,} examples are held out of training to test on.")
+        notes.append(f"{len(test.source):,} examples are held out of training to test on.")
 
     held_out = {"test": test}
     taken = any(name.startswith("val") for name in (test_name, spec.train_split))
     if spec.validation_split or ("validation" in catalog.splits and not taken):
         name = spec.validation_split or "validation"
-        held_out = {"validation": open_split(catalog, name, "validation_split"), **held_out}
+        held_out = {"validation": part(name, "validation_split"), **held_out}
     elif spec.validation_fraction:
         train, validation = _hold_out(train, spec, "validation_fraction")
         held_out = {"validation": validation, **held_out}
+    notes += [f"The split is {how[0]}."] * (len(train.source) < size)
     own = spec.validation_split or ("" if taken else "validation")
     names = [name.partition("[")[0].strip() for name in (spec.train_split, test_name, own)]
     used = {*names, *map(sources.standard_split_name, names)}
     if unused := [name for name in catalog.splits if name not in used]:
         notes.append(f"Splits that are not used: {few(unused)}. data.test_split can name one.")
-    if len(train) < 2:
+    if len(train.source) < 2:
         raise InputError(f"The training split of {catalog.origin} has 1 example; it needs two.")
-    return {"train": sources.sample(train, spec.train_examples), **held_out}, tuple(notes)
+    found, groups = {"train": sources.sample(train.source, spec.train_examples)}, {}
+    for name, (found[name], units, in_time) in held_out.items():
+        values, codes = np.unique(units, return_inverse=True)
+        if in_time or len(values) < len(units):  # Neighbours in time are alike too.
+            groups[name] = numbered(codes * _TIME_BLOCKS // len(values) if in_time else codes)
+    return Splits(found, groups, notes)
 
 
-def _hold_out(source: Source, spec: DataSpec, key: str) -> tuple[Source, Source]:
-    fraction = getattr(spec, key)
-    count = max(round(fraction * len(source)), 1)
-    if len(source) - count < 2:
+def _units(
+    catalog: Catalog, name: str, source: Source, spec: DataSpec, training: bool
+) -> tuple[np.ndarray, bool, str]:
+    """`Links.units` of a split, and why they are so."""
+    rows = np.arange(len(source))
+    links = catalog.links(name) if catalog.links else Links(rows)
+    if not catalog.links and (spec.group_column or spec.time_column):
         raise InputError(
-            f"{len(source)} examples are too few to hold out data.{key}={fraction:g} and train "
-            "on the rest; add data, or lower it."
+            f"{catalog.origin} is no table, so unset data.group_column and data.time_column. In "
+            "Python, pass groups=; data.split=time holds out the last rows."
         )
-    held = sources.fixed_order(len(source))[-count:]
-    if spec.stratify and (len(source) <= MAX_READ or isinstance(source, ArraySource)):
-        held = stratified(labels_of(source), count)
-    kept, held = np.delete(np.arange(len(source)), held), np.sort(held)
-    return sources.select(source, kept), sources.select(source, held)
+    if spec.split == "random":
+        return rows, False, "random, as data.split asks"
+    if spec.split == "group" and training and not (links.by or spec.group_column):
+        raise InputError(
+            f"data.split=group, but no id repeats in {catalog.origin}; set data.group_column, or "
+            "in Python pass groups=."
+        )
+    if spec.split == "time" and links.times is None:
+        links = dataclasses.replace(links, times=rows, clock="the rows' order")
+    # Reading a streamed test set would only narrow or widen an interval.
+    if spec.synthetic is None and (training or isinstance(source, ArraySource)):
+        hashes = catalog.hashes(name) if catalog.hashes else input_hashes(source)
+        links = links.joined(hashes, "inputs")
+    units, in_time = links.units()
+    together = f"examples with the same {' or '.join(links.by)} stay together"
+    if in_time:
+        why = f"by time: the last by {links.clock} are held out" + f", and {together}" * bool(
+            links.by
+        )
+    else:
+        why = f"by group: {together}" if links.by else "random, as nothing links the examples"
+    return units, in_time, why
+
+
+def _hold_out(part: _Part, spec: DataSpec, key: str) -> tuple[_Part, _Part]:
+    source, fraction = part.source, getattr(spec, key)
+    count = max(round(fraction * len(source)), 1)
+    _, first, units, sizes = np.unique(part.units, True, True, True)
+    if part.in_time:
+        held = np.arange(len(sizes))[np.abs(sizes[::-1].cumsum()[::-1] - count).argmin() :]
+    else:
+        small = np.flatnonzero(sizes <= max(count, np.median(sizes)))  # No giant fills the split.
+        number = min(max(round(count / sizes[small].mean()), 1), len(small))
+        held = small[sources.fixed_order(len(small))[-number:]]
+        if spec.stratify and (len(source) <= MAX_READ or isinstance(source, ArraySource)):
+            held = small[stratified(labels_of(source)[first[small]], number)]
+    chosen = np.isin(units, held)
+    if (~chosen).sum() < 2:
+        groups = f" in {len(sizes)} group(s)" * (len(sizes) < len(source))
+        raise InputError(
+            f"{len(source)} examples{groups} are too few to hold out data.{key}={fraction:g} and "
+            "train on the rest; add data, or lower it."
+        )
+    return part.take(np.flatnonzero(~chosen)), part.take(np.flatnonzero(chosen))
 
 
 def open_split(catalog: Catalog, text: str, key: str) -> Source:
     """Opens `name`, or a slice of it in TFDS's notation: `name[:500]`, `name[90%:]`."""
+    _, source, rows = _locate(catalog, text, key)
+    return source if rows is None else sources.select(source, rows)
+
+
+def _locate(catalog: Catalog, text: str, key: str) -> tuple[str, Source, np.ndarray | None]:
     match = re.fullmatch(r"([^\[]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?", text.strip())
     name = match and match[1]
     if name and name not in catalog.splits:
@@ -74,40 +155,44 @@ def open_split(catalog: Catalog, text: str, key: str) -> Source:
             f"data.{key} is {text!r}, but {catalog.origin} has the splits "
             f"{', '.join(catalog.splits)}. Name one, or a slice such as train[:80%]."
         )
-    source = catalog.open(str(name))
-    if match[2] or match[3]:
-        size = len(source)
-        start, stop = (
-            None if end is None else round(int(end[:-1]) * size / 100) if "%" in end else int(end)
-            for end in (match[2], match[3])
-        )
-        source = sources.select(source, np.arange(size)[start:stop])
-    if not len(source):
+    size = len(source := catalog.open(str(name)))
+    start, stop = (
+        None if end is None else round(int(end[:-1]) * size / 100) if "%" in end else int(end)
+        for end in (match[2], match[3])
+    )
+    if not len(rows := np.arange(size)[start:stop]):
         raise InputError(f"data.{key}={text!r} holds no examples; choose another split or slice.")
-    return source
+    return str(name), source, rows if match[2] or match[3] else None
 
 
 def encode_splits(
     catalog: Catalog, splits: dict[str, Source], spec: DataSpec
 ) -> tuple[dict[str, Source], dict[str, Any], list[str]]:
     """Applies whatever must be learnt from the training split alone."""
-    stored = json.loads(spec.encoding or "{}")
+    stored = spec.stored
     table = bool(catalog.encode) and not spec.tokenizer
     if spec.encoding and table != ("columns" in stored):  # Their features are encoded otherwise.
         raise InputError(
             f"{catalog.origin} is {'a' if table else 'no'} table, and the model was "
             f"{'not ' * table}trained on a table's file; give data in the form that it was."
         )
-    splits, encoding, notes = catalog.encode(splits, stored) if catalog.encode else (splits, {}, [])
+    splits, encoding, notes = catalog.encode(splits) if catalog.encode else (splits, {}, [])
     train: Any = next(iter(splits.values()))
     whole = isinstance(train, ArraySource)
     train = train if whole else sources.sample(train, MAX_READ)
     inputs, targets = (Scaling.stored(stored, name) for name in ("inputs", "targets"))
+    if inputs and np.shape(train[0][0]) != (len(inputs.mean),):
+        raise InputError(
+            f"The model takes {len(inputs.mean)} features, but {catalog.origin} has inputs of "
+            f"shape {list(np.shape(train[0][0]))}; use data like that it was trained on."
+        )
     if spec.task == "regression":
-        targets = targets or Scaling.of(labels_of(train))
+        fits = targets and np.shape(train[0][1]) == (len(targets.mean),)
+        targets = targets if fits else Scaling.of(labels_of(train))
     if spec.standardize and not (catalog.encode or spec.encoding) and _are_features(train[0][0]):
         rows = train.inputs if whole else np.stack([train[i][0] for i in range(len(train))])
-        inputs, notes = Scaling.of(rows), ["The features are standardised."]
+        inputs = Scaling.of(Scaling.of(rows).narrowed(rows))
+        notes = ["The features are standardised."]
     scalings = {"inputs": inputs, "targets": targets}
     encoding |= {name: scaling._asdict() for name, scaling in scalings.items() if scaling}
     return {k: scaled(x, inputs, targets) for k, x in splits.items()}, encoding, notes

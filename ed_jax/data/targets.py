@@ -18,6 +18,15 @@ _DOUBTFUL = ("none", "null", "na", "n/a", "-", "-1", "-100", "unknown", "unlabel
 _MARKS = ("", "?", "nan", "<na>", "#n/a")
 
 
+def varies(values: np.ndarray) -> bool:
+    """Whether they differ by more than rounding, which standardising would blow up."""
+    spread, size = float(values.max()) - float(values.min()), float(np.abs(values).max())
+    if spread <= 1e-13 * size:
+        return False
+    close = (spread < 1e-5 * size or size < 1e-14) and (values != values.round()).any()
+    return not close or len(np.unique(values)) > 16
+
+
 class Scaling(NamedTuple):
     """The mean and the standard deviation of each column, by which it is standardised."""
 
@@ -27,7 +36,7 @@ class Scaling(NamedTuple):
     @classmethod
     def of(cls, rows: np.ndarray) -> "Scaling":
         """A constant column keeps its scale."""
-        scale = np.where(np.ptp(rows, axis=0) > 0, rows.std(axis=0, dtype=np.float64), 1)
+        scale = np.where(list(map(varies, rows.T)), rows.std(axis=0, dtype=np.float64), 1)
         return cls(tuple(rows.mean(axis=0, dtype=np.float64).tolist()), tuple(scale.tolist()))
 
     @classmethod
@@ -38,8 +47,18 @@ class Scaling(NamedTuple):
     def apply(self, rows: Any) -> np.ndarray:
         return ((np.asarray(rows) - self.mean) / self.scale).astype(np.float32)
 
+    def narrowed(self, rows: np.ndarray) -> np.ndarray:
+        """Inputs in float32, unless a column lies so far from 0 that it would lose detail."""
+        harmless = (np.abs(self.mean) <= 1000 * np.array(self.scale)).all()
+        return as_float32(rows) if harmless else rows
+
     def undo(self, rows: Any) -> np.ndarray:
         return np.asarray(rows, np.float64) * self.scale + self.mean
+
+
+def as_float32(rows: Any) -> Any:
+    """Only float64 changes."""
+    return rows.astype(np.float32) if getattr(rows, "dtype", None) == np.float64 else rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,7 +72,7 @@ class _Scaled:
 
     def __getitem__(self, index: int) -> Any:
         x, y = self.source[index]
-        return _apply(self.inputs, x), _apply(self.targets, y)
+        return _apply(self.inputs, self.targets, x, y)
 
     def describe(self, index: int) -> str:
         return self.source.describe(index)
@@ -62,13 +81,15 @@ class _Scaled:
 def scaled(source: Source, inputs: Scaling | None, targets: Scaling | None) -> Source:
     """A source that is standardised."""
     if isinstance(source, ArraySource):
-        x, y = _apply(inputs, source.inputs), _apply(targets, source.labels)
+        x, y = _apply(inputs, targets, source.inputs, source.labels)
         return ArraySource(x, y, source.origin)
-    return _Scaled(source, inputs, targets) if inputs or targets else source
+    wide = getattr(source[0][0], "dtype", None) == np.float64
+    return _Scaled(source, inputs, targets) if inputs or targets or wide else source
 
 
-def _apply(scaling: Scaling | None, rows: Any) -> Any:
-    return scaling.apply(rows) if scaling else rows
+def _apply(inputs: Scaling | None, targets: Scaling | None, x: Any, y: Any) -> tuple[Any, Any]:
+    x = inputs.apply(inputs.narrowed(x)) if inputs else as_float32(x)
+    return x, targets.apply(y) if targets else y
 
 
 def known_labels(source: Any) -> np.ndarray | None:
@@ -118,10 +139,18 @@ def refuse_measurements(labels: np.ndarray, where: str, *, sparse: bool = True) 
         )
 
 
+def rare_dashes(words: Sequence[str], counts: np.ndarray) -> set[str]:
+    """A dash that is rare among words marks a missing label. Beside a `+`, it is a class."""
+    rare = {word for word, count in zip(words, counts, strict=True) if 5 * count < counts.sum()}
+    return set() if "+" in words else rare & {"-", "--", "–", "—", "."}
+
+
 def refuse_marks(labels: np.ndarray, where: str) -> None:
     """Refuses words that only say that a label is missing."""
-    for word in np.unique(labels).tolist():
-        if word.strip().casefold() in _MARKS or word == "NaT":
+    words, counts = np.unique(labels, return_counts=True)
+    dashes = rare_dashes(words.tolist(), counts)
+    for word in words.tolist():
+        if word.strip().casefold() in _MARKS or word in ("NaT", *dashes):
             raise InputError(
                 f"{where}: example {(labels.ravel() == word).argmax()} has the label {word!r}, "
                 "which marks a missing value; fill it in, remove the example, or rename the class."
@@ -170,6 +199,8 @@ def describe_classes(splits: Mapping[str, Source], names: Sequence[str]) -> list
         notes.append("These labels are trained as classes. For scores, set task=regression.")
     if lacking := [name for i, name in enumerate(names) if everywhere[i] and not train[i]]:
         notes.append(f"Training has no example of these held-out classes: {few(lacking)}")
-    if odd := [name for name in names if name.casefold() in (*_DOUBTFUL, *_MARKS)]:
+    if odd := [
+        name for name in names if name.casefold() in (*_DOUBTFUL, *_MARKS) and "+" not in names
+    ]:
         notes.append(f"These may mark a missing label, but are trained as classes: {few(odd)}")
     return notes

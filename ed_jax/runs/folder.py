@@ -85,6 +85,7 @@ def _differences(stored: Mapping[str, Any], record: Record) -> dict[str, str]:
         *different
     }
     idle = {  # These keys act only through something that is the same here.
+        "data.split": same_splits,
         "data.stratify": same_splits,
         "data.distinct_names": "the prompt data" not in different,
         "augment.crop_sampler": not new.get("augment.inception_crop"),

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from etils import epath
+
+from ed_jax import storage
 from ed_jax.config.keys import declared
 from ed_jax.config.load import flatten, schema_of
 
@@ -10,6 +13,7 @@ from ed_jax.config.load import flatten, schema_of
 # the key, and a folder's name hashes the differences from it.
 FIRST_DEFAULTS = {
     "augment.crop_sampler": "uniform",
+    "data.split": "random",
     "data.stratify": False,
     "data.distinct_names": False,
     "ed.output": "softmax",
@@ -51,6 +55,16 @@ def upgrade_results(results: Mapping[str, Any]) -> dict[str, Any]:
     if "ed_settings" not in results:
         return dict(results)
     return {"ed_pairs": "random", **results, "ed_settings": _FIRST_PARTS | results["ed_settings"]}
+
+
+def adopt_reports(folder: epath.Path, name: str) -> None:
+    """Before a study runs: releases up to 0.1 did not mark the reports that they wrote."""
+    earlier = (folder / f"{name}.md").exists() and any(folder.glob("*/*/config.json"))
+    if earlier and not (folder / storage.MARKS).exists():
+        for path in folder.glob(f"{name}*.*"):
+            storage.mark_own(path)
+    for suffix in ("md", "csv", "json", "png"):
+        storage.check_own(folder / f"{name}.{suffix}")
 
 
 def hashed_too(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from ed_jax.core.errors import InputError, check_choice
 from ed_jax.data import sources
 from ed_jax.data.targets import labels_of
 from ed_jax.runs.log import read_metrics
+from ed_jax.runs.migrate import adopt_reports
 from ed_jax.studies import comparison_report, verdict
 from ed_jax.studies.methods import FORMS, RIVALS, choose_methods, ed_search, first_search
 from ed_jax.studies.runner import Runner
@@ -40,6 +41,7 @@ def compare(
     task: Any = None,
     optimizer: Any = None,
     penalties: Any = None,
+    groups: Any = None,
     rivals: Sequence[str] = ("weight_decay", "mixup"),
     form: str = "full",
     trials: int = 6,
@@ -51,7 +53,8 @@ def compare(
 ) -> dict[str, Any]:
     """Finds out whether ED helps on a problem, or resumes doing so. See docs/compare.md.
 
-    `model`, `data`, `task`, `optimizer` and `penalties` are as for `training.train_and_evaluate`.
+    `model`, `data`, `groups`, `task`, `optimizer` and `penalties` are as for
+    `training.train_and_evaluate`.
 
     Args:
       workdir: the comparison's folder; by default one under `runs/`.
@@ -77,16 +80,17 @@ def compare(
     if "variants" in config or schema_of(config) is not Settings:
         raise InputError("compare takes the config of one supervised run; for others, use sweep.")
     say = functools.partial(print, flush=True) if progress else lambda line: None
-    parts = Parts(model, data, optimizer, penalties, task)
+    parts = Parts(model, data, optimizer, penalties, task, groups)
     rivals = [rivals] if isinstance(rivals, str) else rivals
     comparison = _Comparison(config, parts, rivals, form, workdir, say)
     costs = {name: method.cost for name, method in comparison.methods.items()}
+    adopt_reports(comparison.workdir, "comparison")
     found = comparison.run(Budget(costs, trials, seeds, runs, minutes))
     found["train"] = comparison_report.training_line(found, command)
     found, folder = json.loads(storage.to_json(found)), comparison.workdir
-    storage.write_whole(folder / "comparison.png", plots.to_png(comparison_report.figure(found)))
-    storage.write_whole(folder / "comparison.md", text := comparison_report.markdown(found))
-    storage.write_json(folder / "comparison.json", found)
+    text, figure = comparison_report.markdown(found), plots.to_png(comparison_report.figure(found))
+    files = {"comparison.png": figure, "comparison.md": text, "comparison.json": found}
+    storage.write_own(folder, files)
     say(f"\n{text}\nWritten to {folder / 'comparison'}.md, .json and .png")
     return found
 
@@ -293,6 +297,7 @@ class _Comparison:
         targets = labels_of(splits["test"])
         tiled = np.tile(outputs.astype(np.float32), (len(targets), 1))
         metrics = jax.device_get(task.metrics(jax.numpy.asarray(tiled), jax.numpy.asarray(targets)))
-        found = (summarize(task, metrics, scores), jackknife(task, metrics, scores))
+        groups = self.base.problem.dataset.groups.get("test")
+        found = (summarize(task, metrics, scores), jackknife(task, metrics, scores, groups))
         results, left_out = ({f"test_{name}": x for name, x in own.items()} for own in found)
         return Result({}, 0, "", results, scores[0], left_out)

@@ -32,16 +32,17 @@ def write_report(study: Study, outcomes: Sequence[Outcome], folder: epath.Path) 
     if any(variant.pool for variant in study.variants):
         return _write_pools(study, outcomes, folder)
     text = markdown(study, outcomes)
-    storage.write_whole(folder / f"{study.name}.md", text)
-    storage.write_whole(folder / f"{study.name}.csv", tables.to_csv(variant_rows(study, outcomes)))
-    storage.write_whole(folder / f"{study.name}_runs.csv", tables.to_csv(run_rows(outcomes)))
-    storage.write_whole(folder / f"{study.name}.png", plots.to_png(figure(study, outcomes)))
+    files = {
+        ".md": text,
+        ".csv": tables.to_csv(variant_rows(study, outcomes)),
+        "_runs.csv": tables.to_csv(run_rows(outcomes)),
+        ".png": plots.to_png(figure(study, outcomes)),
+    }
     if len({outcome.flops for outcome in outcomes if math.isfinite(outcome.flops)}) > 1:
-        gains = plots.to_png(gain_against_cost(study, outcomes))
-        storage.write_whole(folder / f"{study.name}_cost.png", gains)
+        files["_cost.png"] = plots.to_png(gain_against_cost(study, outcomes))
     if any(run.main_score == "return" for outcome in outcomes for run in outcome.runs):
-        curves = plots.to_png(learning_curves(outcomes, folder))
-        storage.write_whole(folder / f"{study.name}_curves.png", curves)
+        files["_curves.png"] = plots.to_png(learning_curves(outcomes, folder))
+    storage.write_own(folder, {study.name + end: content for end, content in files.items()})
     return text
 
 
@@ -69,13 +70,11 @@ def _write_pools(study: Study, outcomes: Sequence[Outcome], folder: epath.Path) 
     )
     if diverged:
         text += f"\nDiverged, and left out: {tables.escape('; '.join(diverged))}.\n"
-    storage.write_whole(folder / f"{study.name}.md", text)
-    storage.write_whole(folder / f"{study.name}_runs.csv", tables.to_csv(rows))
+    files: dict[str, str | bytes] = {".md": text, "_runs.csv": tables.to_csv(rows)}
     for pool, models in pools.items():
         name = re.sub(r"\W+", "_", pool.lower()).strip("_")
-        storage.write_whole(
-            folder / f"{study.name}_{name}.png", plots.to_png(correlation.figure(models))
-        )
+        files[f"_{name}.png"] = plots.to_png(correlation.figure(models))
+    storage.write_own(folder, {study.name + end: content for end, content in files.items()})
     return text
 
 

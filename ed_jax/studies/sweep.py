@@ -10,6 +10,7 @@ from ed_jax.config.load import Config, flatten, schema_of
 from ed_jax.core.errors import InputError
 from ed_jax.runs.folder import RESULTS_FILE, short_hash
 from ed_jax.runs.loop import Callback, Run, Say, silent
+from ed_jax.runs.migrate import adopt_reports
 from ed_jax.studies import report
 from ed_jax.studies.design import Study, Variant, build_study, describe
 from ed_jax.studies.runner import Runner
@@ -23,6 +24,7 @@ def run_study(
     *,
     model: Any = None,
     data: Any = None,
+    groups: Any = None,
     optimizer: Any = None,
     penalties: Any = None,
     callbacks: Sequence[Callback] = (),
@@ -37,7 +39,7 @@ def run_study(
       The Markdown `table`, its `rows` and the `runs` as in the CSV files, and the `workdir`.
     """
     study, say = build_study(config), print if progress else silent
-    runner = Runner(Parts(model, data, optimizer, penalties, task), callbacks=callbacks)
+    runner = Runner(Parts(model, data, optimizer, penalties, task, groups), callbacks=callbacks)
     sweep = Sweep(study, workdir, runner, say)
     sweep.run()
     outcomes = sweep.outcomes()
@@ -87,6 +89,7 @@ class Sweep:
 
         A variant with a choice stays in one share, so that no job waits for another's trials.
         """
+        adopt_reports(self.workdir, self.study.name)
         seeds = self.study.seeds
         work = [
             (variant, part)

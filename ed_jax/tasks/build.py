@@ -55,6 +55,8 @@ def build_task(
         built.tokens, built.method = True, "classify"
     if scaling := Scaling.stored(encoding or {}, "targets"):
         built.scale = scaling.scale
+    if encoding and "f1_class" in encoding:
+        built.f1_class = encoding["f1_class"]
     return built
 
 

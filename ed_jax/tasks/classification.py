@@ -24,6 +24,7 @@ class Classification(Task):
 
     score_names: tuple[str, ...] = ("accuracy", "loss")
     main_score, lower_is_better = "accuracy", False
+    f1_class = 1  # Of two.
 
     @classmethod
     def read_targets(cls, targets: np.ndarray, num_outputs: int) -> Targets:
@@ -79,7 +80,11 @@ class Classification(Task):
         right = actual == predicted
         counts = (np.bincount(x, None, width[0]) * 1.0 for x in (actual, predicted, actual[right]))
         error = calibration_error(rest["confidence"], right)
-        return super().scores(rest) | class_scores(*counts) | {"calibration_error": error}
+        return (
+            super().scores(rest)
+            | class_scores(*counts, positive=self.f1_class)
+            | {"calibration_error": error}
+        )
 
     def constant_outputs(self, targets: np.ndarray) -> np.ndarray:
         """The logarithms of the classes' counts."""
@@ -97,18 +102,18 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15)
 
 
 def class_scores(
-    actual: np.ndarray, predicted: np.ndarray, correct: np.ndarray
+    actual: np.ndarray, predicted: np.ndarray, correct: np.ndarray, *, positive: int = 1
 ) -> dict[str, float]:
     """Accuracy, F1 and Matthews' correlation, from the counts for each class.
 
-    With two classes F1 is the second's, and with more it is the mean over those that occur.
+    With two classes F1 is the `positive` one's, and with more the mean over those that occur.
     """
     total, involved = actual.sum(), actual + predicted
     f1 = 2 * correct / np.maximum(involved, 1)
     spread = math.sqrt((total**2 - actual @ actual) * (total**2 - predicted @ predicted))
     return {
         "accuracy": float(correct.sum() / total),
-        "f1": float(f1[1] if len(f1) == 2 else f1[involved > 0].mean()),
+        "f1": float(f1[positive] if len(f1) == 2 else f1[involved > 0].mean()),
         "matthews": float((correct.sum() * total - actual @ predicted) / spread) if spread else 0.0,
     }
 
@@ -120,7 +125,9 @@ def majority_scores(dataset: Dataset) -> dict[str, float]:
         for s in (dataset.splits["train"], dataset.splits["test"])
     )
     chosen = np.eye(len(train))[train.argmax()]
-    scores = class_scores(test, chosen * test.sum(), chosen * test)
+    scores = class_scores(
+        test, chosen * test.sum(), chosen * test, positive=dataset.encoding.get("f1_class", 1)
+    )
     return {f"test_{name}": value for name, value in scores.items()}
 
 

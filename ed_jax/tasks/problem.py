@@ -29,6 +29,7 @@ from ed_jax.data.tables.files import table_suffix
 from ed_jax.data.targets import labels_of
 from ed_jax.models.adapters import Adapter, adapt
 from ed_jax.pretrained import Pretrained, open_pretrained
+from ed_jax.runs.folder import CONFIG_FILE, read_supervised
 from ed_jax.tasks.build import KINDS, build_task, check_model
 from ed_jax.tasks.classification import Classification
 from ed_jax.tasks.start import StartingPoint, adapt_config, build_tokenizer
@@ -84,10 +85,14 @@ class Problem(NamedTuple):
 class Problems:
     """Builds problems, reading the same data and adapting the same model only once.
 
-    `model`, `data` and `task` are those of `training.train_and_evaluate`.
+    `model`, `data`, `task` and `groups` are those of `training.train_and_evaluate`.
     """
 
-    def __init__(self, model: Any = None, data: Any = None, task: Any = None) -> None:
+    def __init__(
+        self, model: Any = None, data: Any = None, task: Any = None, groups: Any = None
+    ) -> None:
+        if groups is not None and data is None:
+            raise InputError("groups= goes with data=; for a table, set data.group_column.")
         self.name = task if isinstance(task, str) else ""
         task = None if self.name else task
         if task is not None and not (isinstance(task, type) and issubclass(task, Task)):
@@ -95,7 +100,7 @@ class Problems:
                 f"task= takes a subclass of ed_jax.tasks.Task, or one of {', '.join(TASKS)}; "
                 f"not {task!r}."
             )
-        self.model, self.data, self.task = model, data, task
+        self.model, self.data, self.task, self.groups = model, data, task, groups
         self.load: Callable[[DataSpec], Dataset] = functools.cache(self._load)
         self._adapt = functools.cache(self._adapted)
 
@@ -108,6 +113,11 @@ class Problems:
             values |= {"data.name": CUSTOM, "data.path": ""}
         config = override(config, values | ({"task": self.name} if self.name else {}))
         check_choice("task", config.task, TASKS)
+        data = config.data
+        if data.split == "random" and (
+            data.group_column or data.time_column or self.groups is not None
+        ):
+            raise InputError("data.split=random ignores groups and time; set it to auto.")
         if self.task and config.task != "classification":
             raise InputError(f"Your own task takes the place of task={config.task}; unset that.")
         kind = self._kind(config.task)
@@ -134,7 +144,7 @@ class Problems:
 
     def build(self, config: Settings, pretrained: Pretrained | None) -> tuple[Settings, Problem]:
         """Reads the data of resolved settings, and sets those that depend on it."""
-        spec = build_data_spec(config, pretrained)
+        spec = dataclasses.replace(build_data_spec(config, pretrained), encoding=_inherited(config))
         dataset, pipeline = self.load(spec), build_pipeline(config)
         if config.train.steps is None:
             examples = (config.train.epochs or 0) * len(dataset.splits["train"])
@@ -195,7 +205,7 @@ class Problems:
             for source in dataset.splits.values():
                 check_readable(source)
         else:
-            opened = open_objects(self.data, task.read_targets, spec.num_classes)
+            opened = open_objects(self.data, task.read_targets, spec, self.groups)
             catalog, width, digest, encoding = opened
             if "test" not in catalog.splits and spec.test_split == "test":
                 spec = dataclasses.replace(spec, test_split="")  # Or validation would be taken.
@@ -205,6 +215,33 @@ class Problems:
         if self.task is None and spec.task == "classification":
             return dataset
         return dataclasses.replace(dataset, scores=task.score_names, main_score=task.main_score)
+
+
+def is_own_data(dataset: Dataset, stored: Mapping[str, str], overrides: Mapping[str, Any]) -> bool:
+    """Whether a run's splits were rebuilt. Others are refused, unless other data was asked for."""
+    changed = [name for name in dataset.splits if dataset.fingerprint[name] != stored.get(name)]
+    other = {"data.path", "data.name", "data.max_length"} & set(overrides)
+    resplit = "train" not in changed and any(key.endswith("_split") for key in overrides)
+    if changed and not (other or resplit):
+        raise InputError(
+            f"The run's data has changed, or is split otherwise: its {changed[0]} split is not the "
+            "one that it had, so training examples could be scored as held out. Restore the data, "
+            "or name other data with --data."
+        )
+    return not changed
+
+
+def _inherited(config: Settings) -> str:
+    """The encoding of the run in `init_from`, whose weights expect their inputs in that form."""
+    folder = storage.as_path(config.init_from)
+    if not config.init_from or not (folder / CONFIG_FILE).exists():
+        return ""
+    source, record = read_supervised(folder)
+    encoding = dict(record["dataset"].get("encoding", {}))
+    if (source.task, source.data.label_column) != (config.task, config.data.label_column):
+        encoding.pop("targets", None)
+        encoding["spaced_tags"] = True
+    return json.dumps(encoding)
 
 
 def build_data_spec(config: Settings, pretrained: Pretrained | None = None) -> DataSpec:

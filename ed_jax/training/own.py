@@ -37,6 +37,7 @@ class Parts:
         optimizer: Any = None,
         penalties: Mapping[str, Any] | None = None,
         task: Any = None,
+        groups: Any = None,
     ) -> None:
         if optimizer is not None and not (
             hasattr(optimizer, "init") and hasattr(optimizer, "update")
@@ -48,7 +49,7 @@ class Parts:
         for name in penalties:
             if not isinstance(name, str) or _TAKEN.fullmatch(name):
                 raise InputError(f"The log cannot hold a penalty named {name!r}; rename it.")
-        self.problems, self.optimizer = Problems(model, data, task), optimizer
+        self.problems, self.optimizer = Problems(model, data, task, groups), optimizer
         self.penalties = tuple(
             (name, fn if isinstance(fn, Penalty) else Function(fn))
             for name, fn in sorted(penalties.items())

@@ -79,14 +79,16 @@ def summarize(task: Task, metrics: Mapping[str, Any], scores: Sequence[str]) -> 
 
 
 def jackknife(
-    task: Task, metrics: Mapping[str, np.ndarray], scores: Sequence[str]
+    task: Task, metrics: Mapping[str, np.ndarray], scores: Sequence[str], linked: Any = None
 ) -> dict[str, list[float]]:
     """Each score without each of 50 groups of examples, which are the same for every run.
 
     Their spread tells how much a score, or a difference between runs, owes to the sample.
+    Examples that are `linked`, as in `Dataset.groups`, are left out together.
     """
-    count = len(metrics["loss"])
-    groups = sources.fixed_order(count) % _JACKKNIFE_GROUPS
+    linked = np.arange(len(metrics["loss"])) if linked is None else linked
+    count = linked.max() + 1
+    groups = sources.fixed_order(count)[linked] % _JACKKNIFE_GROUPS
     found = [
         task.scores({name: values[groups != group] for name, values in metrics.items()})
         for group in (np.unique(groups) if count > 1 else ())
@@ -143,12 +145,14 @@ class Scorer:
 
     def left_out(self) -> dict[str, list[float]]:
         """The `jackknife` of each held-out split, as it was last scored."""
-        task, names = self._problem.task, self._problem.dataset.scores
+        task, dataset = self._problem.task, self._problem.dataset
         return {
             f"{split}_{name}": values
             for split, metrics in self._latest.items()
             if split != "train"
-            for name, values in jackknife(task, metrics, names).items()
+            for name, values in jackknife(
+                task, metrics, dataset.scores, dataset.groups.get(split)
+            ).items()
         }
 
     def _splits(self, prefix: str) -> dict[str, Any]:
@@ -171,7 +175,10 @@ def summary(score: str, results: Scores) -> str:
     if "test_r2" in results:
         text += f" Test MAE {results['test_mae']:.4g}, R² {results['test_r2']:.3f}."
     elif "test_matthews" in results:
-        text += f" Test F1 {results['test_f1']:.2%}, Matthews {results['test_matthews']:.3f}."
+        named = f" (of {results['f1_class']})" if "f1_class" in results else ""
+        text += (
+            f" Test F1 {results['test_f1']:.2%}{named}, Matthews {results['test_matthews']:.3f}."
+        )
     elif "test_f1" in results:
         text += f" Test F1 {results['test_f1']:.2%}."
     absent = ", ".join(results.get("absent_tests", ()))

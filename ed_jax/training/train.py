@@ -43,6 +43,7 @@ def train_and_evaluate(
     *,
     model: Any = None,
     data: Any = None,
+    groups: Any = None,
     optimizer: Any = None,
     penalties: Mapping[str, Callable[[Context], Any]] | None = None,
     callbacks: Sequence[Callback] = (),
@@ -58,6 +59,8 @@ def train_and_evaluate(
         returns a Linen, NNX or Equinox model. Models take a batch.
       data: in place of `data.name` and `data.path`: `(x, y)`, or a source with `len` and
         `[i] -> (x, y)`, or a dict of either under `train`, `validation` and `test`.
+      groups: an id for each example of `data`, such as its patient, or a dict of them by split.
+        Examples with the same id stay in one split.
       optimizer: an optax transformation, in place of the `optimizer.*` keys.
       penalties: `{name: fn}`. `fn(context)` returns a scalar, which is added to the loss and
         logged under that name.
@@ -73,7 +76,7 @@ def train_and_evaluate(
       DivergedError: for a loss that is not finite.
       Interrupted: after saving, on SIGTERM or Ctrl-C.
     """
-    parts = Parts(model, data, optimizer, penalties, task)
+    parts = Parts(model, data, optimizer, penalties, task, groups)
     return launch(hosts.on_all_hosts(lambda: prepare(config, parts)), workdir, progress, callbacks)
 
 
@@ -223,6 +226,7 @@ class SupervisedRun:
             "absent_tests": self.problem.absent_tests,
             "interpolation_steps": config.eval.interpolation_steps,
             "lower_is_better": self.task.lower_is_better,
+            "f1_class": "f1" in dataset.scores and self._f1_class(),
         }
         metrics = ["ed"] if config.measure.num_paths else []
         metrics += [f"{split}_{name}" for split in dataset.splits for name in dataset.scores]
@@ -239,6 +243,11 @@ class SupervisedRun:
             summary=functools.partial(scores.summary, score),
             step_flops=functools.partial(step.step_flops, self.plan, shapes, self.numbers),
         )
+
+    def _f1_class(self) -> str:
+        dataset = self.problem.dataset
+        rarer = dataset.encoding.get("f1_class")
+        return "" if rarer is None else dataset.class_names[rarer]
 
     def _introduction(self) -> str:
         config, dataset = self.config, self.problem.dataset

@@ -66,6 +66,7 @@ class TrainedRun:
     input_shape: tuple[int, ...] = ()
     pretrained: Pretrained | None = dataclasses.field(default=None, repr=False)
     encoding: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    fingerprint: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def model(self) -> Any:
@@ -97,13 +98,22 @@ class TrainedRun:
             raise InputError("Give a batch of inputs, such as a list, even for one.")
         whole = "columns" in self.encoding or columns_of(inputs)
         pixels = self.task.pixels is not None and len(self.input_shape) > 1
-        rows, parts = as_inputs(self._inputs(inputs), "the table") if whole else inputs, []
-        for start in range(0, len(rows), _BATCH_SIZE):
-            batch = rows[start : start + _BATCH_SIZE]
-            batch = batch if whole else as_inputs(self._inputs(batch), "the batch")
-            self.check(batch, "the input")
+        size, parts = 0 if whole else _BATCH_SIZE, []
+        for part in (
+            [inputs] if whole else (inputs[i : i + size] for i in range(0, len(inputs), size))
+        ):
+            batch = as_inputs(self._inputs(part), "the batch")
             if check_pixels and pixels and "input_range" not in self.encoding:
+                self.check(batch, "the input")
                 raw.check_pixels(batch)
+            parts.append(self.outputs(batch))
+        return np.concatenate(parts)
+
+    def outputs(self, rows: np.ndarray) -> np.ndarray:
+        """`predict`, for inputs that are already as the loader gives them."""
+        self.check(rows, "the input")
+        parts = []
+        for batch in np.split(rows, range(_BATCH_SIZE, len(rows), _BATCH_SIZE)):
             padded = np.resize(batch, (1 << (len(batch) - 1).bit_length(), *batch.shape[1:]))
             parts.append(np.asarray(_outputs(self.task, self.variables, padded))[: len(batch)])
         scaling, outputs = Scaling.stored(self.encoding, "targets"), np.concatenate(parts)
@@ -190,7 +200,7 @@ def load_run(
     )
     class_names = tuple(dataset["class_names"])
     return TrainedRun(
-        config, step, built, variables, class_names, example.shape[1:], pretrained, encoding
+        config, step, built, variables, class_names, example.shape[1:], pretrained, encoding, stored
     )
 
 

@@ -19,10 +19,7 @@ def load(tmp_path, arrays, name="data.npz", **spec):
 
 
 def assert_same_data(first, second):
-    assert (
-        first.splits.keys() == second.splits.keys()
-        and first.record.fingerprint == second.record.fingerprint
-    )
+    assert first.splits.keys() == second.splits.keys() and first.fingerprint == second.fingerprint
     for name, source in first.splits.items():
         np.testing.assert_array_equal(source.inputs, second.splits[name].inputs, strict=True)
         np.testing.assert_array_equal(source.labels, second.splits[name].labels)
@@ -139,7 +136,7 @@ def test_held_out_splits_are_disjoint_and_mixed(tmp_path):
         train=144, validation=16, test=40
     )
     assert sorted(i for part in splits.values() for i in part) == list(range(200))
-    assert set(dataset.splits["test"].labels) == {0, 1, 2, 3} and "held out" in dataset.notes[-1]
+    assert set(dataset.splits["test"].labels) == {0, 1, 2, 3} and "held out" in dataset.notes[-2]
     fewer = members(load(tmp_path, arrays, train_examples=20))
     assert (
         set(fewer["train"]) < set(splits["train"]) and fewer["validation"] == splits["validation"]
@@ -172,7 +169,9 @@ def test_digits_splits():
 def test_shortcut_halves(tmp_path):
     labels = np.arange(400) % 10
     images = np.broadcast_to(labels[:, None, None, None], (400, 8, 8, 1)).astype(np.uint8)
-    splits = load(tmp_path, dict(images=images, labels=labels), shortcut=True).splits
+    splits = load(
+        tmp_path, dict(images=images, labels=labels), shortcut=True, split="random"
+    ).splits
     digits = load_dataset(DataSpec(name="digits")).splits["test"]
     values = {x.tobytes(): y for x, y in zip(digits.inputs, digits.labels, strict=True)}
 

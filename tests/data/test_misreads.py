@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from helpers import Bytes, encode
 from PIL import Image
+from text_rows import read_rows
 
 from ed_jax import InputError, storage
 from ed_jax.data.classes import outputs_for
 from ed_jax.data.datasets import load_dataset
 from ed_jax.data.images import decode_image
 from ed_jax.data.readers.class_names import readable_names
-from ed_jax.data.readers.rows import read_table
 from ed_jax.data.spec import DataSpec
 
 PHOTO = encode(Image.new("RGB", (4, 4)))
@@ -218,7 +218,7 @@ def test_a_file_of_names_is_matched_likewise(classes, content, expected, tmp_pat
 def test_an_accent_late_in_a_large_file_decides_its_encoding(encoding, tmp_path):
     rows = ["text,label", *["a film,good", "a film,bad"] * 9000, "il a dit “CAFÉ” à Noël,très bon"]
     (tmp_path / "a.csv").write_bytes("\n".join(rows).encode(encoding))
-    assert read_table(storage.as_path(tmp_path / "a.csv"))[-1][1:] == (
-        ("il a dit “CAFÉ” à Noël",),
+    assert read_rows(storage.as_path(tmp_path / "a.csv"))[-1] == (
+        "il a dit “CAFÉ” à Noël",
         "très bon",
     )

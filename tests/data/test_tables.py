@@ -12,11 +12,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 from sklearn.preprocessing import StandardScaler
+from text_rows import read_rows
 
 from ed_jax import InputError, storage
 from ed_jax.data import targets
 from ed_jax.data.datasets import load_dataset
-from ed_jax.data.readers.rows import read_table
 from ed_jax.data.spec import DataSpec
 from ed_jax.data.tables import headers
 
@@ -122,7 +122,7 @@ def test_columns_are_encoded_by_the_training_rows_alone(tmp_path):
     expected = [0, 1, scaler.transform([[0, 1e6]])[0, 1], 0, 0, 0]
     np.testing.assert_allclose(dataset.splits["test"].inputs[0], expected, 1e-6)
     said = " ".join(dataset.notes)
-    for part in ("an id: id.", "Standardised: Größe, price.", "One-hot: colour.", "text: note."):
+    for part in ("an id: id, note.", "Standardised: Größe, price.", "One-hot: colour."):
         assert part in said
     assert "flagged: Größe." in said and "Cat (20)" in said
 
@@ -239,4 +239,4 @@ def test_valid_utf8_is_never_taken_for_another_encoding(seed, tmp_path):
     for letters in ("Ωμ abc", "ÃÂ©° abc", "хорошо.", "ไทย abc", "😀❤️x") * 10:
         word = "x" + "".join(rng.choices(letters, k=rng.choice([1, 3, 20]))) + "x"
         path.write_bytes(f"text,label\n{word},1\n".encode())
-        assert read_table(path)[0].texts == (word,)
+        assert read_rows(path) == [(word, "1")]

@@ -9,11 +9,11 @@ import struct
 import pytest
 from etils import epath
 from helpers import Bytes
+from text_rows import read_rows
 
 from ed_jax import InputError, storage
 from ed_jax.data.datasets import open_catalog
 from ed_jax.data.readers import glue
-from ed_jax.data.readers.rows import read_table
 from ed_jax.data.spec import DataSpec
 
 ROWS = [
@@ -78,7 +78,7 @@ def test_whatever_the_csv_module_writes_is_read_back(seed, tmp_path):
         words = ["".join(rng.choices("ab\"',;\t|\n é\u2028", k=6)) for _ in range(60)]
         rows = [(f"x{a}x", f'"{b}x', "1") for a, b in zip(words[::2], words[1::2], strict=True)]
         path.write_text(table(rows, ("premise", "hypothesis", "label"), delimiter=delimiter))
-        assert [(*row.texts, row.label) for row in read_table(path)] == rows
+        assert read_rows(path) == rows
 
 
 @pytest.mark.parametrize("second", ["plain", 'closed here"'])

@@ -91,7 +91,7 @@ def unify_inputs(
                 f"{list(shards[0].shape[1:])}; all must be alike."
             )
     if shards[0].ndim == 2:
-        return [shard.astype(np.float32) for shard in shards]
+        return [shard.astype(np.promote_types(shard.dtype, np.float32)) for shard in shards]
     if not pixel_range and all(shard.dtype == np.uint8 for shard in shards):
         return list(shards)
     scaled = []

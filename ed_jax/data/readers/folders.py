@@ -18,6 +18,7 @@ from ed_jax.core.errors import InputError
 from ed_jax.data import sources
 from ed_jax.data.classes import outputs_for
 from ed_jax.data.sources import Catalog, few, fixed_order, standard_split_name
+from ed_jax.data.tables.files import table_suffix
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,6 +46,16 @@ class FolderSource:
     def describe(self, index: int) -> str:
         """The file's path."""
         return f"{self.root}/{os.fsdecode(self.files[index])}"
+
+    def suspects(self) -> np.ndarray:
+        """The local files that have another's size, and so may be copies."""
+        paths = [] if storage.is_remote(self.root) else map(self.describe, range(len(self)))
+        sizes = [
+            os.path.getsize(path) if os.access(path, os.R_OK) else -i
+            for i, path in enumerate(paths)
+        ]
+        _, codes, counts = np.unique(sizes, return_inverse=True, return_counts=True)
+        return np.flatnonzero(counts[codes] > 1)
 
 
 def open_folders(
@@ -230,7 +241,8 @@ def _reading(tree: Tree, tops: list[str], nested: list[str], root: epath.Path) -
     foreign = [top for top in tops if top not in named]
     below = [tree.subfolders(top) for top in tops]
     if not nested:
-        if foreign or len(tops) < 2 or not any(map(standard_split_name, tops)):
+        listing = any(map(table_suffix, storage.visible_children(root)))
+        if len({split_in(top) or top for top in named}) < 2 or (foreign and not listing):
             return "classes"
         raise InputError(
             f"{root} has the folders {few(tops)}, which look like splits, but no class folders in "

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from ed_jax.core.errors import InputError
+from ed_jax.data.links import Links, by_ids
 from ed_jax.data.sources import ArraySource, Catalog, sample, standard_split_name
+from ed_jax.data.spec import DataSpec
+from ed_jax.data.targets import as_float32
 
 
 def columns_of(frame: Any) -> list[Any]:
@@ -61,7 +64,7 @@ class _Items:
                 f"{self.describe(index)} is a {type(item).__name__}; pass (x, y), or a source "
                 "that yields such pairs."
             )
-        x = as_inputs(item[0], self.describe(index))
+        x = as_inputs(item[0], self.describe(index), features=1)
         if self.shape is not None and x.shape != self.shape:
             raise InputError(
                 f"{self.describe(index)} has shape {list(x.shape)}, and the first has "
@@ -74,12 +77,13 @@ class _Items:
 
 
 def open_objects(
-    data: Any, read_targets: Callable[..., Any], num_outputs: int
+    data: Any, read_targets: Callable[..., Any], spec: DataSpec, groups: Any = None
 ) -> tuple[Catalog, int, str, dict[str, Any]]:
     """The splits, the number of outputs, a hash of what was read, and its `Dataset.encoding`.
 
-    See `Task.read_targets`.
+    See `Task.read_targets`, and `train_and_evaluate` for `groups`.
     """
+    num_outputs = spec.num_classes
     if isinstance(data, tuple | list) and len(data) <= 4 and not _is_pair(data):
         raise InputError(
             f"data has {len(data)} parts; pass (x, y), or name the splits, as in "
@@ -95,12 +99,13 @@ def open_objects(
     given = dict(zip(map(str, names), given.values(), strict=True))
     pair = given["train"] if _is_pair(given["train"]) else (None, None)
     columns = [list(map(str, columns_of(part))) for part in pair]
+    columns[0] = columns[0] and spec.stored.get("input_names", columns[0])
     digest, opened, targets = hashlib.sha256(), {}, []
     for name in sorted(given):
         opened[name], found, content = _open(given[name], f"the {name} data", num_outputs, columns)
         targets.append(found)
         digest.update(content + found.tobytes())
-    first = {name: source[0][0] for name, source in opened.items()}
+    first = {name: as_float32(source[0][0]) for name, source in opened.items()}
     kinds = {name: f"{x.dtype}{list(x.shape)}" for name, x in first.items()}
     labels = {(y.shape[1:], y.dtype.kind == "U") for y in targets}
     if len(set(kinds.values())) > 1 or len(labels) > 1:
@@ -119,8 +124,34 @@ def open_objects(
         some: Any = sample(opened["train"], 100)
         values = np.stack([some[i][0] for i in range(len(some))])
         encoding["input_range"] = [values.min().item(), values.max().item()]
-    catalog = Catalog("data", tuple(splits), splits.__getitem__, class_names)
+    each = groups if isinstance(groups, Mapping) else {"train": groups}
+    each = {standard_split_name(str(name)): own for name, own in each.items()}
+    if not set(each) <= set(splits):
+        raise InputError("groups= has a key that data= lacks; name the same splits in both.")
+
+    def links(split: str) -> Links:
+        if (own := each.get(split)) is None:
+            return by_ids(len(splits[split]), {})
+        _check_order(given[split][0] if _is_pair(given[split]) else None, own, "groups=")
+        if np.shape(own) != (len(splits[split]),):
+            raise InputError(
+                f"groups= needs one id for each of the {len(splits[split]):,} {split} examples."
+            )
+        return by_ids(len(own), {"value of groups=": np.asarray(own).astype(str)}, asked=True)
+
+    linked = None if groups is None else links
+    catalog = Catalog("data", tuple(splits), splits.__getitem__, class_names, links=linked)
     return catalog, width, digest.hexdigest()[:16], encoding
+
+
+def _check_order(x: Any, y: Any, origin: str) -> None:
+    """Either the index or the position could be meant."""
+    indices = [own.index for own in (x, y) if hasattr(getattr(own, "index", ()), "equals")]
+    if len(indices) == 2 and not indices[0].equals(indices[1]) and {*indices[0]} == {*indices[1]}:
+        raise InputError(
+            f"x and {origin} have the same index in another order. To pair them by it, pass "
+            "y.loc[x.index]; to pair them by position, y.to_numpy()."
+        )
 
 
 def _is_pair(split: Any) -> bool:
@@ -144,8 +175,9 @@ def _open(
             "Or save it as a table, and set data.path and data.label_column."
         )
     if _is_pair(split):
+        _check_order(split[0], split[1], f"y of {origin}")
         x, y = (by_name(*part, origin) for part in zip(split, columns, strict=True))
-        x, y = as_inputs(x, origin), _targets(y, origin)
+        x, y = as_inputs(x, origin, features=2), _targets(y, origin)
         if x.ndim < 2 or y.shape[:1] != x.shape[:1] or not len(x):
             raise InputError(
                 f"In {origin}, x has shape {list(x.shape)} and y {list(y.shape)}. They need the "
@@ -161,7 +193,7 @@ def _open(
     digest, targets = hashlib.sha256(), []
     for index in np.linspace(0, len(split) - 1, min(len(split), MAX_SCANNED)).round().astype(int):
         x, y = source[int(index)]
-        digest.update(x.tobytes())
+        digest.update(as_float32(x).tobytes())
         targets.append(y)
     return source, _targets(targets, origin), digest.digest()
 
@@ -175,8 +207,11 @@ def _array(values: Any, origin: str) -> np.ndarray:
         raise InputError(f"The rows of {origin} differ in shape; crop or pad them alike.") from None
 
 
-def as_inputs(values: Any, origin: str) -> np.ndarray:
-    """Integers that may be pixels or token ids are kept, and all other numbers become float32."""
+def as_inputs(values: Any, origin: str, features: int = 0) -> np.ndarray:
+    """Integers that may be pixels or token ids are kept, and all other numbers become float32.
+
+    With so many axes they are `features`, which keep their precision until they are standardised.
+    """
     x = _array(values, origin)
     if x.dtype == np.uint8:
         return x
@@ -187,8 +222,8 @@ def as_inputs(values: Any, origin: str) -> np.ndarray:
         )
     if x.dtype.kind in "iu" and -(2**31) <= int(x.min(initial=0)) <= int(x.max(initial=0)) < 2**31:
         return x.astype(np.int32, copy=False)
-    x = x.astype(np.float32, copy=False)
-    if x.size and not np.isfinite([x.min(), x.max()]).all():
+    x = x.astype(np.float64 if x.ndim == features and x.itemsize > 4 else np.float32, copy=False)
+    if x.size and not max(-x.min(), x.max()) <= np.finfo(np.float32).max:
         raise InputError(f"The inputs of {origin} hold NaN or infinite values; mend or drop them.")
     return x
 

@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.data.tables.files import stream_table
 from ed_jax.data.tables.headers import Header
 from ed_jax.data.tables.labels import USUAL_NAMES
 from ed_jax.data.tables.table import Table, plain
 
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 TEXT_COLUMNS = (
     ("sentence1", "sentence2"), ("text1", "text2"), ("texta", "textb"), ("sentencea", "sentenceb"),
     ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence"),
@@ -59,16 +56,6 @@ def usual_texts(names: Iterable[str]) -> tuple[str, ...]:
     """The first entry of `TEXT_COLUMNS` that is among these names, or nothing."""
     present = set(names)
     return next((own for own in TEXT_COLUMNS if set(own) <= present), ())
-
-
-def read_table(path: epath.Path, columns: Columns = Columns()) -> list[Row]:
-    """Every row of a file. Only blank rows, and lines above the header, are passed over."""
-    storage.check_file(path, storage.MAX_TEXT_BYTES)
-    found: list[Row] = []
-    for table in stream_table(path, text_header(columns)):
-        rows = zip(table.lines, Cells(table, locate_columns(table, columns)), strict=True)
-        found += (make_row(path, int(line), cells) for line, cells in rows)
-    return found
 
 
 class Cells(Sequence[tuple[str, ...]]):

@@ -9,11 +9,13 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
+from ed_jax.data.links import Links
 from ed_jax.data.readers import glue, tfds
 from ed_jax.data.readers.rows import TEXT_COLUMNS, Cells, Columns, Row, locate_columns, text_header
 from ed_jax.data.sources import ArraySource, Catalog, few
-from ed_jax.data.spec import Tokenizer
-from ed_jax.data.tables.catalog import open_labelled
+from ed_jax.data.spec import DataSpec, Tokenizer
+from ed_jax.data.tables.catalog import open_labelled, remembered
+from ed_jax.data.tables.features import Features
 from ed_jax.data.tables.files import find_splits, open_table
 from ed_jax.data.tables.labels import USUAL_NAMES, listed, read_labels
 from ed_jax.data.tables.table import Table, plain
@@ -21,10 +23,11 @@ from ed_jax.data.tables.table import Table, plain
 Splits = Mapping[str, tuple[str, list[Row]]]  # Each split's origin and rows.
 
 
-def open_texts(
-    path: str, name: str, columns: Columns, tokenizer: Tokenizer, *, spec: Any = None
-) -> Catalog:
-    """A GLUE task, or a user's tables of texts. `spec` is the `DataSpec` of another task."""
+def open_texts(spec: DataSpec) -> Catalog:
+    """A GLUE task, or a user's tables of texts."""
+    path, name, tokenizer = spec.path, spec.name, spec.tokenizer
+    columns = Columns(tuple(listed(spec.text_columns)), spec.label_column)
+    assert tokenizer
     if len(columns.texts) > 2:
         raise InputError("data.text_columns takes one name, or two with a comma between them.")
     if not path and not name:
@@ -46,29 +49,34 @@ def open_texts(
     return _catalog(str(root), examples, class_names, tokenizer)
 
 
-def _open_tables(root: epath.Path, columns: Columns, tokenizer: Tokenizer, spec: Any) -> Catalog:
+def _open_tables(
+    root: epath.Path, columns: Columns, tokenizer: Tokenizer, spec: DataSpec
+) -> Catalog:
     if not find_splits(root):
         raise InputError(
             f"{root} holds no texts. Expected train.csv (or .tsv, .jsonl), GLUE's folders with "
             "a data.name such as glue/rte, or a prepared TFDS data set."
         )
-    task, count = (spec.task, spec.num_classes) if spec else ("classification", 0)
-    several = [] if task == "classification" else listed(columns.label)[1:]
+    several = [] if spec.task == "classification" else listed(columns.label)[1:]
     first = columns._replace(label=listed(columns.label)[0]) if several else columns
     text_columns = {}
 
     def read(file: epath.Path) -> tuple[Table, list[int]]:
         storage.check_file(file, storage.MAX_TEXT_BYTES)
-        table = open_table(file, text_header(first), spec.decimal if spec else "")
+        table = open_table(file, text_header(first), **spec.marks)
         *own, label = locate_columns(table, first)
         text_columns[table.origin] = own
         _check_guesses(table, own, label, columns)
         return table, [label, *(table.find(name, "data.label_column") for name in several)]
 
     splits, notes = open_labelled(root, read)
-    labels, names = read_labels(splits, task, count, texts=True)
+    labels = read_labels(splits, spec)
     examples = {
-        split: (table.origin, read_columns(table, text_columns[table.origin]), labels[split])
+        split: (
+            table.origin,
+            read_columns(table, text_columns[table.origin]),
+            labels.targets[split],
+        )
         for split, (table, _) in splits.items()
     }
     table, indices = next(iter(splits.values()))
@@ -76,9 +84,16 @@ def _open_tables(root: epath.Path, columns: Columns, tokenizer: Tokenizer, spec:
     notes += (f"Text: {', '.join(text)}. Label: {', '.join(label)}.",)
     if rest := [n for n in table.names if n and n not in (*text, *label)]:
         notes += (f"Columns that are not used: {few(rest)}.",)
-    catalog = _catalog(str(root), examples, names, tokenizer)
+    catalog = _catalog(str(root), examples, labels.names, tokenizer)
+    encoding = {"texts": text, **remembered(table, indices, labels)}
+
+    def links(split: str) -> Links:
+        own, taken = splits[split]
+        return Features(own, [*taken, *text_columns[own.origin]], spec).links
+
+    notes += (*labels.notes, *catalog.notes)
     return dataclasses.replace(
-        catalog, notes=notes + catalog.notes, encode=lambda own, _: (own, {"texts": text}, [])
+        catalog, notes=notes, encode=lambda own: (own, dict(encoding), []), links=links
     )
 
 

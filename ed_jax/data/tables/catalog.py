@@ -9,14 +9,17 @@ from etils import epath
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
+from ed_jax.data.links import column_hashes
 from ed_jax.data.sources import ArraySource, Catalog, few
 from ed_jax.data.spec import DataSpec
 from ed_jax.data.tables import schema
+from ed_jax.data.tables.features import Features
 from ed_jax.data.tables.files import find_splits, open_table, stream_table
 from ed_jax.data.tables.headers import Header, NoHeaderError, count_filled
 from ed_jax.data.tables.labels import (
     USUAL_NAMES,
     Labelled,
+    Labels,
     find_labels,
     hidden,
     listed,
@@ -75,44 +78,70 @@ def _lacks_only_labels(file: epath.Path, train: Table, labels: Sequence[int]) ->
 
 def open_features(root: epath.Path, spec: DataSpec) -> Catalog:
     """A table, or a folder with one for each split. Until `encode`, an input is a row's number."""
+    trained = tuple(map(plain, spec.stored.get("labels", ())))
 
     def fits(cells: list[str], first: bool) -> bool:
         names, given = set(map(plain, cells)), listed(spec.label_column, cells)
-        labelled = set(map(plain, given)) <= names if given else names & set(_USUAL_NAMES)
+        labelled = set(map(plain, given)) <= names if given else names & {*_USUAL_NAMES, *trained}
         return bool(labelled) and count_filled(cells) > 1
 
     def read(file: epath.Path) -> tuple[Table, Sequence[int]]:
         wanted = f"features and the column {spec.label_column or 'label or target'}"
         header = Header(fits, wanted, "Set data.label_column to the column to predict.", True)
-        table = open_table(file, header, spec.decimal, numbers=True)
+        table = open_table(file, header, numbers=True, **spec.marks)
         _refuse_totals(table)
-        return table, find_labels(table, spec.label_column, _USUAL_NAMES)
+        usual = trained if {*trained} & {*map(plain, table.names)} else _USUAL_NAMES
+        return table, find_labels(table, spec.label_column, usual)
 
     splits, notes = open_labelled(root, read)
-    labels, names = read_labels(splits, spec.task, spec.num_classes)
-    tables = {table.origin: (table, indices) for table, indices in splits.values()}
-    rows = {s: ArraySource(np.arange(len(t)), labels[s], t.origin) for s, (t, _) in splits.items()}
+    labels = read_labels(splits, spec)
+    rows = {
+        s: ArraySource(np.arange(len(t)), labels.targets[s], t.origin)
+        for s, (t, _) in splits.items()
+    }
+    named = {source.origin: name for name, source in rows.items()}
+    features = {name: Features(*labelled, spec) for name, labelled in splits.items()}
 
-    def encode(sources: Any, stored: Any) -> tuple[Any, dict[str, Any], list[str]]:
+    def encode(sources: Any) -> tuple[Any, dict[str, Any], list[str]]:
         train = next(iter(sources.values()))
-        table, indices = tables[train.origin]
-        columns = [Column(**column) for column in stored.get("columns", ())]
-        columns = columns or _fit(table, indices, train.inputs, spec)
-        inputs: dict[str, np.ndarray] = {}
-        for origin, (own, _) in tables.items():
-            parts = {name: x.inputs for name, x in sources.items() if x.origin == origin}
-            inputs |= schema.encode(own, columns, parts) if parts else {}
-        encoded = {
-            name: ArraySource(inputs[name], x.labels, x.origin) for name, x in sources.items()
-        }
+        table, indices = splits[named[train.origin]]
+        columns = [Column(**column) for column in spec.stored.get("columns", ())]
         said = [f"Label: {', '.join(table.names[i] for i in indices)}."]
-        return (
-            encoded,
-            {"columns": [c._asdict() for c in columns]},
-            said + schema.describe(columns),
-        )
+        if columns:
+            known = {
+                plain(name)
+                for name in (*(c.name for c in columns), *(table.names[i] for i in indices))
+            }
+            new = [name for name in table.names if name and plain(name) not in known]
+            said += [f"Columns that the model has no input for: {few(new)}."] * bool(new)
+        else:
+            columns = features[named[train.origin]].fit(train.inputs)
+            said += schema.describe(columns)
+        inputs: dict[str, np.ndarray] = {}
+        for origin, name in named.items():
+            if parts := {k: x.inputs for k, x in sources.items() if x.origin == origin}:
+                inputs |= (reader := schema.Reader(columns)).encode(splits[name][0], parts)
+                said += reader.notes(origin)
+        encoded = {k: ArraySource(inputs[k], x.labels, x.origin) for k, x in sources.items()}
+        encoding = {"columns": [c._asdict() for c in columns], **remembered(table, indices, labels)}
+        return encoded, encoding, said
 
-    return Catalog(str(root), tuple(rows), rows.__getitem__, names, notes=notes, encode=encode)
+    return Catalog(
+        str(root),
+        tuple(rows),
+        rows.__getitem__,
+        labels.names,
+        notes=(*notes, *labels.notes),
+        encode=encode,
+        links=lambda split: features[split].links,
+        hashes=lambda split: column_hashes(features[split].values),
+    )
+
+
+def remembered(table: Table, indices: Sequence[int], labels: Labels) -> dict[str, Any]:
+    """The part of a `Dataset.encoding` that says how a labelled table was read."""
+    names, marks = [table.names[i] for i in indices], {**table.remembered, **table.marks}
+    return {"labels": names, "marks": marks, "spaced_tags": labels.spaced}
 
 
 def _refuse_totals(table: Table) -> None:
@@ -123,27 +152,3 @@ def _refuse_totals(table: Table) -> None:
             raise InputError(
                 f"{table.at(-1)}: {cell!r} marks a summary, and no example; remove it."
             )
-
-
-def _fit(table: Table, labels: Sequence[int], rows: np.ndarray, spec: DataSpec) -> list[Column]:
-    wanted, ignored, categorical = (
-        {table.find(name, f"data.{key}") for name in listed(getattr(spec, key), table.names)}
-        for key in ("feature_columns", "ignore_columns", "categorical_columns")
-    )
-    columns = []
-    for i, name in enumerate(table.names):
-        kind = "categorical" if i in categorical else "wanted" if i in wanted else ""
-        if i in labels:
-            continue
-        if i in ignored or (wanted and not kind):
-            columns.append(Column(name, "left out as asked"))
-        elif (column := schema.fit_column(table, i, rows, kind)).width and not name:
-            raise InputError(f"Column {i + 1} of {table.origin} has no name; give it one.")
-        elif name or "constant" not in column.use:
-            columns.append(column)
-    if not any(column.width for column in columns):
-        raise InputError(
-            f"{table.origin} has no column to learn from. {' '.join(schema.describe(columns))} "
-            "For texts, use --config=glue_bert; to keep a column, name it in data.feature_columns."
-        )
-    return columns

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -23,14 +24,15 @@ def read_delimited(path: epath.Path, header: headers.Header) -> Iterator[Table]:
     encoding = headers.find_encoding(path)
     with headers.open_text(path, encoding) as text:
         top = [line.rstrip("\n")[:100_000] for line in itertools.islice(text, 100)]
-    rows = [{d: _cells(line, d) for d in _DELIMITERS} for line in top]
+    lines, ends = _unwrapped(top)
+    rows = [{d: _cells(line, d) for d in _DELIMITERS} for line in lines]
     if not (found := headers.find_header(rows, header)):
         for number, first in enumerate(top, 1):
             if first.strip():
                 raise header.absent(f"{path}, line {number}", first)
         raise InputError(f"{path} is empty; add a header, and rows below it.")
-    skip, delimiter = found[0] + 1, found[1]
-    names = [name.strip() for name in rows[skip - 1][delimiter]]
+    skip, delimiter = ends[found[0]], found[1]
+    names = [name.strip() for name in rows[found[0]][delimiter]]
     with headers.open_text(path, encoding) as text:
         tabs = delimiter == "\t" and (len(names) > 1 or ".tsv" in path.name.lower())
         quoting = not tabs or _quotes_cells(itertools.islice(text, skip, None), names)
@@ -42,6 +44,15 @@ def read_delimited(path: epath.Path, header: headers.Header) -> Iterator[Table]:
             empty = Table(str(path), names, [], np.array(starts) + line, delimiter=delimiter)
             yield _parse("".join(lines).encode(), empty, quoted)
             line += len(lines)
+
+
+def _unwrapped(lines: list[str]) -> tuple[list[str], list[int]]:
+    """Joins the lines of a quoted cell, as in a wrapped header. Says where each row ends."""
+    opened = r"(?:^|(?<=[\t,;|]))" + '"(?:[^"]|"")*"' + r"(?=[\t,;|]|$)"
+    text = re.sub(opened, lambda cell: cell[0].replace("\n", "\0"), "\n".join(lines), flags=re.M)
+    rows = text.split("\n")
+    ends = itertools.accumulate(1 + row.count("\0") for row in rows)
+    return [row.replace("\0", " ")[:100_000] for row in rows], list(ends)
 
 
 def _cells(line: str, delimiter: str, strict: bool = False) -> list[str]:

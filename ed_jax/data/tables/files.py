@@ -9,6 +9,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -67,16 +68,17 @@ def _splits_in(file: epath.Path) -> set[str]:
     return set(filter(None, map(standard_split_name, re.split(r"[\W_]", file.name))))
 
 
-def open_table(path: epath.Path, header: Header, decimal: str = "", numbers: bool = False) -> Table:
+def open_table(path: epath.Path, header: Header, numbers: bool = False, **marks: Any) -> Table:
     """Every row of a file. Only blank rows, and lines above the header, are passed over.
 
-    With `numbers`, columns that begin with decimal fractions are parsed as they come.
+    With `numbers`, columns that begin with decimal fractions are parsed as they come. `marks`
+    are `Table`'s `decimal` and `remembered`.
     """
-    blocks, size, marks = [], 0, None
-    for block in _ahead(stream_table(path, header, decimal)):
-        marks = block._marks if marks is None else marks
-        if numbers and decimal != "comma":
-            block = _parsed(block, [i for i, mark in marks.items() if mark == "."])
+    blocks, size, shown = [], 0, None
+    for block in _ahead(stream_table(path, header, **marks)):
+        shown = block._marks if shown is None else shown
+        if numbers and block.decimal != "comma":
+            block = _parsed(block, [i for i, mark in shown.items() if mark == "."])
         blocks.append(block)
         if (size := size + sum(x.nbytes for x in block.columns)) > storage.memory_share():
             raise InputError(f"{path} unpacks to over a quarter of memory; use a part of it.")
@@ -97,7 +99,8 @@ def _parsed(block: Table, indices: list[int]) -> Table:
     columns, reading = list(block.columns), dataclasses.replace(block, decimal="point")
     for i in indices:
         values, wrong = reading.numbers(i)
-        columns[i] = columns[i] if wrong.any() else pa.chunked_array([values])
+        if not (wrong.any() or block.having([columns[i][:20]]).unit_of(0)):
+            columns[i] = pa.chunked_array([values])
     return block.having(columns)
 
 
@@ -111,7 +114,7 @@ def _joined(blocks: list[Table], index: int) -> pa.ChunkedArray:
     return pa.chunked_array([chunk for x in own for chunk in x.chunks], own[0].type)
 
 
-def stream_table(path: epath.Path, header: Header, decimal: str = "") -> Iterator[Table]:
+def stream_table(path: epath.Path, header: Header, **marks: Any) -> Iterator[Table]:
     """The same in blocks, none of which is empty."""
     storage.check_file(path, math.inf)
     readers = {".parquet": _parquet, ".xlsx": _workbook} | dict.fromkeys(_JSON, read_json)
@@ -120,7 +123,7 @@ def stream_table(path: epath.Path, header: Header, decimal: str = "") -> Iterato
         for block in readers.get(table_suffix(path), read_delimited)(path, header):
             if len(block := _without_blanks(block)):
                 count += len(block)
-                yield dataclasses.replace(block, decimal=decimal)
+                yield dataclasses.replace(block, **marks)
     except UnicodeError:
         raise InputError(f"{path} is not readable as text; save the file as UTF-8.") from None
     except (pa.ArrowException, gzip.BadGzipFile, EOFError, zlib.error, csv.Error) as error:

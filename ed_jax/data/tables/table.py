@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ _ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "
 # Marks for a missing value. Those that only numbers have could be a category: `none`, `NA`.
 MISSING = ("", "?", "nan", "n/a", "null", "<na>", "\\n", *_ERRORS)
 MISSING_NUMBER = (*MISSING, "na", "none", "-", "--", "–", "—", ".")
+_UNIT = r"^\s*[-+−]?[\d.,]*\d\s?(?P<unit>(?:[\pL%°][^\d\s]*)?)\s*$"
 _GROUPS = {".": ",", ",": "."}
 
 
@@ -34,6 +35,7 @@ class Table:
       lines: where each row starts in the file, counted in `unit`s.
       delimiter: that of a text file.
       decimal: `point` or `comma`, if the user has named the decimal mark.
+      remembered: a run's `marks`, for columns that do not show their own.
     """
 
     origin: str
@@ -43,6 +45,7 @@ class Table:
     unit: str = "line"
     delimiter: str = ""
     decimal: str = ""
+    remembered: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -96,9 +99,25 @@ class Table:
         missing = pc.is_in(pc.utf8_lower(coded.dictionary), pa.array(MISSING_NUMBER))
         return values[rows], ~pc.or_(valid, missing).to_numpy(zero_copy_only=False)[rows]
 
-    def finite_numbers(self, index: int, remedy: str) -> np.ndarray:
+    def unit_of(self, index: int) -> str:
+        """What follows its numbers, such as `kg` or `%`. None if some are bare: `5k` and `800`."""
+        for cells in self.columns[index][:100], self.columns[index]:
+            if not pa.types.is_string(cells.type):
+                return ""
+            found = pc.extract_regex(cells, _UNIT).drop_null()
+            units = pc.unique(pc.struct_field(found, "unit")).to_pylist()
+            if "" in units:
+                return ""
+        return next(iter(units), "")
+
+    def finite_numbers(self, index: int, remedy: str, unit: str = "") -> np.ndarray:
         """The same, for a column in which every cell must be a number or missing."""
-        values, wrong = self.numbers(index)
+        columns = list(self.columns)
+        if unit and pa.types.is_string(columns[index].type):
+            columns[index] = pc.replace_substring_regex(
+                columns[index], rf"(\d)\s?\Q{unit}\E\s*$", r"\1"
+            )
+        values, wrong = (self.having(columns) if unit else self).numbers(index)
         if (wrong := wrong | np.isinf(values)).any():
             row = int(wrong.argmax())
             raise InputError(
@@ -113,6 +132,16 @@ class Table:
         strings = (i for i, column in enumerate(self.columns) if pa.types.is_string(column.type))
         return {i: mark for i in strings if (mark := _shown_mark(self.columns[i][:1000]))}
 
+    @functools.cached_property
+    def marks(self) -> dict[str, str]:
+        """The decimal mark that the file shows for each column: its own, or else the others'."""
+        if mark := {"point": ".", "comma": ","}.get(self.decimal):
+            return dict.fromkeys(map(plain, self.names), mark)
+        parsed = (i for i, x in enumerate(self.columns) if pa.types.is_floating(x.type))
+        own = dict.fromkeys(parsed if self.delimiter else (), ".") | self._marks
+        shared = set(own.values()).pop() if len(set(own.values())) == 1 else ""
+        return {plain(name): m for i, name in enumerate(self.names) if (m := own.get(i, shared))}
+
     def _mark_of(self, index: int) -> str:
         if mark := {"point": ".", "comma": ","}.get(self.decimal) or self._marks.get(index):
             return mark
@@ -120,9 +149,8 @@ class Table:
         marked = cells.filter(pc.or_(*(pc.match_substring(cells, sign) for sign in ",.")))
         if not len(marked) or (mark := _shown_mark(marked)):
             return mark or "."
-        typed = any(pa.types.is_floating(column.type) for column in self.columns)
-        if len(others := {*self._marks.values(), *"." * (typed and bool(self.delimiter))}) == 1:
-            return others.pop()
+        if mark := {**self.remembered, **self.marks}.get(plain(self.names[index]), ""):
+            return mark
         # `1,234` is in doubt anywhere, and `1.234` where semicolons suggest decimal commas.
         doubtful = rf"^[+-]?[1-9]\d{{0,2}}[,{'.' * (self.delimiter == ';')}]\d{{3}}$"
         if (row := pc.index(pc.match_substring_regex(cells, doubtful), True).as_py()) >= 0:
@@ -140,7 +168,7 @@ def _number(mark: str) -> str:
 
 def _bare(cells: pa.Array) -> pa.Array:
     """Without what a spreadsheet's format adds to a number."""
-    if pc.any(pc.match_substring_regex(cells, r"[^0-9.,eE+-]")).as_py():
+    if pc.any(pc.match_substring_regex(cells, r"[^0-9.,eE+-]|-$")).as_py():
         for pattern, rest in (
             (r"\s*[$€£¥%]\s*|^'", ""),
             (r"(\d)[ '’\x{a0}\x{202f}](\d{3})\b", r"\1\2"),
@@ -155,6 +183,7 @@ def _bare(cells: pa.Array) -> pa.Array:
 def _shown_mark(cells: pa.ChunkedArray) -> str:
     """The mark under which more of them are numbers, if either."""
     cells = _bare(pc.utf8_trim_whitespace(cells.fill_null("")))
+    cells = pc.replace_substring_regex(cells, r"(\d)\s?[\pL°][^\d\s]*$", r"\1")  # A unit.
     point, comma = (
         pc.sum(pc.match_substring_regex(cells, _number(mark)), min_count=0).as_py() for mark in ".,"
     )
