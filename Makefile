@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo install test test-more test-slow lint keys docs
+.PHONY: demo install test test-more test-slow test-device lint keys docs
 
 demo: install
 	$(BIN)/python -m experiments.demo
@@ -23,6 +23,9 @@ test-more: install
 
 test-slow: install
 	$(BIN)/python -m pytest -n 2 -m "slow or optimized"
+
+test-device: install
+	$(BIN)/python tests/device.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -67,7 +67,7 @@ setup(
         "importlib_resources",
     ],
     extras_require={
-        "cuda": ["jax[cuda12]"],
+        "cuda": ["jax[cuda13]"],
         "tpu": ["jax[tpu]"],
         # XLA's GPU compiler at jax's own version, without NVIDIA's libraries.
         "plan": ["jax[cuda13-local]"],

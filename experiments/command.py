@@ -83,6 +83,8 @@ def set_up_process() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache, "ed_jax", "xla"))
+    # cuDNN's attention puts a pointer into the step, which would differ at every restart.
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
     accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
     if not jax.config.values["jax_platforms"] and _has_only_the_gpu_compiler():
         jax.config.update("jax_platforms", "cpu")

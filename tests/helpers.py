@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pathlib
+import socket
 import struct
 import subprocess
 import sys
@@ -53,6 +54,22 @@ def start(arguments, *, module="experiments.train", devices=1, env=None, **optio
         cwd=ROOT, env=env, text=True, start_new_session=True,
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options,
     )  # fmt: skip
+
+
+def start_hosts(arguments, workdirs, devices=2, envs=({}, {}), **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    cluster = [f"--coordinator={address}", "--num_processes=2"]
+    return [
+        start(
+            [*arguments, *cluster, f"--process_id={i}", f"--workdir={workdir}"],
+            devices=devices,
+            env=env,
+            **options,
+        )
+        for i, (workdir, env) in enumerate(zip(workdirs, envs, strict=True))
+    ]
 
 
 def finish(process, status=0, timeout=900):

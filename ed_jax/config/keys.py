@@ -143,7 +143,7 @@ class Data(Section):
     extra_tests: str = key("", "Further test sets.", operational=True)
     extra_path: str = key("", "The folder that holds them.", operational=True)
     workers: int | None = key(
-        None, "Reading processes. None is 0 on a CPU, else cores − 2.", operational=True
+        None, "Reading processes. None is 0 on a CPU, else cores − 2, up to 64.", operational=True
     )
 
 

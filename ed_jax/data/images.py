@@ -53,7 +53,7 @@ def _anywhere(w: int, h: int, size: tuple[int, int], rng: np.random.Generator) -
 Box = tuple[float, float, float, float]
 _MAX_CHECKED = 5000
 # Without the file, a run that has begun would have other splits.
-_REPLACE = "put a readable 8-bit image in its place, and run the same command again."
+_REPLACE = "put a new, readable 8-bit image in its place, and run the same command again."
 
 
 def decode_image(content: bytes | Image.Image, origin: str = "an image") -> Image.Image:

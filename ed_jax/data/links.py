@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from ed_jax.core.errors import InputError
+from ed_jax.data.images import decode_image
 from ed_jax.data.sources import ArraySource, Source
 
 MIN_GROUPS = 8  # Fewer are too few to split by, unless the user asks for it.
@@ -92,4 +94,10 @@ def input_hashes(source: Source) -> np.ndarray | None:
     for index in source.suspects() if hasattr(source, "suspects") else range(len(source)):
         content = source[index][0]
         hashes[index] = hash(content if isinstance(content, bytes) else (content + 0).tobytes())
+    for index in np.flatnonzero(np.bincount(codes := numbered(hashes))[codes] > 1).tolist():
+        if isinstance(content := source[index][0], bytes):
+            try:
+                decode_image(content, "")
+            except InputError:  # Mending such a file must not change the split.
+                hashes[index] = index
     return hashes

@@ -17,6 +17,9 @@ SHARED_MEMORY = "/dev/shm"
 PIECE_BYTES = 4 * 2**20
 # Of each worker's pieces, so many can be in shared memory: in its queue, and on either side of it.
 _IN_FLIGHT = 5
+# On a host, by default. On ImageNet's shards each holds about 140 MiB, 70 threads and 1,000 files.
+MAX_WORKERS = 64
+_FILES_FOR_EACH, _OTHER_FILES = 16, 256
 
 
 def prefetch(read: Callable[[int], Any], count: int, workers: int) -> Generator[Any, None, None]:
@@ -33,6 +36,7 @@ def prefetch(read: Callable[[int], Any], count: int, workers: int) -> Generator[
     steps = grain.MapDataset.range(count).map(functools.partial(_or_refusal, read))
     dataset = steps.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=2 * threads))
     if workers:
+        allow_open_files(_FILES_FOR_EACH * workers, f"{workers} data workers")
         options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=1)
         dataset = dataset.mp_prefetch(options, worker_init_fn=_start_worker)
     with contextlib.closing(iter(dataset)) as items:
@@ -40,6 +44,21 @@ def prefetch(read: Callable[[int], Any], count: int, workers: int) -> Generator[
             if isinstance(item, str):
                 raise InputError(item)
             yield item
+
+
+def allow_open_files(count: int, purpose: str) -> None:
+    """Raises this process's limit, which its workers inherit, as far as the system lets it."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 2**16)  # The former is macOS's.
+    if 0 <= soft < most:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := most, hard))
+    if 0 <= soft < count + _OTHER_FILES:
+        raise InputError(
+            f"{purpose} need {count + _OTHER_FILES:,} open files, and the limit is {soft:,}. Have "
+            "the hard limit (ulimit -Hn) raised, or use fewer."
+        )
 
 
 def _or_refusal(read: Callable[[int], Any], number: int) -> Any:

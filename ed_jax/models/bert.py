@@ -110,7 +110,7 @@ class Bert(nn.Module):
     def encode(self, points: Embedded, train: bool = False, first_only: bool = False) -> jax.Array:
         """The last hidden states. With `first_only`, the last block computes only the first."""
         weights = jax.lax.stop_gradient(points.weights)[:, None, None]
-        bias = jnp.maximum(jnp.log(weights), -1e30)
+        bias = jnp.maximum(jnp.log(weights), -1e9)  # Far below that, cuDNN gives NaN.
         x = nn.LayerNorm(self.epsilon, self.dtype, name="embedding_norm")(points.vectors)
         x = nn.Dropout(self.dropout, deterministic=not train, name="embedding_dropout")(x)
         block = nn.remat(BertBlock) if self.remat else BertBlock

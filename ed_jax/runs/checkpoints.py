@@ -36,6 +36,12 @@ class TrainState(NamedTuple):
     opt_state: PyTree
 
 
+class _Manager(ocp.CheckpointManager):
+    def reached_preemption(self, step: int) -> bool:
+        """Only `signals.poll` may ask: with two counts, the hosts would lose a signal."""
+        return False
+
+
 class Checkpoints:
     """A run's checkpoints. An old one is deleted only once a newer one is complete."""
 
@@ -47,7 +53,7 @@ class Checkpoints:
             save_decision_policy=ocp.checkpoint_managers.FixedIntervalPolicy(1),
         )
         with _opening(self._folder):
-            self._manager = ocp.CheckpointManager(self._folder, options=options)
+            self._manager = _Manager(self._folder, options=options)
 
     def latest_step(self) -> int | None:
         """That of the last checkpoint, or None if there is none."""

@@ -267,4 +267,5 @@ class SupervisedRun:
 
 def default_workers() -> int:
     """None beside a CPU backend, which uses every core itself; otherwise most free cores."""
-    return 0 if jax.default_backend() == "cpu" else max(hosts.usable_cores() - 2, 1)
+    share = workers.MAX_WORKERS // hosts.tasks_on_this_node()
+    return 0 if jax.default_backend() == "cpu" else max(min(hosts.usable_cores() - 2, share), 1)

@@ -149,6 +149,7 @@ def test_a_mostly_numeric_column_is_never_left_out(tmp_path, other):
         (["+", "-"] * 60, ("+", "-"), "+ (43), - (43)"),
         (["+"] * 110 + ["-"] * 10, ("+", "-"), "- (7)"),
         (["a", "A", "b"] * 40, ("A", "a", "b"), "A (29)"),
+        (["Cat", "Cat", "cat", "Dog"] * 30, ("Cat", "Dog"), "cat as Cat"),
         (["drama"] + ["Drama"] * 59 + ["Sci-Fi"] * 60, ("Drama", "Sci-Fi"), "drama as Drama"),
     ],
 )

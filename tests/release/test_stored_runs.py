@@ -81,6 +81,6 @@ def test_a_run_whose_default_has_changed_names_its_upgrade_step(tmp_path, monkey
     released.write_inputs()
     shutil.unpack_archive(HERE / "cddef98/runs.zip", "stored")
     with pytest.raises(
-        InputError, match=r"data\.stratify \(False there.*set data\.stratify as there"
+        InputError, match=r"data\.stratify \(False there.*set .*data\.stratify as there"
     ):
         released.train("text", "stored/text")

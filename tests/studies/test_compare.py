@@ -43,7 +43,7 @@ def test_the_command_gives_a_verdict_and_a_line_that_trains(half, tmp_path, caps
     found = json.loads((tmp_path / "c/comparison.json").read_text())
     assert "It takes 16 runs" in printed and found["sentence"] in printed and "Log loss" in printed
     assert [row["method"] for row in found["rows"]] == ["baseline", "ed", "weight_decay", "mixup"]
-    assert found["seeds"] == [1, 2] and found["runs"] == len(list(tmp_path.glob("c/*/*"))) == 16
+    assert found["seeds"] == [1, 2] and found["runs"] == len(list(tmp_path.glob("c/*/*/"))) == 16
     for row in found["rows"]:
         assert row["interval"][0] < row["mean"] <= row["interval"][1] and len(row["trials"]) == 2
         assert row["overrides"]["optimizer.learning_rate"] == found["rows"][0]["strength"]

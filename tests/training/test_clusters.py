@@ -67,9 +67,9 @@ def test_workers_follow_the_cores_that_the_process_may_use(srun, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(joblib, "cpu_count", lambda: 112)
     monkeypatch.setattr(os, "cpu_count", lambda: 224)
-    assert train.default_workers() == 110
+    assert train.default_workers() == 64
     srun(cpus_on_node=112)
-    assert train.default_workers() == 26
+    assert train.default_workers() == 16
     srun(cpus_per_task=12)
     assert train.default_workers() == 10
     hosts.check_cores()

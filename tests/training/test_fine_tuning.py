@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_same, write_photos
 from shifts import write_shifts
 
-from ed_jax import InputError, training
+from ed_jax import InputError, storage, training
 from ed_jax.data.extra_tests import SHIFTS
 from ed_jax.runs.log import read_metrics
 from ed_jax.runs.loop import follow
@@ -72,7 +72,7 @@ def test_every_method_on_text_agrees_on_one_device_and_four(reviews, tmp_path):
     config = config_of("glue_bert", reviews | methods | plain | {"train.steps": 2})
     for count in (1, 4):
         experiment = prepare(config, mesh=sharding.data_mesh(jax.devices()[:count]))
-        experiment.run(tmp_path / str(count), progress=False)
+        follow(experiment, storage.as_path(tmp_path / str(count)))
     one, four = (training.load_run(tmp_path / name).params for name in "14")
     assert_same(one, four, 1e-5)
     start = training.load_pretrained(reviews["model.pretrained"]).params

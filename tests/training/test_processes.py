@@ -5,7 +5,6 @@ import os
 import random
 import resource
 import signal
-import socket
 import time
 
 import pytest
@@ -17,6 +16,7 @@ from helpers import (
     log_without_timings,
     logged_steps,
     start,
+    start_hosts,
     tiny_flags,
     wait_for,
     write_photos,
@@ -25,21 +25,6 @@ from helpers import (
 from ed_jax import training
 
 pytestmark = pytest.mark.slow
-
-
-def start_hosts(arguments, workdirs, devices=2, envs=({}, {})):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    cluster = [f"--coordinator={address}", "--num_processes=2"]
-    return [
-        start(
-            [*arguments, *cluster, f"--process_id={i}", f"--workdir={workdir}"],
-            devices=devices,
-            env=env,
-        )
-        for i, (workdir, env) in enumerate(zip(workdirs, envs, strict=True))
-    ]
 
 
 @pytest.mark.parametrize("data", ["arrays", "photos"])
@@ -55,7 +40,7 @@ def test_two_processes_match_one(tmp_path, data):
 
     def outcome(workdir):
         results = json.loads((workdir / "results.json").read_text())
-        del results["ed_settings"]
+        del results["ed_settings"], results["ed_pairs"]
         assert results["test_examples"] == (13 if data == "photos" else 900)
         return training.load_run(workdir).variables, log_without_timings(workdir), results
 

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from helpers import assert_same, assert_same_run, tiny_config, write_photos
+from PIL import Image
 
 from ed_jax import InputError, storage, training
 from ed_jax.data import images
@@ -122,7 +123,7 @@ def test_the_advice_for_an_unreadable_image_works(checked, tmp_path, monkeypatch
         bad = tmp_path / str(caught.value).split()[2]
         bad.unlink()
         if "remove" not in str(caught.value):
-            shutil.copy(tmp_path / "p/bee/0.png", bad)
+            Image.new("RGB", (9, 9), int(bad.stem)).save(bad)
     assert train(tmp_path / "run", **keys)["step"] == 30
 
 

@@ -20,6 +20,7 @@ from ed_jax.core.errors import InputError
 from ed_jax.data.images import decode_image
 from ed_jax.data.readers.rows import Row, usual_texts
 from ed_jax.data.sources import ArraySource, Catalog, Source
+from ed_jax.data.workers import allow_open_files
 
 # Sets of small images, such as CIFAR's, are decoded once if a split is at most this large.
 _MAX_DECODED_BYTES = 256 * 2**20
@@ -207,7 +208,8 @@ def _open_records(files: list[Any], file_format: Any, folder: epath.Path) -> Any
     if name == "array_record":
         from array_record.python.array_record_data_source import ArrayRecordDataSource
 
-        _allow_open_files()
+        each = 3 if storage.is_remote(folder) else 1  # A reader keeps every shard open.
+        allow_open_files(each * len(files), f"The {len(files):,} shards of {folder}")
         return ArrayRecordDataSource(files)
     if name == "tfrecord" and not storage.is_remote(folder):
         return TFRecordFiles([file.filename for file in files], [file.take for file in files])
@@ -215,16 +217,6 @@ def _open_records(files: list[Any], file_format: Any, folder: epath.Path) -> Any
         f"{folder} holds {name} files, which have no random access there. Copy TFRecords to a "
         "local disk, or prepare the set as ArrayRecords with ed-jax prepare."
     )
-
-
-def _allow_open_files() -> None:
-    """ArrayRecord keeps each shard open, and ImageNet's 1,024 pass the usual soft limit."""
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 10_240)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _decode_all(source: RecordSource, channels: int) -> ArraySource:

@@ -199,10 +199,9 @@ def _classes(splits: Labelled, num_classes: int, texts: bool) -> Labels:
             totals[key] += count
         for i in np.argsort(-counts, kind="stable"):
             own = spellings.setdefault(keys[i], [keys[i] if numeric else cells[i]])
-            # `a` and `A` can be two classes. One that is rare, or new in a later file, is a slip.
-            slip = (
-                numeric or keys[i] in TRUTH or keys[i] in known or 10 * counts[i] <= totals[keys[i]]
-            )
+            # `Aa` and `AA` can be two classes, unless one is rare or new in a later file.
+            word = numeric or keys[i] in TRUTH or len(set(keys[i])) > 2
+            slip = word or keys[i] in known or 10 * counts[i] <= totals[keys[i]]
             if cells[i] not in own and slip:
                 joined |= {} if numeric else {f"{cells[i]} as {own[0]}": None}
                 cells[i] = own[0]
