@@ -125,7 +125,7 @@ def stopped_and_resumed(train, config, folder):
     assert all(np.isfinite(row["loss"]) for row in rows), "the loss is not finite"
     assert np.isfinite(last["ed"]), "the measured ED is not finite"
     assert rows[-1]["ed_penalty"] > 0, "the penalty is 0"
-    return f"4 steps, resumed at 2; loss {rows[0]['loss']:.3g} to {rows[-1]['loss']:.3g}"
+    return f"4 steps, resumed at 2; measured ED {last['ed']:.3g}"
 
 
 def family(name, folder):

@@ -99,7 +99,7 @@ def _parsed(block: Table, indices: list[int]) -> Table:
     columns, reading = list(block.columns), dataclasses.replace(block, decimal="point")
     for i in indices:
         values, wrong = reading.numbers(i)
-        if not (wrong.any() or block.having([columns[i][:20]]).unit_of(0)):
+        if not (wrong.any() or "%" in str(columns[i][:20].to_pylist())):  # Its unit must show.
             columns[i] = pa.chunked_array([values])
     return block.having(columns)
 

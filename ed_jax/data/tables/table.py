@@ -18,7 +18,7 @@ _ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "
 # Marks for a missing value. Those that only numbers have could be a category: `none`, `NA`.
 MISSING = ("", "?", "nan", "n/a", "null", "<na>", "\\n", *_ERRORS)
 MISSING_NUMBER = (*MISSING, "na", "none", "-", "--", "–", "—", ".")
-_UNIT = r"^\s*[-+−]?[\d.,]*\d\s?(?P<unit>(?:[\pL%°][^\d\s]*)?)\s*$"
+_UNIT = r"^\s*[-+−]?[\d.,]*\d\s?(?P<unit>(?:[a-zA-Zµμ%°][^\d\s]*)?)\s*$"
 _GROUPS = {".": ",", ",": "."}
 
 
@@ -183,7 +183,7 @@ def _bare(cells: pa.Array) -> pa.Array:
 def _shown_mark(cells: pa.ChunkedArray) -> str:
     """The mark under which more of them are numbers, if either."""
     cells = _bare(pc.utf8_trim_whitespace(cells.fill_null("")))
-    cells = pc.replace_substring_regex(cells, r"(\d)\s?[\pL°][^\d\s]*$", r"\1")  # A unit.
+    cells = pc.replace_substring_regex(cells, r"(\d)\s?[a-zA-Zµμ°][^\d\s]*$", r"\1")  # A unit.
     point, comma = (
         pc.sum(pc.match_substring_regex(cells, _number(mark)), min_count=0).as_py() for mark in ".,"
     )
