@@ -5,6 +5,7 @@
 Any config key can be set as --config.KEY=VALUE. See docs/configs.md.
 """
 
+import functools
 from typing import Any
 
 from . import command
@@ -33,7 +34,8 @@ def main(argv: command.Argv = None) -> None:
     hosts.join_hosts(
         flags.coordinator, flags.num_processes, flags.process_id, detect=not flags.single_host
     )
-    prepare: Any = ppo.prepare if "env" in config else supervised.prepare
+    own = functools.partial(supervised.prepare_in, flags.workdir)
+    prepare: Any = ppo.prepare if "env" in config else own
     run = hosts.on_all_hosts(lambda: prepare(config))
     if flags.dry_run:
         print(loop.describe_plan(run))

@@ -94,7 +94,7 @@ def _units(
             "Python, pass groups=; data.split=time holds out the last rows."
         )
     if spec.split == "random":
-        return rows, False, "random, as data.split asks"
+        return rows, False, "random, by data.split"
     if spec.split == "group" and training and not (links.by or spec.group_column):
         raise InputError(
             f"data.split=group, but no id repeats in {catalog.origin}; set data.group_column, or "

@@ -1,5 +1,6 @@
 """From what an earlier release stored to today's form. No other file knows of those releases."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from etils import epath
 from ed_jax import storage
 from ed_jax.config.keys import declared
 from ed_jax.config.load import flatten, schema_of
+from ed_jax.core.errors import InputError
 
 # The first default of each key whose default has changed. It is the value of a record that lacks
 # the key, and a folder's name hashes the differences from it.
@@ -55,6 +57,14 @@ def upgrade_results(results: Mapping[str, Any]) -> dict[str, Any]:
     if "ed_settings" not in results:
         return dict(results)
     return {"ed_pairs": "random", **results, "ed_settings": _FIRST_PARTS | results["ed_settings"]}
+
+
+def predates_split(folder: epath.Path) -> bool:
+    """Whether it holds a run from before `data.split`, which goes on with its random split."""
+    with contextlib.suppress(OSError, InputError, LookupError, TypeError):
+        record = storage.read_json(folder / "config.json")
+        return "split" not in record["config"]["data"] or record["dataset"]["kept_split"]
+    return False
 
 
 def adopt_reports(folder: epath.Path, name: str) -> None:

@@ -16,15 +16,16 @@ from tqdm.auto import tqdm
 from ed_jax import plots, storage
 from ed_jax.config.checks import check_divisible
 from ed_jax.config.keys import ARCHITECTURE_KEYS, Settings
-from ed_jax.config.load import Config, flatten, resolve, schema_of
+from ed_jax.config.load import Config, flatten, override, resolve, schema_of
 from ed_jax.config.parts import method_entries
 from ed_jax.core.errors import InputError
 from ed_jax.data import loader, workers
 from ed_jax.runs import hosts
 from ed_jax.runs.checkpoints import TrainState
-from ed_jax.runs.folder import Record
+from ed_jax.runs.folder import Record, default_workdir
 from ed_jax.runs.log import DivergedError, Row
 from ed_jax.runs.loop import Callback, Report, Say, Scores, Steps, launch, silent
+from ed_jax.runs.migrate import predates_split
 from ed_jax.tasks import Task
 from ed_jax.tasks.problem import Problem
 from ed_jax.training import scores, sharding, step
@@ -77,7 +78,30 @@ def train_and_evaluate(
       Interrupted: after saving, on SIGTERM or Ctrl-C.
     """
     parts = Parts(model, data, optimizer, penalties, task, groups)
-    return launch(hosts.on_all_hosts(lambda: prepare(config, parts)), workdir, progress, callbacks)
+    run = hosts.on_all_hosts(lambda: prepare_in(workdir, config, parts))
+    return launch(run, workdir, progress, callbacks)
+
+
+def prepare_in(
+    workdir: storage.PathLike | None, config: Any, parts: Parts | None = None
+) -> "SupervisedRun":
+    """`prepare`, with the split that a run which is stored there already has."""
+    run, parts = prepare(config, parts), parts or Parts()
+    data, pattern = run.config.data, f"{run.config.name}-*"
+    asked = data.group_column or data.time_column or parts.problems.groups is not None
+    folders = [storage.as_path(workdir)] if workdir else storage.as_path("runs").glob(pattern)
+    if data.split == "auto" and not asked and (stored := list(filter(predates_split, folders))):
+        kept = prepare(override(config, {"data.split": "random"}), parts)
+        differs = kept.record.fingerprint != run.record.fingerprint
+        if differs and (workdir or default_workdir(kept.record)[0] in stored):
+            dataset = {**kept.record.dataset, "kept_split": True}
+            kept.record = dataclasses.replace(kept.record, dataset=dataset)
+            note = (
+                "This run keeps its random split, which can leak. Another --workdir gets a new one."
+            )
+            kept.report = kept.report._replace(introduction=f"{kept.report.introduction}\n{note}")
+            return kept
+    return run
 
 
 def prepare(

@@ -1,5 +1,7 @@
 """What commands do with a run's data later on, and with the files that they find in their way."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -80,3 +82,18 @@ def test_a_stored_studys_reports_are_its_own(tmp_path):
     adopt_reports(folder, "study")
     storage.write_own(folder, {"study.md": "new"})
     assert (folder / "study.md").read_text() == "new"
+
+
+@pytest.mark.parametrize("workdir", [None, "run"])
+def test_a_run_from_before_the_key_keeps_its_random_split(workdir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pd.concat([table(0.3)] * 2).to_csv("t.csv", index=False)
+    first = train("t.csv", workdir, **{"data.split": "random"})
+    (path,) = tmp_path.rglob("config.json")
+    record = json.loads(path.read_text())
+    del record["config"]["data"]["split"]
+    path.write_text(json.dumps(record))
+    for _ in range(2):
+        assert train("t.csv", workdir) == first
+    assert list(tmp_path.rglob("config.json")) == [path]
+    assert train("t.csv", "new")["test_loss"] != first["test_loss"]
