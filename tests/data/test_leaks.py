@@ -41,7 +41,13 @@ def inputs(dataset):
 
 @pytest.mark.parametrize(
     ("name", "spell"),
-    [("patient_id", "P{}".format), ("subjectID", int), ("Patient", int), ("tag", "cow-{}".format)],
+    [
+        ("patient_id", "P{}".format),
+        ("subjectID", int),
+        ("Patient", int),
+        ("tag", "cow-{}".format),
+        ("visit", "{:x}e9-ab-c0ffee00".format),
+    ],
 )
 @pytest.mark.parametrize("count", [30, 400])  # Many rows for each, or mostly one.
 def test_rows_with_one_id_stay_together_and_it_is_no_input(tmp_path, name, spell, count):
@@ -120,6 +126,12 @@ def test_a_table_in_date_order_holds_out_its_last_days(tmp_path, form, step):
 def test_hours_order_a_days_rows(tmp_path):
     times = pd.date_range("2020-01-01", periods=240, freq="5min")
     rows, _ = rows_of(tmp_path, noise().assign(at=times.strftime("%m/%d/%Y %I:%M %p")))
+    assert rows["test"].tolist() == list(range(192, 240))
+
+
+def test_a_date_in_three_columns(tmp_path):
+    days = pd.date_range("2020-10-01", periods=240)
+    rows, _ = rows_of(tmp_path, noise().assign(day=days.day, month=days.month, year=days.year))
     assert rows["test"].tolist() == list(range(192, 240))
 
 

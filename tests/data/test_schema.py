@@ -150,6 +150,7 @@ def test_a_mostly_numeric_column_is_never_left_out(tmp_path, other):
         (["+"] * 110 + ["-"] * 10, ("+", "-"), "- (7)"),
         (["a", "A", "b"] * 40, ("A", "a", "b"), "A (29)"),
         (["Cat", "Cat", "cat", "Dog"] * 30, ("Cat", "Dog"), "cat as Cat"),
+        (["dog.", "ｄｏｇ"] + ["dog", "cat"] * 59, ("cat", "dog"), "dog. as dog, ｄｏｇ as dog"),
         (["drama"] + ["Drama"] * 59 + ["Sci-Fi"] * 60, ("Drama", "Sci-Fi"), "drama as Drama"),
     ],
 )

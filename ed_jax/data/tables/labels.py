@@ -168,7 +168,10 @@ def _classes(splits: Labelled, num_classes: int, texts: bool) -> Labels:
         table, (index,) = splits[split]
         cells, rows = distinct(table, index)
         cells = [" ".join(unicodedata.normalize("NFC", cell).split()) for cell in cells]
-        keys, counts = list(map(label_key, cells)), np.bincount(rows)
+        keys = [label_key(unicodedata.normalize("NFKC", cell)) for cell in cells]
+        stopped = {f"{key}.": key for key in keys if key.isalpha()}
+        keys = [stopped.get(key, key) for key in keys]
+        counts = np.bincount(rows)
         numeric = all(
             re.fullmatch(r"[-+.,e]*\d[-+.,\de]*", key) for key in {*keys} - {*MISSING_NUMBER}
         )

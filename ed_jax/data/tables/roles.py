@@ -24,7 +24,7 @@ _TIME = re.compile(r"date|(date)?time|timestamp|year|month|week|day|period|.*(da
 _DATE = r"(?i)^(\d{1,4}[-./ ](\d\d?|[a-z]{3,9})[-./ ]\d{2,4}|\d{4}-\d\d|[a-z]{3,9} \d\d?,? \d{4})"
 _CLOCK = r"(?i)(?P<h>\d\d?):(?P<m>\d\d):?(?P<s>\d?\d?)[.\d]* ?(?P<half>[ap]m|)"
 _FORMATS = ("d-m-y", "m-d-y", "d-b-y", "Y-m-d", "d-m-Y", "m-d-Y", "d-b-Y", "b-d-Y", "Y-m")
-_NEAR_NUMBER = r"^[<>≤≥~]?=? ?[-+−]?[\d.,]*\d ?[^\d\s]{0,8}$"
+_NEAR_NUMBER = r"^[<>≤≥~]?=? ?[-+−]?[\d.,]*\d ?(-|[^\d\s-][^\d\s]{0,7})?$"
 
 
 def is_id_name(name: str) -> bool:
@@ -53,8 +53,8 @@ def role_of(table: Table, index: int) -> str:
     near = cells.filter(pc.match_substring_regex(cells, _NEAR_NUMBER))
     if 2 * max(len(near), len(numbers)) > len(cells) and pc.count_distinct(cells).as_py() > 10:
         return "number"
-    stems = pc.replace_substring_regex(codes := pc.unique(cells), r"\d+$", "")
-    return "id" if len(codes) >= 20 and len(pc.unique(stems)) == 1 else "words"  # As `P17` is.
+    stems = pc.replace_substring_regex(codes := pc.unique(cells), r"^[\da-f-]{12,}$|\d+$", "")
+    return "id" if len(codes) >= 20 and len(pc.unique(stems)) == 1 else "words"  # `P17`, a hash.
 
 
 def find_links(table: Table, roles: Mapping[int, str], spec: DataSpec) -> Links:
@@ -76,7 +76,11 @@ def find_links(table: Table, roles: Mapping[int, str], spec: DataSpec) -> Links:
         return dataclasses.replace(links, times=times, clock=table.names[index])
     for i, role in roles.items() if auto or spec.split == "time" else ():
         if role == "date" or (role != "words" and _TIME.fullmatch(plain(table.names[i]))):
-            times = _times(table, i)
+            times, names = _times(table, i), list(map(plain, table.names))
+            for part in ("month", "day") if names[i] == "year" else ():
+                times = 100 * times + (
+                    np.nan_to_num(table.numbers(names.index(part))[0]) if part in names else 0
+                )
             # Hours and months that start again also rise at most steps.
             ordered = _order(times) >= (0.9 if role == "date" else 1)
             if (ordered or (role == "date" and not auto)) and len(np.unique(times)) >= MIN_GROUPS:
