@@ -43,8 +43,8 @@ def test_bert_learns_a_users_table_and_opens_without_its_source(reviews, tmp_pat
     results = training.train_and_evaluate(config, tmp_path / "run", progress=False)
     assert results["test_accuracy"] == results["test_f1"] == results["test_matthews"] == 1
     majority = results["majority_class"]
-    share = majority["test_accuracy"]
-    assert 0 < share < 1 and majority["test_f1"] == pytest.approx(2 * share / (1 + share))
+    assert majority["test_accuracy"] == pytest.approx(2 / 3)
+    assert (results["f1_class"], majority["test_f1"]) == ("bad", 0)  # It never names the rarer.
     assert read_metrics(tmp_path / "run")[0]["ed_penalty"] > 0
 
     moved = (tmp_path / "bert").rename(tmp_path / "moved")
