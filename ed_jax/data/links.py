@@ -10,10 +10,10 @@ import scipy.sparse
 from ed_jax.core.errors import InputError
 from ed_jax.data.images import decode_image
 from ed_jax.data.sources import ArraySource, Source
+from ed_jax.data.targets import MAX_READ
 
 MIN_GROUPS = 8  # Fewer are too few to split by, unless the user asks for it.
 _MAX_SHARE = 0.8  # Of the rows, in one group.
-_MAX_READ = 50_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ def input_hashes(source: Source) -> np.ndarray | None:
     """The same for a source's inputs. None also if they are too many to read."""
     if isinstance(source, ArraySource) and source.inputs.ndim == 2 and source.inputs.shape[1] < 99:
         return column_hashes(lambda: source.inputs.T)
-    if len(source) > _MAX_READ and not isinstance(source, ArraySource):
+    if len(source) > MAX_READ and not isinstance(source, ArraySource):
         return None
     hashes = np.arange(len(source))
     for index in source.suspects() if hasattr(source, "suspects") else range(len(source)):

@@ -28,20 +28,19 @@ class _Part(NamedTuple):
     source: Source
     units: np.ndarray  # Examples with the same one stay together.
     in_time: bool
+    how: str  # For the note.
 
     def take(self, rows: np.ndarray) -> "_Part":
-        return _Part(sources.select(self.source, rows), self.units[rows], self.in_time)
+        return self._replace(source=sources.select(self.source, rows), units=self.units[rows])
 
 
 def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
     """Opens the named splits, and holds out of training those that the data lacks."""
-    notes, how = [], []
+    notes = []
 
     def part(text: str, key: str) -> _Part:
         name, whole, rows = _locate(catalog, text, key)
-        units, in_time, why = _units(catalog, name, whole, spec, training=key == "train_split")
-        how.append(why)
-        found = _Part(whole, units, in_time)
+        found = _Part(whole, *_units(catalog, name, whole, spec, training=key == "train_split"))
         return found if rows is None else found.take(rows)
 
     train = part(spec.train_split, "train_split")
@@ -66,7 +65,7 @@ def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
     elif spec.validation_fraction:
         train, validation = _hold_out(train, spec, "validation_fraction")
         held_out = {"validation": validation, **held_out}
-    notes += [f"The split is {how[0]}."] * (len(train.source) < size)
+    notes += [f"The split is {train.how}."] * (len(train.source) < size)
     own = spec.validation_split or ("" if taken else "validation")
     names = [name.partition("[")[0].strip() for name in (spec.train_split, test_name, own)]
     used = {*names, *map(sources.standard_split_name, names)}
@@ -75,7 +74,8 @@ def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
     if len(train.source) < 2:
         raise InputError(f"The training split of {catalog.origin} has 1 example; it needs two.")
     found, groups = {"train": sources.sample(train.source, spec.train_examples)}, {}
-    for name, (found[name], units, in_time) in held_out.items():
+    for name, (source, units, in_time, _) in held_out.items():
+        found[name] = source
         values, codes = np.unique(units, return_inverse=True)
         if in_time or len(values) < len(units):  # Neighbours in time are alike too.
             groups[name] = numbered(codes * _TIME_BLOCKS // len(values) if in_time else codes)

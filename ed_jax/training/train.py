@@ -86,7 +86,8 @@ def prepare_in(
     workdir: storage.PathLike | None, config: Any, parts: Parts | None = None
 ) -> "SupervisedRun":
     """`prepare`, with the split that a run which is stored there already has."""
-    run, parts = prepare(config, parts), parts or Parts()
+    parts = Parts() if parts is None else parts
+    run = prepare(config, parts)
     data, pattern = run.config.data, f"{run.config.name}-*"
     asked = data.group_column or data.time_column or parts.problems.groups is not None
     folders = [storage.as_path(workdir)] if workdir else storage.as_path("runs").glob(pattern)

@@ -98,10 +98,9 @@ class TrainedRun:
             raise InputError("Give a batch of inputs, such as a list, even for one.")
         whole = "columns" in self.encoding or columns_of(inputs)
         pixels = self.task.pixels is not None and len(self.input_shape) > 1
-        size, parts = 0 if whole else _BATCH_SIZE, []
-        for part in (
-            [inputs] if whole else (inputs[i : i + size] for i in range(0, len(inputs), size))
-        ):
+        pieces = (inputs[i : i + _BATCH_SIZE] for i in range(0, len(inputs), _BATCH_SIZE))
+        parts = []
+        for part in [inputs] if whole else pieces:
             batch = as_inputs(self._inputs(part), "the batch")
             if check_pixels and pixels and "input_range" not in self.encoding:
                 self.check(batch, "the input")

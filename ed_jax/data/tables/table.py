@@ -19,6 +19,7 @@ _ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "
 MISSING = ("", "?", "nan", "n/a", "null", "<na>", "\\n", *_ERRORS)
 MISSING_NUMBER = (*MISSING, "na", "none", "-", "--", "–", "—", ".")
 _UNIT = r"^\s*[-+−]?[\d.,]*\d\s?(?P<unit>(?:[a-zA-Zµμ%°][^\d\s]*)?)\s*$"
+_NAMED_MARKS = {"point": ".", "comma": ","}
 _GROUPS = {".": ",", ",": "."}
 
 
@@ -135,7 +136,7 @@ class Table:
     @functools.cached_property
     def marks(self) -> dict[str, str]:
         """The decimal mark that the file shows for each column: its own, or else the others'."""
-        if mark := {"point": ".", "comma": ","}.get(self.decimal):
+        if mark := _NAMED_MARKS.get(self.decimal):
             return dict.fromkeys(map(plain, self.names), mark)
         parsed = (i for i, x in enumerate(self.columns) if pa.types.is_floating(x.type))
         own = dict.fromkeys(parsed if self.delimiter else (), ".") | self._marks
@@ -143,7 +144,7 @@ class Table:
         return {plain(name): m for i, name in enumerate(self.names) if (m := own.get(i, shared))}
 
     def _mark_of(self, index: int) -> str:
-        if mark := {"point": ".", "comma": ","}.get(self.decimal) or self._marks.get(index):
+        if mark := _NAMED_MARKS.get(self.decimal) or self._marks.get(index):
             return mark
         cells = self.texts(index)
         marked = cells.filter(pc.or_(*(pc.match_substring(cells, sign) for sign in ",.")))
