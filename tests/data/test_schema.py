@@ -204,3 +204,9 @@ def test_an_index_in_another_order_is_refused():
     x = pd.DataFrame({"u": NOISE})
     with pytest.raises(InputError, match="same index in another order"):
         Problems(data=(x.sort_values("u"), x.u > 0)).load(DataSpec())
+
+
+def test_a_key_names_one_of_two_columns_that_are_spelt_alike(tmp_path):
+    found = load(tmp_path, {"ignore_columns": "CD4+"}, **{"CD4+": NOISE, "CD4-": -NOISE})
+    assert column(found, "CD4+")["use"] == "left out as asked"
+    assert column(found, "CD4-")["use"] == "standardised"

@@ -27,9 +27,10 @@ class Features:
         self._indices = [i for i in range(len(table.names)) if i not in labels]
 
     def _named(self, key: str) -> set[int]:
-        return {
-            i for i in self._indices if plain(self._table.names[i]) in map(plain, self._listed(key))
-        }
+        """A held-out file may lack such a column. `fit` requires them of the training file."""
+        present = set(map(plain, self._table.names))
+        names = (name for name in self._listed(key) if plain(name) in present)
+        return {self._table.find(name, f"data.{key}") for name in names}
 
     def _listed(self, key: str) -> list[str]:
         return listed(getattr(self._spec, key), self._table.names)
