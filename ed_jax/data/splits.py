@@ -29,9 +29,11 @@ class _Part(NamedTuple):
     units: np.ndarray  # Examples with the same one stay together.
     in_time: bool
     how: str  # For the note.
+    times: np.ndarray | None = None  # If groups may share no period either.
 
     def take(self, rows: np.ndarray) -> "_Part":
-        return self._replace(source=sources.select(self.source, rows), units=self.units[rows])
+        source, times = sources.select(self.source, rows), self.times
+        return _Part(source, self.units[rows], *self[2:4], None if times is None else times[rows])
 
 
 def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
@@ -40,11 +42,11 @@ def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
 
     def part(text: str, key: str) -> _Part:
         name, whole, rows = _locate(catalog, text, key)
-        found = _Part(whole, *_units(catalog, name, whole, spec, training=key == "train_split"))
+        found = _linked(catalog, name, whole, spec, training=key == "train_split")
         return found if rows is None else found.take(rows)
 
     train = part(spec.train_split, "train_split")
-    size, test_name = len(train.source), spec.test_split
+    test_name = spec.test_split
     held_out_names = ("test", "validation")
     if test_name in held_out_names and test_name not in catalog.splits:
         test_name = next((name for name in held_out_names if name in catalog.splits), "")
@@ -55,26 +57,32 @@ def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
         test = part(test_name, "test_split")
     else:
         train, test = _hold_out(train, spec, "test_fraction")
-        notes.append(f"{len(test.source):,} examples are held out of training to test on.")
 
-    held_out = {"test": test}
+    held_out, own = {"test": test}, [] if test_name else ["test"]
     taken = any(name.startswith("val") for name in (test_name, spec.train_split))
     if spec.validation_split or ("validation" in catalog.splits and not taken):
         name = spec.validation_split or "validation"
         held_out = {"validation": part(name, "validation_split"), **held_out}
     elif spec.validation_fraction:
         train, validation = _hold_out(train, spec, "validation_fraction")
-        held_out = {"validation": validation, **held_out}
-    notes += [f"The split is {train.how}."] * (len(train.source) < size)
-    own = spec.validation_split or ("" if taken else "validation")
-    names = [name.partition("[")[0].strip() for name in (spec.train_split, test_name, own)]
+        held_out, own = {"validation": validation, **held_out}, [*own, "validation"]
+    if own:
+        train, later = _apart_in_time(train, {name: held_out[name] for name in own})
+        held_out |= later
+        notes.append(f"The split is {train.how}.")
+    if not test_name:
+        notes.append(
+            f"{len(held_out['test'].source):,} examples are held out of training to test on."
+        )
+    third = spec.validation_split or ("" if taken else "validation")
+    names = [name.partition("[")[0].strip() for name in (spec.train_split, test_name, third)]
     used = {*names, *map(sources.standard_split_name, names)}
     if unused := [name for name in catalog.splits if name not in used]:
         notes.append(f"Splits that are not used: {few(unused)}. data.test_split can name one.")
     if len(train.source) < 2:
         raise InputError(f"The training split of {catalog.origin} has 1 example; it needs two.")
     found, groups = {"train": sources.sample(train.source, spec.train_examples)}, {}
-    for name, (source, units, in_time, _) in held_out.items():
+    for name, (source, units, in_time, *_) in held_out.items():
         found[name] = source
         values, codes = np.unique(units, return_inverse=True)
         if in_time or len(values) < len(units):  # Neighbours in time are alike too.
@@ -82,10 +90,8 @@ def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
     return Splits(found, groups, notes)
 
 
-def _units(
-    catalog: Catalog, name: str, source: Source, spec: DataSpec, training: bool
-) -> tuple[np.ndarray, bool, str]:
-    """`Links.units` of a split, and why they are so."""
+def _linked(catalog: Catalog, name: str, source: Source, spec: DataSpec, training: bool) -> _Part:
+    """A split with its `Links.units`, and why they are so."""
     rows = np.arange(len(source))
     links = catalog.links(name) if catalog.links else Links(rows)
     if not catalog.links and (spec.group_column or spec.time_column):
@@ -94,7 +100,7 @@ def _units(
             "Python, pass groups=; data.split=time holds out the last rows."
         )
     if spec.split == "random":
-        return rows, False, "random, by data.split"
+        return _Part(source, rows, False, "random, by data.split")
     if spec.split == "group" and training and not (links.by or spec.group_column):
         raise InputError(
             f"data.split=group, but no id repeats in {catalog.origin}; set data.group_column, or "
@@ -102,6 +108,8 @@ def _units(
         )
     if spec.split == "time" and links.times is None:
         links = dataclasses.replace(links, times=rows, clock="the rows' order")
+    timed = spec.split != "group" and links.by and links.times is not None
+    trend = timed and links.share_a_trend(labels_of(source))
     # Reading a streamed test set would only narrow or widen an interval.
     if spec.synthetic is None and (training or isinstance(source, ArraySource)):
         hashes = catalog.hashes(name) if catalog.hashes else input_hashes(source)
@@ -114,7 +122,28 @@ def _units(
         )
     else:
         why = f"by group: {together}" if links.by else "random, as nothing links the examples"
-    return units, in_time, why
+    return _Part(source, units, in_time, why, links.times if trend else None)
+
+
+def _apart_in_time(train: _Part, held: dict[str, _Part]) -> tuple[_Part, dict[str, _Part]]:
+    """Where groups share a trend, a training row gives away the other groups' rows of its time."""
+    if train.times is None:
+        return train, held
+    times: Any = {name: part.times for name, part in held.items()}
+    start = max(np.quantile(train.times, 2 / 3, method="higher"), min(map(min, times.values())))
+    start = min(start, *map(max, times.values()))
+    if len(early := np.flatnonzero(train.times < start)) < 2:
+        raise InputError(
+            "The groups' targets share a trend, and no period is left to train on before the "
+            "held-out groups' rows; set data.split=group."
+        )
+    late = {name: part.take(np.flatnonzero(times[name] >= start)) for name, part in held.items()}
+    lost = len(train.times) - len(early) + sum(len(times[k]) - len(late[k].units) for k in held)
+    how = (
+        f"{train.how}. As their targets share a trend, training also ends before the held-out "
+        f"rows begin, and {lost:,} rows are not used; data.split=group uses them"
+    )
+    return train.take(early)._replace(how=how), late
 
 
 def _hold_out(part: _Part, spec: DataSpec, key: str) -> tuple[_Part, _Part]:

@@ -149,6 +149,28 @@ def test_time_in_no_order_counts_only_when_named(tmp_path):
         rows_of(tmp_path, frame.assign(kind="a"), time_column="kind")
 
 
+@pytest.mark.parametrize("by", ["day", "store_id"])
+@pytest.mark.parametrize("late_openers", [False, True])
+@pytest.mark.parametrize("shared", [False, True])
+def test_groups_that_share_a_trend_share_no_period_either(tmp_path, by, late_openers, shared):
+    rng = np.random.default_rng(0)
+    day, store = np.divmod(np.arange(60 * 20), 20)
+    walks = rng.normal(size=(60, 20)).cumsum(axis=0)
+    frame = pd.DataFrame({"day": pd.date_range("2020", periods=60)[day], "store_id": store})
+    frame = frame.assign(u=np.arange(1200) + 0.5, target=walks[day, 0 if shared else store] + store)
+    frame[day >= store * late_openers].sort_values([by, "day"]).to_csv(tmp_path / "t.csv", index=0)
+    found = load_dataset(DataSpec(path=str(tmp_path / "t.csv"), task="regression"))
+    (u,) = (column for column in found.encoding["columns"] if column["name"] == "u")
+    rows = {
+        k: (x.inputs[:, 0] * u["scale"] + u["mean"]).astype(int) for k, x in found.splits.items()
+    }
+    assert apart(rows, store)
+    first_held = min(day[rows[name]].min() for name in ("validation", "test"))
+    assert (day[rows["train"]].max() < first_held) == shared
+    assert (sum(map(len, rows.values())) < (day >= store * late_openers).sum()) == shared
+    assert any("share a trend" in note for note in found.notes) == shared
+
+
 def test_groups_in_python():
     x, ids = np.arange(120.0)[:, None], np.arange(120) // 10
     found = Problems(data=(x, np.arange(120) % 2), groups=ids).load(DataSpec())
