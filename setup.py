@@ -49,6 +49,7 @@ setup(
         "joblib",
         "matplotlib>=3.9",
         "ml-collections>=1.1",
+        "mnist1d==0.0.2.post1",  # Its code is the data.
         "numpy>=2",
         "opencv-python-headless>=4.10",
         "optax>=0.2.9",

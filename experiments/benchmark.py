@@ -19,7 +19,7 @@ from ed_jax.core.errors import check_integer
 
 from . import command
 
-PARTS = ("memory", "head", "steps", "estimate", "trainer", "tables", "pipeline")
+PARTS = ("memory", "head", "steps", "estimate", "trainer", "study", "tables", "pipeline")
 CONFIGS = tuple(BATCHES)
 
 
@@ -39,12 +39,12 @@ def main(argv: command.Argv = None) -> None:
     check_integer("--images", flags.images, 2)
     check_integer("--paths", flags.paths, 1)
     check_integer("--rows", flags.rows, 100)
-    command.set_up_process()
+    command.set_up_process(study=list(flags.only) == ["study"])
 
     import jax
 
     from ed_jax import storage
-    from ed_jax.benchmarks import estimate, head, steps, timing, trainer
+    from ed_jax.benchmarks import estimate, head, steps, study, timing, trainer
 
     out = storage.as_path(flags.out)
     storage.check_own(out)
@@ -78,6 +78,7 @@ def main(argv: command.Argv = None) -> None:
         "steps": functools.partial(steps.compare, names=flags.configs or usual),
         "estimate": estimate.compare,
         "trainer": trainer.compare,
+        "study": study.compare,
     }
     for name, compare in parts.items():
         if name in flags.only:

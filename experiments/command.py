@@ -71,8 +71,8 @@ def out_folder(command: str, flags: argparse.Namespace, overrides: Mapping[str, 
     return folder
 
 
-def set_up_process() -> None:
-    """Call before anything touches a device."""
+def set_up_process(study: bool = False) -> None:
+    """Call before anything touches a device. A `study` trains in several threads."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
     # These log tracebacks for errors that the command outlasts, or reports in one line.
@@ -89,7 +89,7 @@ def set_up_process() -> None:
     if not jax.config.values["jax_platforms"] and _has_only_the_gpu_compiler():
         jax.config.update("jax_platforms", "cpu")
     if not accelerated or jax.config.values["jax_platforms"] == "cpu":
-        _keep_freed_memory()
+        _keep_freed_memory(study)
 
 
 def _has_only_the_gpu_compiler() -> bool:
@@ -105,14 +105,16 @@ def _ignore_late_callbacks(event: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(event)
 
 
-def _keep_freed_memory() -> None:
+def _keep_freed_memory(threads: bool) -> None:
     """Stops glibc from returning XLA's scratch memory to the kernel after each CPU step.
 
-    Faulting those pages in again can take as long as a small model's arithmetic.
+    Faulting those pages in again can take as long as a small model's arithmetic. One arena keeps
+    the most, but `threads` would queue for it.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+        trim_threshold, top_pad, mmap_max, arena_max = -1, -2, -4, -8
+        last = (top_pad, 2**26) if threads else (arena_max, 1)
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), last):
             ctypes.CDLL(None).mallopt(option, value)
 
 

@@ -16,31 +16,32 @@ def main(argv: command.Argv = None) -> None:
     parser = command.Parser("compare", __doc__)
     parser.add_argument("--config", required=True, help="a config file, or a shipped one's name")
     parser.add_argument("--workdir", help="its folder, local or gs:// (default: under runs/)")
-    parser.add_argument(
-        "--rivals",
-        default="weight_decay,mixup",
-        help="also regmixup, cutmix, sam, asam, jacobian, label_smoothing, full_ed "
-        "(default: %(default)s)",
-    )
+    rivals = "weight_decay,mixup,label_smoothing,regmixup,input_noise"
+    parser.add_argument("--rivals", help=f"also cutmix, sam, asam, jacobian, full_ed ({rivals})")
     parser.add_argument(
         "--form", default="full", help="of ED, or the cheaper half_batch (default: %(default)s)"
     )
-    parser.add_argument("--trials", type=int, default=6, help="at most, a method (default: 6)")
-    parser.add_argument("--seeds", type=int, default=5, help="for each method (default: 5)")
+    parser.add_argument("--score", default="", help="what decides, such as f1, loss or mae")
+    parser.add_argument("--folds", type=int, help="1 is one split (default: several if small)")
+    parser.add_argument("--trials", type=int, default=6, help="for each method (default: 6)")
+    parser.add_argument(
+        "--seeds", type=int, help="for each method (default: as the interval needs)"
+    )
     parser.add_argument("--runs", type=int, help="a budget, which lowers trials and seeds to fit")
     parser.add_argument("--minutes", type=float, help="likewise, for the time of the runs")
     flags, overrides = parser.parse_with_overrides(argv)
-    command.set_up_process()
+    command.set_up_process(study=True)
 
     from ed_jax import studies, training
 
     keys = (f"--config.{key}={value}" for key, value in overrides.items())
+    options = ("form", "score", "folds", "trials", "seeds", "runs", "minutes")
     studies.compare(
         config=training.override(training.load_config(flags.config), overrides),
         workdir=flags.workdir,
-        rivals=flags.rivals.replace(",", " ").split(),
+        rivals=None if flags.rivals is None else flags.rivals.replace(",", " ").split(),
         command=shlex.join(["ed-jax", "train", f"--config={flags.config}", *keys]),
-        **{name: getattr(flags, name) for name in ("form", "trials", "seeds", "runs", "minutes")},
+        **{name: getattr(flags, name) for name in options},
     )
 
 

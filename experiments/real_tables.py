@@ -32,7 +32,7 @@ def main(argv: command.Argv = None) -> None:
     parser = command.Parser("real_tables", __doc__)
     parser.add_argument("--workdir", default="runs/real_tables", help="default: %(default)s")
     folder = pathlib.Path(parser.parse_args(argv).workdir)
-    command.set_up_process()
+    command.set_up_process(study=True)
 
     from ed_jax import storage, studies, training
     from ed_jax.analysis import tables

@@ -26,7 +26,7 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument("--shard", default="0/1", metavar="I/N", help="do share I of N, from 0")
     flags, overrides = parser.parse_with_overrides(argv)
     shard, num_shards = _parse_shard(flags.shard)
-    command.set_up_process()
+    command.set_up_process(study=True)
 
     from ed_jax import training
     from ed_jax.studies import design, report

@@ -123,7 +123,7 @@ def lower(config: Settings | PPOSettings, mesh: Mesh) -> Step:
     state, *rest = _placed((state, numbers, jax.random.key(0)), sharding.replicated(mesh))
     lowered = step.train_step.lower(plan, state, _placed(batch, sharding.by_row(mesh)), *rest)
     attention = getattr(plan.task.model, "attention", "")
-    return Step(lowered, step.step_flops(plan, batch, numbers), attention)
+    return Step(lowered, step.step_flops(plan, **batch), attention)
 
 
 def _problem(config: Settings) -> tuple[Settings, Task, dict[str, Any]]:

@@ -40,6 +40,12 @@ def check_config(config: Settings, *, labels: bool = True) -> None:
         raise InputError("model.stages can have at most 16 stages, and 10,000 blocks in all.")
     if config.data.train_examples == 1:
         raise InputError("data.train_examples must be 0, or at least 2.")
+    if config.data.folds == 1 or config.data.fold >= max(config.data.folds, 1):
+        raise InputError("data.folds must be 0 or at least 2, and data.fold below it.")
+    if config.penalty.weight != 1 and not config.penalty.name:
+        raise InputError("penalty.weight is that of one of your penalties=; set penalty.name.")
+    if config.mixup.kind != "regmixup" and config.mixup.alpha and config.mixup.weight != 1:
+        raise InputError("mixup.weight is RegMixup's; set mixup.kind=regmixup, or leave it at 1.")
     if config.ed.weight:
         _check_penalty(config, labels and config.task == "classification")
     if config.measure.num_paths:

@@ -88,7 +88,7 @@ FAST_ED: Mapping[str, float] = MappingProxyType({"ed.task_stride": 2, "ed.path_f
 # The same with fewer paths: one batch, as in a plain step.
 HALF_BATCH_ED: Mapping[str, float] = MappingProxyType({**FAST_ED, "ed.path_fraction": 1 / 4})
 TOKEN_MODELS = ("bert", "transformer")
-MODELS = ("mlp", "vit", "resnet", "clip", *TOKEN_MODELS)
+MODELS = ("mlp", "cnn", "vit", "resnet", "clip", *TOKEN_MODELS)
 CUSTOM = "custom"  # The name of a model or of data that is passed in Python.
 # The `model.*` keys that pretrained weights decide.
 ARCHITECTURE = ("width", "depth", "patch_size", "num_heads", "mlp_ratio", "pool", "positions")
@@ -105,7 +105,7 @@ DTYPES, SCHEDULES = ("float32", "bfloat16"), ("cosine", "constant")
 class Data(Section):
     """What is read, and how it is split."""
 
-    name: str = key("", "`digits`, `modular_division`, `synthetic`, or a TFDS name like `cifar10`.")
+    name: str = key("", "`digits`, `mnist1d`, `modular_division`, `synthetic`, or a TFDS name.")
     path: str = key("", "Arrays, class folders, tables or a TFDS directory.", operational=True)
     train_split: str = key("train", "A split's name, or a slice such as `train[:80%]`.")
     validation_split: str = key("", "Likewise. By default the data's own, or part of `train`.")
@@ -115,8 +115,14 @@ class Data(Section):
     split: str = key("auto", "How those are held out.", choices=("auto", "random", "group", "time"))
     group_column: str = key("", "A table's column whose equal values stay in one split.")
     time_column: str = key("", "Its column of dates or numbers, by which the last are held out.")
+    folds: int = key(0, "Test on one of so many folds, in place of `test_fraction`.", most=100)
+    fold: int = key(0, "Which one, from 0.")
     stratify: bool = key(True, "Hold out each class, or range of values, in proportion.")
     train_examples: int = key(0, "Train on a fixed random subset of this size; 0 is all.")
+    test_examples: int = key(0, "Likewise. For either, `mnist1d` generates up to 200,000.")
+    label_noise: float = key(
+        0.0, "The share of labels that are redrawn, but for the test's.", most=1
+    )
     num_classes: int = key(0, "The head's width; 0 follows the data.")
     folders: str = key("auto", "What a tree's top folders are.", choices=FOLDERS, operational=True)
     layout: str = key("auto", "`NHWC` or `NCHW`, for arrays whose shape leaves it open.")
@@ -166,9 +172,9 @@ class Model(Section):
     pretrained: str = key("", "Weights to start from. Their content counts.", operational=True)
     prompts: str = key("", "CLIP's templates. Their content counts.", operational=True)
     width: int = key(
-        384, "Hidden units, token width, or the first stage's channels.", least=1, most=2**24
+        384, "Hidden units, token width, or (the first) channels.", least=1, most=2**24
     )
-    depth: int = key(12, "An MLP's hidden layers, or a ViT's blocks.", least=1, most=10_000)
+    depth: int = key(12, "Hidden layers, or a ViT's blocks.", least=1, most=10_000)
     patch_size: int = key(16, "Of a ViT.", least=1)
     num_heads: int = key(6, "Of a ViT.", least=1)
     mlp_ratio: float = key(4.0, "Of a ViT.", positive=True)
@@ -195,6 +201,7 @@ class Train(Section):
     batch_size: int = key(128, "Over all devices and hosts.", least=1)
     microbatches: int = key(1, "Accumulate the gradient over this many parts.", least=1)
     label_smoothing: float = key(0.0, "Applied once, before mixup.", below=1)
+    input_noise: float = key(0.0, "Gaussian, in units of each input's deviation in the batch.")
 
 
 class Optimizer(Section):
@@ -264,12 +271,22 @@ class Mixup(Section):
         "`cutmix` pastes a box. `regmixup` adds the mixed batch's loss to the clean one's.",
         choices=("mixup", "cutmix", "regmixup"),
     )
+    weight: float = key(1.0, "Of RegMixup's mixed batch.")
+    ramp_fraction: float = key(0.0, "The share of the run over which that rises.", most=1)
 
 
 class Jacobian(Section):
     """The penalty on the input Jacobian."""
 
     weight: float = key(0.0, "Of the input Jacobian's squared norm.")
+
+
+class OwnPenalty(Section):
+    """A weight for one of the `penalties=` that are passed in Python, which a study can tune."""
+
+    name: str = key("", "Which one.")
+    weight: float = key(1.0, "Its factor.")
+    ramp_fraction: float = key(0.3, "The share of the run over which that rises.", most=1)
 
 
 class MeasureED(Method):
@@ -298,6 +315,7 @@ class Eval(Section):
     """Scoring during the run."""
 
     operational = True
+    score: str = key("", "The main one, by which studies choose. By default the task's.")
     every: int = key(1000, "Steps between scores, with the measured ED; 0 is at the end only.")
     batch_size: int | None = key(None, "By default the training batch's size.", least=1)
     train_examples: int = key(10_000, "How many training examples are scored; 0 is all.")
@@ -341,6 +359,7 @@ class Settings(Common):
     sam: SAM = SAM()
     mixup: Mixup = Mixup()
     jacobian: Jacobian = Jacobian()
+    penalty: OwnPenalty = OwnPenalty()
     measure: Measure = Measure()
     eval: Eval = Eval()
     log: Log = Log()
@@ -355,6 +374,7 @@ class Settings(Common):
             return same | {"model.name": CUSTOM}
         # Without BatchNorm or dropout, microbatches give the same update.
         plain = values["model.name"] != "resnet" and not values["model.dropout"]
+        plain &= not values["train.input_noise"]
         if values["ed.anchors"] == "outputs":  # Further paths pair examples within a microbatch.
             plain &= values["ed.num_paths"] is None and values["ed.path_fraction"] == 0.5
             plain &= values["ed.task_stride"] == 1 and values["ed.pairs"] == "random"

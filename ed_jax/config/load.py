@@ -60,11 +60,9 @@ def completed(config: Any) -> Config:
 
 def resolve(config: Any) -> Any:
     """The same as frozen, typed settings."""
-    defaults, values = schema_of(config)(), completed(config).to_dict()
-    for name, value in values.items():
-        if isinstance(value, dict):
-            values[name] = dataclasses.replace(getattr(defaults, name), **value)
-    return dataclasses.replace(defaults, **values)
+    if isinstance(config, Section):
+        return config
+    return override(schema_of(config)(), flatten(config))
 
 
 def builtin_configs() -> pathlib.Path:
@@ -106,7 +104,7 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     """Every leaf, under its dotted key. Lists become tuples."""
     flat: dict[str, Any] = {}
     for key, value in (vars(config) if isinstance(config, Section) else config).items():
-        if isinstance(value, ConfigDict | Mapping | Section):
+        if isinstance(value, Section | dict | ConfigDict):
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = tuple(value) if isinstance(value, list) else value
@@ -127,9 +125,8 @@ def override(config: Either, values: Mapping[str, Any]) -> Either:
     >>> override(default_config(), {"ed.weight": "3"}).ed.weight
     3.0
     """
-    if isinstance(config, Section):
-        return resolve(override(completed(config), values))
-    changed: Any = copy.deepcopy(config)
+    frozen = isinstance(config, Section)
+    changed: Any = config if frozen else copy.deepcopy(config)
     known, keys = flatten(config), declared(schema_of(changed))
     if values.get("train.epochs") is not None and "train.epochs" in known:
         values = {"train.steps": None, **values}
@@ -139,9 +136,14 @@ def override(config: Either, values: Mapping[str, Any]) -> Either:
             hint = f"Did you mean {close[0]}?" if close else "docs/keys.md lists them all."
             raise InputError(f"Unknown config key {key}. {hint}")
         section, _, leaf = key.rpartition(".")
-        parent = changed[section] if section else changed
         optional = key in keys and keys[key].default is None
-        parent[leaf] = _convert(key, value, parent.get_type(leaf), optional)
+        if frozen:
+            own = {leaf: _convert(key, value, keys[key].kind, optional)}
+            own = {section: dataclasses.replace(vars(changed)[section], **own)} if section else own
+            changed = dataclasses.replace(changed, **own)
+        else:
+            parent = changed[section] if section else changed
+            parent[leaf] = _convert(key, value, parent.get_type(leaf), optional)
     return changed
 
 

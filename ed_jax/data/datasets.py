@@ -38,6 +38,7 @@ class Dataset:
         data that was passed in Python, a frame's `input_names`, or an array's `input_range`.
         With two classes, the rarer one is the `f1_class`.
       groups: each example's, in a held-out split whose examples are linked.
+      foldable: whether it has no test set of its own, so that `data.folds` applies.
     """
 
     splits: dict[str, Source]
@@ -49,6 +50,7 @@ class Dataset:
     main_score: str = "accuracy"
     encoding: dict[str, Any] = dataclasses.field(default_factory=dict)
     groups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    foldable: bool = False
 
 
 def load_dataset(spec: DataSpec) -> Dataset:
@@ -73,8 +75,10 @@ def load_dataset(spec: DataSpec) -> Dataset:
 
 def from_catalog(catalog: Catalog, spec: DataSpec, num_outputs: int) -> Dataset:
     """Splits and encodes what a location holds, for a model with so many outputs."""
-    splits, groups, notes = make_splits(catalog, spec)
+    splits, groups, notes, foldable = make_splits(catalog, spec)
     splits, encoding, said = encode_splits(catalog, splits, spec)
+    for name in {*splits} - {"test"} if spec.label_noise else ():
+        splits[name] = targets.redrawn(splits[name], spec.label_noise, len(catalog.class_names))
     if catalog.class_names and spec.task != "regression":
         said += targets.describe_classes(splits, catalog.class_names)
     if spec.shortcut:
@@ -94,8 +98,9 @@ def from_catalog(catalog: Catalog, spec: DataSpec, num_outputs: int) -> Dataset:
     if two and labels is not None and (catalog.encode or not spec.tokenizer):
         encoding["f1_class"] = int(2 * np.count_nonzero(labels) <= len(splits["train"]))
     every = (*catalog.notes, *said, *notes)
+    scoring = scores, catalog.main_score
     return Dataset(
-        splits, names, num_outputs, fingerprint, every, scores, catalog.main_score, encoding, groups
+        splits, names, num_outputs, fingerprint, every, *scoring, encoding, groups, foldable
     )
 
 
@@ -128,6 +133,8 @@ def _read_catalog(spec: DataSpec) -> Catalog:
             return builtin.open_division(spec.num_classes or 97)
         if spec.name == "digits":
             return builtin.open_digits()
+        if spec.name == "mnist1d":
+            return builtin.open_mnist1d(spec.train_examples, spec.test_examples)
         if spec.name == "custom":
             raise InputError("That run's data was passed in Python; pass it again, or give --data.")
         if not spec.name:

@@ -9,7 +9,9 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
@@ -34,19 +36,23 @@ MAX_RESIDENT_BYTES = 256 * 2**20
 _REMOTE_THREADS = 32
 
 
+_generators = threading.local()  # Seeding one takes a twentieth of the time of making one.
+
+
 @functools.lru_cache(maxsize=2)
 def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(size).astype(np.int32)
+    rng = vars(_generators).get("own") or vars(_generators).setdefault(
+        "own", np.random.RandomState()
+    )
+    rng.seed([seed, epoch])
+    return rng.permutation(size).astype(np.int32)
 
 
 def shuffled_indices(seed: int, positions: np.ndarray, size: int) -> np.ndarray:
     """The examples at these positions of an endless stream, shuffled anew for each epoch."""
     epochs, offsets = np.divmod(positions, size)
-    indices = np.empty(len(positions), np.int32)
-    for epoch in np.unique(epochs).tolist():
-        within = epochs == epoch
-        indices[within] = _epoch_order(seed, epoch, size)[offsets[within]]
-    return indices
+    ends = itertools.pairwise([0, *np.flatnonzero(np.diff(epochs)) + 1, len(epochs)])
+    return np.concatenate([_epoch_order(seed, int(epochs[a]), size)[offsets[a:b]] for a, b in ends])
 
 
 def needs_host_work(source: Source, pipeline: ImagePipeline, train: bool) -> bool:
@@ -151,10 +157,11 @@ def train_batches(
 ) -> Generator[Batch, None, None]:
     """Yields the `inputs` and `labels` of each step. Each host reads its own rows only."""
     plan = _plan(source, pipeline, sharding, batch_size, threads=1)
-    sliced = isinstance(source, ArraySource) and not needs_host_work(source, pipeline, True)
-    if sliced and isinstance(source, ArraySource) and source.inputs.nbytes <= MAX_RESIDENT_BYTES:
-        yield from _from_resident(plan, source, sharding, seed, steps)
+    if is_resident(source, pipeline):
+        gather = resident(source, sharding)
+        yield from (gather(shuffled_indices(seed, plan.positions(i), len(source))) for i in steps)
         return
+    sliced = not needs_host_work(source, pipeline, True)
     place = functools.partial(jax.make_array_from_process_local_data, sharding)
     with contextlib.closing(_from_host(plan, seed, steps, 0 if sliced else num_workers)) as stream:
         yield from _ahead(map(place, stream), waits or Waits())
@@ -187,16 +194,18 @@ def _read_piece(
     return plan.for_training(seed, steps[index], parts[piece])
 
 
-def _from_resident(
-    plan: Batches, source: ArraySource, sharding: NamedSharding, seed: int, steps: range
-) -> Iterator[Batch]:
-    resident = jax.make_array_from_process_local_data(
-        NamedSharding(sharding.mesh, PartitionSpec()),
-        {"inputs": source.inputs, "labels": source.labels},
-    )
-    for step in steps:
-        indices = shuffled_indices(seed, plan.positions(step), len(source))
-        yield _gather(resident, jax.make_array_from_process_local_data(sharding, indices), sharding)
+def is_resident(source: Any, pipeline: ImagePipeline) -> bool:
+    """Whether training keeps all of it on the devices."""
+    sliced = not needs_host_work(source, pipeline, True)
+    return sliced and source.inputs.nbytes <= MAX_RESIDENT_BYTES
+
+
+def resident(source: Any, sharding: NamedSharding) -> Callable[[np.ndarray], Batch]:
+    """Copies arrays to every device, and returns what takes this host's indices of them."""
+    place = jax.make_array_from_process_local_data
+    arrays = {"inputs": source.inputs, "labels": source.labels}
+    arrays = place(NamedSharding(sharding.mesh, PartitionSpec()), arrays)
+    return lambda indices: _gather(arrays, place(sharding, indices), sharding)
 
 
 @functools.partial(jax.jit, static_argnames="sharding")

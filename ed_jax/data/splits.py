@@ -11,7 +11,7 @@ from ed_jax.data import sources
 from ed_jax.data.links import Links, input_hashes, numbered
 from ed_jax.data.sources import ArraySource, Catalog, Source, few
 from ed_jax.data.spec import DataSpec
-from ed_jax.data.targets import MAX_READ, Scaling, labels_of, scaled, stratified
+from ed_jax.data.targets import MAX_READ, Scaling, by_label, labels_of, scaled, stratified
 
 _TIME_BLOCKS = 10
 
@@ -22,6 +22,7 @@ class Splits(NamedTuple):
     sources: dict[str, Source]
     groups: dict[str, np.ndarray]
     notes: list[str]
+    foldable: bool  # Whether the test set was held out here.
 
 
 class _Part(NamedTuple):
@@ -53,10 +54,14 @@ def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
         notes.append(f"The data has no {spec.test_split} split.")
         if test_name:
             notes.append(f"Its {test_name} split is the test set.")
+    if test_name and spec.folds:
+        raise InputError(f"{catalog.origin} has its own test set; unset data.folds.")
     if test_name:
         test = part(test_name, "test_split")
     else:
-        train, test = _hold_out(train, spec, "test_fraction")
+        train, test = _fold(train, spec) if spec.folds else _hold_out(train, spec, "test_fraction")
+    if 0 < spec.test_examples < len(test.source):
+        test = test.take(sources.fixed_order(len(test.source))[: spec.test_examples])
 
     held_out, own = {"test": test}, [] if test_name else ["test"]
     taken = any(name.startswith("val") for name in (test_name, spec.train_split))
@@ -87,7 +92,7 @@ def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
         values, codes = np.unique(units, return_inverse=True)
         if in_time or len(values) < len(units):  # Neighbours in time are alike too.
             groups[name] = numbered(codes * _TIME_BLOCKS // len(values) if in_time else codes)
-    return Splits(found, groups, notes)
+    return Splits(found, groups, notes, not test_name)
 
 
 def _linked(catalog: Catalog, name: str, source: Source, spec: DataSpec, training: bool) -> _Part:
@@ -166,6 +171,24 @@ def _hold_out(part: _Part, spec: DataSpec, key: str) -> tuple[_Part, _Part]:
             "train on the rest; add data, or lower it."
         )
     return part.take(np.flatnonzero(~chosen)), part.take(np.flatnonzero(chosen))
+
+
+def _fold(part: _Part, spec: DataSpec) -> tuple[_Part, _Part]:
+    """Units are dealt out. In time, the folds cut up the later half, and train on what precedes."""
+    _, first, units, sizes = np.unique(part.units, True, True, True)
+    if part.in_time:
+        shares = (sizes.cumsum() - sizes / 2) / sizes.sum()
+        folds = np.floor((2 * shares - 1) * spec.folds)[units]
+        kept = folds < spec.fold
+    else:
+        order = sources.fixed_order(len(sizes))
+        if spec.stratify and (len(units) <= MAX_READ or isinstance(part.source, ArraySource)):
+            order = by_label(labels_of(part.source)[first], order)
+        folds = np.argsort(order)[units] % spec.folds
+        kept = folds != spec.fold
+    if kept.sum() < 2 or spec.fold not in folds:
+        raise InputError(f"{len(sizes)} examples or groups are too few for {spec.folds} folds.")
+    return part.take(np.flatnonzero(kept)), part.take(np.flatnonzero(folds == spec.fold))
 
 
 def open_split(catalog: Catalog, text: str, key: str) -> Source:

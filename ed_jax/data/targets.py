@@ -117,8 +117,22 @@ def stratified(labels: np.ndarray, count: int) -> np.ndarray:
     if labels.ndim == 1:
         shared = order[np.bincount(labels)[labels[order]] > 1]
         order = shared if len(shared) > count else order
-    order = order[np.lexsort(labels[order].reshape(len(order), -1).T[::-1])]
-    return order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]
+    return by_label(labels, order)[((np.arange(count) + 0.5) * len(order) / count).astype(int)]
+
+
+def by_label(labels: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Some rows, sorted by their labels, and otherwise in the same `order`."""
+    return order[np.lexsort(labels[order].reshape(len(order), -1).T[::-1])]
+
+
+def redrawn(source: Source, share: float, classes: int) -> Source:
+    """A share of the labels is drawn anew among all classes, alike for every seed."""
+    if not isinstance(source, ArraySource) or source.labels.ndim > 1:
+        raise InputError("data.label_noise needs classes, in arrays or a table; unset it.")
+    rng, labels = np.random.RandomState(1), source.labels.copy()
+    rows = rng.permutation(len(labels))[: round(share * len(labels))]
+    labels[rows] = rng.randint(classes, size=len(rows))
+    return dataclasses.replace(source, labels=labels)
 
 
 def refuse_measurements(labels: np.ndarray, where: str, *, sparse: bool = True) -> None:

@@ -2,6 +2,7 @@
 
 from ed_jax.models.bert import Bert
 from ed_jax.models.clip import ClipClassifier, ClipText
+from ed_jax.models.cnn import CNN
 from ed_jax.models.impala import ActorCriticMLP, Impala
 from ed_jax.models.mlp import MLP
 from ed_jax.models.resnet import ResNet
@@ -9,6 +10,7 @@ from ed_jax.models.transformer import Transformer
 from ed_jax.models.vit import ViT
 
 __all__ = [
+    "CNN",
     "MLP",
     "ActorCriticMLP",
     "Bert",

@@ -8,6 +8,7 @@ checksum of each of the three).
 import contextlib
 import json
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ FOLDER = "checkpoints"
 # How Python and tensorstore report a file that is missing, cut short or garbled.
 _DAMAGE = (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError)
 _DAMAGE_CODES = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "FAILED_PRECONDITION")
+_ONE_SAVE = threading.Lock()  # Orbax numbers a process's saves with one counter.
 
 
 class TrainState(NamedTuple):
@@ -68,8 +70,10 @@ class Checkpoints:
             optimizer=ocp.args.StandardSave(parts["optimizer"]),
             progress=ocp.args.JsonSave(progress | {"checksums": sums}),
         )
-        with self._saving():
+        with self._saving(), _ONE_SAVE:
             self._manager.save(step, args=items, force=True)
+            if threading.current_thread() is not threading.main_thread():
+                self._manager.wait_until_finished()
 
     def restore(self, step: int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
         """The state and progress at a step, with the structure and sharding of `like`."""

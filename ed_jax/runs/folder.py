@@ -258,7 +258,7 @@ def _write(folder: epath.Path, record: Record) -> None:
     devices = {"platform": record.devices[0].platform, "kind": record.devices[0].device_kind}
     content = {
         "format_version": FORMAT_VERSION,
-        "config": completed(record.config).to_dict(),
+        "config": dataclasses.asdict(record.config),
         "versions": programs.versions(),
         "devices": devices | {"count": len(record.devices), "processes": jax.process_count()},
         "programs": record.programs,

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
-import math
 import os
 import pathlib
 import tempfile
@@ -11,6 +11,7 @@ import time
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 
 from ed_jax import storage
@@ -133,19 +134,24 @@ class MetricAverager:
     pending: list[tuple[int, Metrics]] = dataclasses.field(default_factory=list)
 
     def add(self, step: int, metrics: Metrics) -> None:
-        """Notes a step. Two may be queued on the devices, so a stop never waits for more."""
+        """Notes the steps up to `step`. Two calls may be queued, so a stop waits for no more."""
         self.pending.append((step, metrics))
         jax.block_until_ready([metrics.get("loss") for _, metrics in self.pending[-3:-2]])
 
     def settle(self) -> None:
         """Waits for the steps so far, and raises `DivergedError` if one was not finite."""
-        for step, metrics in jax.device_get(self.pending):
-            for name in sorted(metrics, key=lambda name: name != "loss"):
-                value = float(metrics[name])
-                if not math.isfinite(value):
-                    raise DivergedError(f"Training diverged at step {step}: {name} is {value}.")
-                self.sums[name] = value + (0 if name in _LAST_VALUE else self.sums.get(name, 0))
-            self.count += 1
+        for last, metrics in jax.device_get(self.pending):
+            names = sorted(metrics, key=lambda name: name != "loss")
+            rows = np.array([np.ravel(metrics[name]) for name in names], float)
+            for row, column in np.argwhere(~np.isfinite(rows.T))[:1]:
+                step, value = last + 1 + row - rows.shape[1], rows[column, row]
+                raise DivergedError(
+                    f"Training diverged at step {step}: {names[column]} is {value}."
+                )
+            for name, values in zip(names, rows.tolist(), strict=True):
+                total = functools.reduce(float.__add__, values, self.sums.get(name, 0.0))
+                self.sums[name] = values[-1] if name in _LAST_VALUE else total
+            self.count += rows.shape[1]
         self.pending.clear()
 
     def take(self) -> dict[str, float]:

@@ -24,6 +24,7 @@ Steps = Generator[tuple[TrainState, Metrics], None, None]
 Scores = dict[str, Any]
 Callback = Callable[[int, Row], Any]
 Say = Callable[[str], None]
+_LEAN_SECONDS = 60
 
 
 class Interrupted(KeyboardInterrupt):
@@ -71,7 +72,7 @@ class Run(Protocol):
         """The state before the first step. When `resuming`, only its shapes matter."""
 
     def train(self, state: TrainState, start: int) -> Steps:
-        """Yields the state and the metrics after each remaining step."""
+        """Yields the state and the metrics after each remaining step, or rows of them for many."""
 
     def evaluate(self, state: TrainState, briefly: bool = False) -> Scores:
         """Scores without test data. `briefly`, it only raises for a state not worth saving."""
@@ -115,23 +116,27 @@ def follow(
     progress: bool = False,
     callbacks: Sequence[Callback] = (),
     say: Say = silent,
+    lean: bool = False,
+    kept: bool = True,
 ) -> Scores:
     """Trains or resumes a run, and returns the content of `results.json`.
 
     Each callback gets every evaluation's step and row, and ends the run by returning True.
+    A `lean` run draws no curves, and saves only once a minute, and at its end if it is `kept`.
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks= takes a list of functions, each fn(step, metrics).")
     state = run.first_state(folder.is_dir() and bool(saved_steps(folder)), say)
     with contextlib.ExitStack() as stack:
-        loop = _Loop(run, folder, state, callbacks, stack)
+        loop = _Loop(run, folder, state, callbacks, stack, lean, kept)
         with signals.stop_requests(), loop.saving_if_cut_short():
             scores = loop.take_steps(progress and hosts.is_leader())
             rows = loop.log.rows if loop.log else []
             results = {"step": loop.step, **scores, **run.conclude(loop.state, rows, folder)}
             results |= run.report.entries | {"parameters": _count(loop.state)}
-            if loop.log:  # `results.json` comes last, as it marks the run as finished.
+            if loop.log and not lean:
                 storage.write_whole(folder / "curves.png", plots.to_png(run.report.figure(rows)))
+            if loop.log:  # `results.json` comes last, as it marks the run as finished.
                 storage.write_json(folder / RESULTS_FILE, results)
             signals.poll()
     return results
@@ -155,9 +160,12 @@ class _Loop:
         state: TrainState,
         callbacks: Sequence[Callback],
         stack: contextlib.ExitStack,
+        lean: bool,
+        kept: bool,
     ) -> None:
         self.run, self.folder, self.callbacks = run, folder, callbacks
         self.config, self.scores = run.record.config, Scores()
+        self.lean, self.kept, self.saved_at = lean, kept, time.monotonic()
         self.check_folder = stack.enter_context(claim(folder, run.record))
         restored = restore_latest(folder, self.config.checkpoint.keep, state)
         self.checkpoints, self.step, self.state, saved = restored
@@ -180,18 +188,19 @@ class _Loop:
                 set_results_aside(self.folder)
             clock, clock_step = time.perf_counter(), self.step
             for self.state, metrics in () if ended else steps:
-                self.step += 1
+                self.step += (count := np.size(next(iter(metrics.values()))))
                 self.window.add(self.step, metrics)
-                self.bar.update()
+                self.bar.update(count)
                 if self._due(config.eval.every) or self._due(config.log.every):
                     self.window.settle()
                     if self._report((self.step - clock_step) / (time.perf_counter() - clock)):
                         break
                     clock, clock_step = time.perf_counter(), self.step
-                if self._due(config.checkpoint.every):
+                if self._saves():
                     self._save()
                 signals.poll()
-            self._save()
+            if self.kept:
+                self._save()
             self.checkpoints.wait()
         return self.scores or self.run.evaluate(self.state)
 
@@ -200,7 +209,7 @@ class _Loop:
         self.unreported, report = speed, self.run.report
         row = report.row({"step": self.step, **copy.deepcopy(self.window).take()}, speed)
         if evaluating := self._due(self.config.eval.every) and bool(self.callbacks or not logged):
-            if self._due(self.config.checkpoint.every):  # Evaluating may take long, or fail.
+            if self._saves():  # Evaluating may take long, or fail.
                 self.run.evaluate(self.state, briefly=True)
                 self._save()
             self.scores |= self.run.evaluate(self.state)
@@ -219,6 +228,10 @@ class _Loop:
     def _due(self, every: int) -> bool:
         return self.step == self.config.train.steps or (every > 0 and self.step % every == 0)
 
+    def _saves(self) -> bool:
+        worth = not self.lean or time.monotonic() - self.saved_at > _LEAN_SECONDS
+        return worth and self._due(self.config.checkpoint.every)
+
     def _ended_by_a_callback(self, row: Row) -> bool:
         answers = [callback(self.step, dict(row)) for callback in self.callbacks]
         end = any(np.asarray(answer).dtype == np.bool_ and np.all(answer) for answer in answers)
@@ -233,6 +246,7 @@ class _Loop:
             self.log.flush()
         sums = {"sums": dict(self.window.sums), "count": self.window.count}
         self.checkpoints.save(self.step, self.state, sums | {"unreported": self.unreported})
+        self.saved_at = time.monotonic()
 
     def _bar(self, shown: bool) -> tqdm:
         total = self.config.train.steps

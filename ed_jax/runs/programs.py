@@ -21,6 +21,7 @@ import ed_jax
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 
 
+@functools.cache
 def versions() -> dict[str, str]:
     """Those of Python, and of the libraries that shape a result."""
     own = {"ed_jax": ed_jax.__version__, "python": platform.python_version()}

@@ -45,12 +45,22 @@ def poll_until_ready(array: jax.Array) -> None:
         raise
 
 
+def context_that_also_stops(event: threading.Event) -> contextvars.Context:
+    """For a thread that follows the enclosing `stop_requests`, and stops on an event too."""
+    context, requested = contextvars.copy_context(), _requested.get()
+    context.run(_requested.set, lambda step: requested(step) or signal.SIGINT * event.is_set())
+    return context
+
+
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[int], int]]:
     """Yields a function of a rising count that gives the signal to stop for, or 0. See `poll`.
 
     It never waits for a device. A second Ctrl-C stops at once, without saving.
     """
+    if inherited := _requested.get(None):  # As a study's threads have.
+        yield inherited
+        return
     received: list[int] = []
     many_hosts = jax.process_count() > 1
 

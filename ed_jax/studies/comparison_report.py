@@ -5,27 +5,51 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
 
 from ed_jax import plots
 from ed_jax.analysis import tables
 from ed_jax.studies import statistics
-from ed_jax.studies.methods import METHODS
+from ed_jax.studies.budget import Budget
+from ed_jax.studies.methods import Method
 from ed_jax.studies.statistics import title, unit
 
 Found = Mapping[str, Any]
 _CONTEXT = ("loss", "calibration_error", "confidence", "mae", "r2")
 
 
-def progress_line(name: str, run: statistics.Result, seconds_left: float) -> str:
-    """What a comparison says after each run."""
-    method, score = METHODS[name], run.main_score
-    outcome = "diverged"
+def plan(methods: Mapping[str, Method], budget: Budget, steps: int) -> str:
+    """What a comparison says before it starts."""
+    (trials, seeds), folds = budget.plan(), budget.folds
+    more = budget.seeds[1] > seeds and budget.allows(budget.until(trials + seeds + 1))
+    return (
+        f"It takes {len(methods) * folds * (trials + seeds)} runs of {steps:,} steps. "
+        f"{f'On each of {folds} folds, each' if folds > 1 else 'Each'} of "
+        f"{', '.join(method.title for method in methods.values())} has {_count(trials, 'trial')}, "
+        f"and then {seeds} fresh seeds.{' The verdict may add seeds.' * more}"
+    )
+
+
+def progress_line(method: Method, run: statistics.Result) -> str:
+    """What it says after a run."""
+    outcome, score = "diverged", run.main_score
     if math.isfinite(value := statistics.validation_score([run])):
         outcome = f"validation {plots.score_words(score)} {plots.format_score(score, value)}"
-    strength = f", {method.key}={run.choice[method.key]:g}" if run.choice else ""
-    left = f"{seconds_left / 60:.0f} min" if seconds_left >= 90 else f"{seconds_left:.0f} s"
-    return f"{method.title}{strength}, seed {run.seed}: {outcome}. Up to about {left} left."
+    tuned = "".join(f", {k}={x:g}" for k, x in run.choice.items() if k not in method.fixed)
+    return f"{method.title}{tuned}, seed {run.seed}: {outcome}."
+
+
+def round_line(name: str, seconds: float) -> str:
+    """What it says after a round."""
+    left = f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.0f} s"
+    return f"{name} is done." + f" About {left} left." * (seconds > 0)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _number(value: float | None, score: str, sign: str = "", like: float | None = None) -> str:
@@ -46,21 +70,39 @@ def _estimate(found: Found | None, score: str, sign: str = "") -> str:
 
 
 def sentence(found: Found) -> str:
-    """The verdict, with its size, the best rival and the cost."""
+    """The verdict, with its size and cost; what it leaves open; and the best rival."""
     score, ed, rival = found["score"], found["rows"][1], found["best_rival"]
     start = {"helps": "ED helps", "hurts": "ED hurts", "unclear": "ED's effect is unclear"}
     text = start[found["verdict"]] + (f", as {found['reason']}" if found["reason"] else "")
     if not (gain := _estimate(found["difference"], score, "+")):
         return f"{text}."
-    text += f": it changes the test {plots.score_words(score)} by {gain}"
-    text += " points" if unit(score) > 1 else ", where lower is better" * found["lower_is_better"]
+    points = " points" * (unit(score) > 1)
+    text += f": it changes the test {plots.score_words(score)} by {gain}{points}"
+    text += ", where lower is better" * found["lower_is_better"]
+    text += f", and a step takes {ed['step_time']:.1f}× the time."
+    if (ends := found["difference"]["interval"]) and ends[0] <= 0 <= ends[1]:
+        width = ends[1] - ends[0]
+        loss, gain = (
+            _number(abs(x), score, "", width) for x in ends[:: 1 - 2 * found["lower_is_better"]]
+        )
+        text += f" Any gain is under {gain}{points}, and any loss under {loss}."
+        least = _number(found["least_margin"], score, "", width)
+        if found["limited_by"] == "seeds":
+            text += (
+                " More seeds would narrow that"
+                + f", to about ±{least}" * (found["least_margin"] > 0)
+                + "."
+            )
+        else:
+            text += " It would take more data, not more seeds, to narrow that much."
     if rival:
         verb = {"better": "beats", "worse": "loses to", "level": "cannot be told from"}
+        name = next(row["title"] for row in found["rows"] if row["method"] == rival["method"])
         text += (
-            f"; it {verb[rival['ed_is']]} the best rival, {METHODS[rival['method']].title} "
-            f"({_estimate(rival, score, '+')})"
+            f" ED {verb[rival['ed_is']]} the best rival, {name}: the difference is "
+            f"{_estimate(rival, score, '+')}{points}."
         )
-    return f"{text}; and a step takes {ed['step_time']:.1f}× the time."
+    return text
 
 
 def training_line(found: Found, command: str) -> str | None:
@@ -88,39 +130,41 @@ def markdown(found: Found) -> str:
     ]
     context = context[1:] if measured else context
     log_loss = "calibration_error" in context
-    header = ["Method", "Chosen", f"{title(f'test_{score}')} [95%]", "Difference [95%]"]
-    header += ["Log loss" if s == "loss" and log_loss else title(s) for s in context]
+    header = ["Method", "Chosen", "Rate", f"{title(f'test_{score}')} [95%]", "Difference [95%]"]
+    header += ["Verdict", *("Log loss" if s == "loss" and log_loss else title(s) for s in context)]
     table, notes = [[*header, "Step FLOPs", "Step time"]], list(found["notes"])
+    doubts: dict[str, list[str]] = {}
     for row in rows:
-        name, runs = METHODS[row["method"]].title, len(row["values"])
-        lost = f" ({row['diverged']} of {runs} seeds diverged)" if row["diverged"] else ""
-        chosen = f"{row['key']}={row['strength']:g}" if row["strength"] else ""
+        runs, rate = len(row["folders"]), row["learning_rate"]
+        lost = f" ({row['diverged']} of {runs} runs diverged)" if row["diverged"] else ""
+        chosen = (
+            f"{row['key']}={row['strength']:g}" if row["strength"] and row is not rows[0] else ""
+        )
         table.append(
-            [name + (lost if runs else " (every trial diverged)"), chosen]
-            + [_estimate(row, score), _estimate(row["difference"], score, "+")]
+            [row["title"] + (lost if runs else " (every trial diverged)"), chosen]
+            + [f"{rate:g}" if rate else "", _estimate(row, score)]
+            + [_estimate(row["difference"], score, "+"), row["verdict"] or ""]
             + [_number(row["scores"][s], s) for s in context]
             + [f"{row[cost]:.1f}×" if row[cost] else "" for cost in ("step_flops", "step_time")]
         )
-    doubts: dict[str, list[str]] = {}
-    for row in rows:
-        strengths = [trial["strength"] for trial in row["trials"]]
-        name = METHODS[row["method"]].title
-        side = "lowest" if row["strength"] == min(strengths, default=0) else "highest"
-        edge = f"the best value is the {side} tried, so a better one may lie beyond"
-        edge = "only one value was tried, so nothing was tuned" if len(strengths) == 1 else edge
+        edge = f"the best {' and '.join(row['edges'])} lay at the edge of what was tried"
+        if len(row["trials"]) == found["folds"]:
+            edge = "only one setting was tried, so nothing was tuned"
         for doubt in filter(None, (edge * row["at_edge"], *row["doubt"].split("; "))):
-            doubts.setdefault(doubt, []).append(name)
+            doubts.setdefault(doubt, []).append(tables.escape(row["title"]))
     notes += [f"For {', '.join(names)}: {doubt}." for doubt, names in doubts.items()]
     if found["constant"] is not None:
         notes.append(
             f"A prediction that ignores the input scores {_number(found['constant'], score)}."
         )
-    trials = len(rows[1]["trials"])
+    folds, sizes = found["folds"], found["examples"]
+    seeds = sorted({len(row["values"]) for row in rows} - {0})
     method = (
-        f"Each method had {trials} trial{'s' * (trials != 1)} on "
-        f"{found['examples']['validation']:,} validation examples. "
-        f"Intervals cover {len(found['seeds'])} fresh seeds and "
-        f"{found['examples']['test']:,} test examples, and differences are paired."
+        f"{f'On each of {folds} folds, each' if folds > 1 else 'Each'} method had "
+        f"{_count(len(rows[1]['trials']) // folds, 'trial')} on {sizes['validation']:,} validation "
+        f"examples.{' The table shows the most central of its choices.' * (folds > 1)} Intervals "
+        f"cover {' or '.join(map(str, seeds)) or 0} fresh seeds and {sizes['test']:,} test "
+        "examples, and differences are paired."
     )
     text = f"{tables.markdown(table)}\n" + "".join(f"- {note}\n" for note in (method, *notes))
     train = f"\nTo train with ED's chosen λ:\n\n    {found['train']}\n" if found["train"] else ""
@@ -128,27 +172,28 @@ def markdown(found: Found) -> str:
 
 
 def figure(found: Found) -> Figure:
-    """Each trial's validation score against its strength, with the baseline's best dashed."""
+    """Each trial's validation score against its strength, darker at a higher rate."""
     rows, scale = [row for row in found["rows"] if row["trials"]], unit(found["score"])
     result, axes = plots.new_axes(len(rows), 3.2, 3.0, columns=4)
-    baseline = found["rows"][0]
-    level = [t["score"] for t in baseline["trials"] if t["strength"] == baseline["strength"]]
+    rates = [trial["learning_rate"] or 1 for row in rows for trial in row["trials"]]
+    colours: Any = {"cmap": "viridis_r", "norm": LogNorm(min(rates) / 1.1, max(rates) * 1.1)}
     for ax, row in zip(axes, rows, strict=True):
-        ax.set(xscale="log", xlabel=row["key"], title=METHODS[row["method"]].title)
+        ax.set(xscale="log", xlabel=row["key"], title=plots.literal(row["title"]))
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.xaxis.set_minor_locator(NullLocator())
         ax.sharey(axes[0])
-        ticks = [trial["strength"] for trial in row["trials"]]
-        ax.set_xticks(ticks, [f"{x:g}" for x in ticks], rotation=45)
-        ax.set_xticks([], minor=True)
-        points = {
-            t["strength"]: scale * t["score"] for t in row["trials"] if t["score"] is not None
-        }
-        ax.plot(list(points), list(points.values()), "o-", color="C0")
-        for strength in (t["strength"] for t in row["trials"] if t["score"] is None):
-            ax.plot(strength, 0.04, "x", color="C3", transform=ax.get_xaxis_transform())
-        if row["strength"]:
-            ax.plot(row["strength"], points[row["strength"]], "*", color="C1", ms=15)
-        for value in level:
-            ax.axhline(scale * value, color="0.6", ls="--", lw=1)
+        done = [trial for trial in row["trials"] if trial["score"] is not None]
+        chosen = [
+            t for t in done if row["choices"] and row["choices"][t["fold"]].items() <= t.items()
+        ]
+        for trials, marker, size in ((done, "o", 20), (chosen, "*", 150)):
+            x, y, rate = ([t[k] for t in trials] for k in ("strength", "score", "learning_rate"))
+            shades = [own or 1 for own in rate]
+            dots = ax.scatter(x, np.multiply(scale, y), size, shades, marker=marker, **colours)
+        lost = [trial["strength"] for trial in row["trials"] if trial["score"] is None]
+        ax.plot(lost, [0.04] * len(lost), "x", color="C3", transform=ax.get_xaxis_transform())
+    if len(set(rates)) > 1:
+        result.colorbar(dots, ax=axes, label="learning rate", format="{x:g}", aspect=40)
     axes[0].set_ylabel(title(f"validation_{found['score']}"))
     return result
 
@@ -166,6 +211,6 @@ def overview(comparisons: Mapping[str, Found]) -> str:
             for method in ("ed", "full_ed", "mixup", rival)
         )
         flops = " / ".join(f"{rows[form]['step_flops']:.2f}×" for form in ("ed", "full_ed"))
-        cells = [_estimate(rows["baseline"], score), *changes, f"{METHODS[rival].title} {best}"]
+        cells = [_estimate(rows["baseline"], score), *changes, f"{rows[rival]['title']} {best}"]
         table.append([data, title(score), *cells, flops, found["verdict"]])
     return tables.markdown(table)

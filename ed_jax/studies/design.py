@@ -103,6 +103,7 @@ class Study:
     tuning_seeds: tuple[int, ...]
     metrics: tuple[str, ...]
     curve: str
+    asked: tuple[str, ...] = ()  # The keys in which it overrides its base.
 
     def candidates(self, variant: Variant) -> list[dict[str, Any]]:
         """The settings to choose among: a single empty one if there is no choice."""
@@ -150,6 +151,5 @@ def build_study(config: Config, overrides: Overrides | None = None) -> Study:
             raise InputError(f"Variant {variant.name!r} needs a list of values for each choice.")
         if variant.baseline and variant.baseline not in [other.name for other in variants]:
             raise InputError(f"Variant {variant.name!r} has a baseline that is no row's name.")
-    return Study(
-        config.name, base, variants, config.seeds, config.tuning_seeds, config.metrics, config.curve
-    )
+    seeds, shown = (config.seeds, config.tuning_seeds), (config.metrics, config.curve)
+    return Study(config.name, base, variants, *seeds, *shown, (*own, *to_base))

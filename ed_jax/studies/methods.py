@@ -6,70 +6,111 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from etils import epath
 
 from ed_jax.config.checks import check_divisible
 from ed_jax.config.keys import HALF_BATCH_ED, Settings
 from ed_jax.config.load import flatten, override
-from ed_jax.core.errors import InputError
+from ed_jax.core.errors import InputError, check_choice
 from ed_jax.runs import checkpoints
-from ed_jax.studies.search import Search
+from ed_jax.studies.search import Axis, Search
+from ed_jax.tasks.task import Task
+from ed_jax.training.own import Parts
 from ed_jax.training.train import SupervisedRun
+
+RATE = "optimizer.learning_rate"
 
 
 class Method(NamedTuple):
     """A way to train, whose strength is one config key.
 
     Attributes:
-      bounds: the first value to try, the least and the greatest; unless they follow the problem.
+      span: the rest of its `Axis`, unless that follows the problem.
       cost: a step's time beside the baseline's, until it is measured.
+      fixed: the other keys that it sets.
+      logged: the name of the penalty that the strength weighs, if it starts by that one's size.
+      parts: those of a user's own method.
     """
 
     title: str
     key: str
-    bounds: tuple[float, float, float] = (1.0, 0.0, math.inf)
+    span: tuple[float, ...] = ()
     cost: float = 1.0
     fixed: Mapping[str, Any] = {}
+    logged: str = ""
+    parts: Parts | None = None
 
 
+def _mixing(kind: str) -> dict[str, Any]:
+    return {"mixup.kind": kind, "mixup.weight": 1.0}
+
+
+_ED = Method("ED", "ed.weight", cost=2, logged="ed_penalty")
+_REGMIXUP = {"mixup.kind": "regmixup", "mixup.alpha": 1.0, "mixup.ramp_fraction": 0.3}
 METHODS = {
-    "baseline": Method("baseline", "optimizer.learning_rate"),
-    "ed": Method("ED", "ed.weight", cost=2),
-    "full_ed": Method("full ED", "ed.weight", cost=2),
+    "baseline": Method("baseline", RATE),
+    "ed": _ED,
+    "full_ed": _ED._replace(title="full ED"),
     "weight_decay": Method("weight decay", "optimizer.weight_decay"),
-    "mixup": Method("mixup", "mixup.alpha", (1.0, 0.01, 100.0), 1, {"mixup.kind": "mixup"}),
-    "regmixup": Method("RegMixup", "mixup.alpha", (10.0, 0.01, 1e3), 2, {"mixup.kind": "regmixup"}),
-    "cutmix": Method("CutMix", "mixup.alpha", (1.0, 0.01, 100.0), 1, {"mixup.kind": "cutmix"}),
+    "mixup": Method("mixup", "mixup.alpha", (1.0, 0.01, 100.0, 10), 1, _mixing("mixup")),
+    "label_smoothing": Method("label smoothing", "train.label_smoothing", (0.3, 1e-3, 0.9)),
+    "regmixup": Method("RegMixup", "mixup.weight", (3.0, 3e-3, 3e3, 10), 2, _REGMIXUP),
+    "input_noise": Method("input noise", "train.input_noise", (0.2, 2e-3, 5.0)),
+    "cutmix": Method("CutMix", "mixup.alpha", (1.0, 0.01, 100.0, 10), 1, _mixing("cutmix")),
     "sam": Method("SAM", "sam.rho", (0.1, 1e-3, 10.0), 2, {"sam.adaptive": False}),
     "asam": Method("ASAM", "sam.rho", (1.0, 0.01, 100.0), 2, {"sam.adaptive": True}),
-    "jacobian": Method("Jacobian", "jacobian.weight", (0.1, 1e-5, 100.0), 3),
-    "label_smoothing": Method("label smoothing", "train.label_smoothing", (0.1, 1e-3, 0.6)),
+    "jacobian": Method("Jacobian", "jacobian.weight", (0.1, 1e-5, 100.0, 10), 3),
 }
 RIVALS = tuple(METHODS)[2:]
+DEFAULT_RIVALS = RIVALS[1:6]
 FORMS = ("half_batch", "full")
 # A config that sets one of these has chosen the penalty's size itself.
 _SIZE_KEYS = (*HALF_BATCH_ED, "ed.num_paths", "ed.num_nodes")
 
 
+def own_methods(methods: Any, base: SupervisedRun) -> dict[str, Method]:
+    """From `compare`'s `methods=`: penalties, or the keys of a variant of ED."""
+    given = methods.values() if isinstance(methods, Mapping) else [None]
+    if not all(callable(own) or isinstance(own, Mapping) for own in given):
+        raise InputError("methods= takes {name: fn}, where fn(context) returns a scalar.")
+    found = {}
+    for name, own in methods.items():
+        if name in (*METHODS, *dict(base.parts.penalties)):
+            raise InputError(f"The comparison has a {name!r} already; rename your method.")
+        if isinstance(own, Mapping):
+            if tuned := {"ed.weight", RATE} & set(own):
+                raise InputError(f"compare tunes {min(tuned)}; leave it out of {name!r}.")
+            found[name] = _ED._replace(title=name, fixed=dict(own))
+        elif base.config.penalty.name:
+            raise InputError("compare sets penalty.name for each of methods=; leave it empty.")
+        else:
+            parts = base.parts.with_penalty(name, own)
+            found[name] = Method(name, "penalty.weight", (), 2, {"penalty.name": name}, name, parts)
+    return found
+
+
 def choose_methods(
-    base: SupervisedRun, rivals: Sequence[str], form: str
+    base: SupervisedRun, rivals: Sequence[str] | None, form: str
 ) -> tuple[dict[str, Method], str, list[str]]:
     """The methods that apply to a baseline, the form that ED takes, and notes on both."""
-    methods, notes = {}, []
+    for name in rivals or ():
+        check_choice("A rival", name, RIVALS)
+    check_choice("form", form, FORMS)
+    methods, notes = {"baseline": METHODS["baseline"], "ed": _ED}, []
     if form == "half_batch":
         reason = _why_not_half_batch(base)
         notes.append(reason or "ED is in its half-batch form. The paper's is --form=full.")
         form = "full" if reason else form
-    for name in dict.fromkeys(["baseline", "ed", *rivals]):
+    if form == "half_batch":
+        methods["ed"] = _ED._replace(cost=1.0, fixed=HALF_BATCH_ED)
+    for name in dict.fromkeys(DEFAULT_RIVALS if rivals is None else rivals):
         if name == "full_ed" and form == "full":
             notes.append("The rival full_ed is left out: ED itself is in the full form.")
-            continue
-        if reason := _why_not(METHODS[name], base):
-            notes.append(f"The search for {METHODS[name].key} is left out: {reason}.")
-        if name == "baseline" or not reason:
+        elif reason := _why_not(METHODS[name], base):
+            notes.append(f"The rival {name} is left out: {reason}.")
+        else:
             methods[name] = METHODS[name]
-    if form == "half_batch":
-        methods["ed"] = METHODS["ed"]._replace(cost=1.0, fixed=HALF_BATCH_ED)
     return methods, form, notes
 
 
@@ -89,7 +130,10 @@ def _why_not_half_batch(base: SupervisedRun) -> str:
 def _why_not(method: Method, base: SupervisedRun) -> str:
     if base.parts.replaces(method.key):
         return "your own optimizer has its own settings"
-    if method.key == "mixup.alpha":
+    if method.key == "train.label_smoothing":
+        plain = type(base.task).training_targets is Task.training_targets
+        return "the task has no classes" * plain
+    if method.key.startswith("mixup"):
         rows = jax.eval_shape(
             base.task.training_targets, base.problem.batch_shapes(2)["labels"], 0.0
         )
@@ -97,38 +141,39 @@ def _why_not(method: Method, base: SupervisedRun) -> str:
     return ""
 
 
-def first_search(name: str, config: Settings) -> Search:
-    """For any method but ED. `config` is the baseline's."""
-    rate = config.optimizer.learning_rate
-    if name == "baseline":
-        return Search(rate, rate / 1000, rate * 1000)
-    if name != "weight_decay":
-        return Search(*METHODS[name].bounds)
-    # Over a run, decay alone shrinks a weight by about exp(−decay × rate × steps).
-    rate /= 1 - config.optimizer.b1 if config.optimizer.name == "sgd" else 1
-    folds = 0.1 if config.model.pretrained or config.init_from else 10
-    start = _rounded(min(folds / (config.train.steps or 1), 0.03) / rate)
-    return Search(start, start / 1000, 1 / rate)
+def first_search(method: Method, run: SupervisedRun, baseline: epath.Path | None = None) -> Search:
+    """`run` has the method, and `baseline` is the folder of a finished run without it."""
+    config, rate = run.config, run.config.optimizer.learning_rate
+    rates = [] if run.parts.replaces(RATE) else [Axis(RATE, rate, rate / 1000, rate * 1000)]
+    if method.key == RATE:
+        return Search(rates)
+    span = method.span
+    if method.logged:
+        start = _balance(run, method.logged, baseline)
+        span = start, start / 1000, start * 1000, 10
+    elif not span:  # Over a run, decay alone shrinks a weight by about exp(−decay × rate × steps).
+        rate /= 1 - config.optimizer.b1 if config.optimizer.name == "sgd" else 1
+        folds = 0.1 if config.model.pretrained or config.init_from else 10
+        start = _rounded(min(folds / (config.train.steps or 1), 0.03) / rate)
+        span = start, start / 1000, float(f"{1 / rate:.2g}"), 10
+    return Search([Axis(method.key, *span), *rates])
 
 
-def ed_search(run: SupervisedRun, baseline: epath.Path | None) -> Search:
-    """λ starts where the trained baseline's ED weighs as much as the untrained model's loss.
+def _balance(run: SupervisedRun, penalty: str, baseline: epath.Path | None) -> float:
+    """The weight at which the trained baseline's penalty is thrice the untrained model's loss."""
 
-    `run` has the penalty, and `baseline` is the folder of a finished run.
-    """
-
-    def first_step(state: checkpoints.TrainState) -> Any:
+    def first_step(state: checkpoints.TrainState, name: str) -> float:
         with contextlib.closing(run.train(state, 0)) as steps:
-            return jax.device_get(next(steps)[1])
+            return abs(float(np.ravel(next(steps)[1][name])[0]))
 
-    untrained = trained = first_step(run.first_state())
+    loss, state = first_step(run.first_state(), "task_loss"), run.first_state(bool(baseline))
     if baseline:
-        state, step = run.first_state(resuming=True), checkpoints.choose_step(baseline)
-        variables = checkpoints.read_variables(baseline, step, state.variables)
-        trained = first_step(state._replace(variables=variables))
-    loss, ed = abs(float(untrained["task_loss"])), float(trained["ed_penalty"])
-    start = _rounded(loss / ed) if 0 < loss < math.inf and 0 < ed < math.inf else 1.0
-    return Search(start, start / 400, start * 4000)
+        step = checkpoints.choose_step(baseline)
+        state = state._replace(
+            variables=checkpoints.read_variables(baseline, step, state.variables)
+        )
+    size = first_step(state, penalty)
+    return _rounded(3 * loss / size) if 0 < loss < math.inf and 0 < size < math.inf else 1.0
 
 
 def _rounded(value: float) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.stats
+import scipy.special
 
 from ed_jax import plots
 
@@ -21,59 +21,93 @@ class Sample(NamedTuple):
     """One score of some runs, or the differences between two sets of runs.
 
     Attributes:
-      values: one for each seed.
-      left_out: `[seeds, groups]`, the same without each group of examples; None if unknown.
+      values: one for each run.
+      left_out: for each run, the same without each group of examples; None if unknown.
       resolution: what one example changes in a share such as accuracy, and otherwise 0.
+      folds: each run's, in cross-validation. Their seeds differ from fold to fold.
     """
 
     values: np.ndarray
-    left_out: np.ndarray | None = None
+    left_out: Sequence[np.ndarray] | None = None
     resolution: float = 0.0
+    folds: Sequence[int] = ()
 
     @property
     def mean(self) -> float:
-        return float(self.values.mean()) if len(self.values) else math.nan
+        means = [self.values[runs].mean() for runs in self._by_fold]
+        return float(np.mean(means)) if len(self.values) else math.nan
 
     @property
     def margin(self) -> float:
         """Half the width of the interval. NaN with one seed, or if nothing varies."""
-        seeds = len(self.values)
-        if seeds < 2:
-            return math.nan
-        parts = [(float(self.values.var(ddof=1)) / seeds, seeds - 1)]
-        if self.left_out is not None:
-            groups = self.left_out.shape[1]
-            centred = (groups - 1) * (self.left_out - self.left_out.mean(axis=1, keepdims=True))
-            # The seeds' variance already holds the part in which the runs differ on an example.
-            own = centred.var(axis=0, ddof=1).sum() / (groups - 1) / seeds
-            parts.append((max(centred.mean(axis=0).var(ddof=1) - own, 0) / groups, groups - 1))
-        return _margin(parts, self.resolution)
+        return _margin(self._variances(), self.resolution)
+
+    @property
+    def least_margin(self) -> float:
+        """What no number of seeds would remove of it."""
+        variances = self._variances()
+        return np.nan_to_num(_margin(variances[1:], self.resolution)) if variances else math.nan
 
     @property
     def sampling_margin(self) -> float:
-        """The same for the examples alone, given these seeds."""
+        """The same for one fold's examples alone, given these seeds."""
         if self.left_out is None:
             return math.nan
-        groups = self.left_out.shape[1]
-        variance = (groups - 1) * self.left_out.mean(axis=0).var()
+        groups = len(self.left_out[0])
+        variance = (groups - 1) * np.mean(self.left_out, axis=0).var()
         return _margin([(variance, groups - 1)], self.resolution)
 
     def minus(self, other: "Sample") -> "Sample":
         """The paired differences."""
-        mine, theirs = self.left_out, other.left_out
-        known = mine is not None and theirs is not None and mine.shape[1] == theirs.shape[1]
-        left_out = mine - theirs if known else None  # type: ignore[operator]
-        return Sample(self.values - other.values, left_out, self.resolution)
+        pairs = list(zip(self.left_out or (), other.left_out or (), strict=False))
+        known = pairs and all(len(mine) == len(theirs) for mine, theirs in pairs)
+        left_out = [mine - theirs for mine, theirs in pairs] if known else None
+        return self._replace(values=self.values - other.values, left_out=left_out)
+
+    @property
+    def _by_fold(self) -> list[np.ndarray]:
+        folds = np.array(self.folds or [0] * len(self.values))
+        return [np.flatnonzero(folds == fold) for fold in np.unique(folds)]
+
+    def _variances(self) -> list[tuple[float, float]]:
+        """Of the mean, with their degrees of freedom: from seeds, from examples, and from folds."""
+        folds = self._by_fold
+        if min(map(len, folds), default=0) < 2:
+            return []
+        seeds, examples = np.sum([self._within(runs) for runs in folds], axis=0)
+        count = len(folds)
+        # One fold's test rows train the others, so their errors go together. Between two rows,
+        # that at most doubles the variance; it is scaled by the training rows that folds share.
+        shared = 1 + max(count - 2, 1) / (count - 1) if count > 1 else 1
+        parts = [(seeds[0] / count**2, seeds[1])]
+        parts += [(shared * max(examples[0], 0) / count**2, max(examples[1], 1))]
+        if count > 1:  # Folds can differ by more than that, as each has its own choice and period.
+            between = np.var([self.values[runs].mean() for runs in folds], ddof=1) / count
+            parts += [(max(between - parts[0][0] - parts[1][0], 0), count - 1)]
+        return parts
+
+    def _within(self, runs: np.ndarray) -> tuple[tuple[float, int], tuple[float, int]]:
+        seeds = self.values[runs].var(ddof=1) / len(runs), len(runs) - 1
+        if self.left_out is None:
+            return seeds, (0, 0)
+        left_out = np.array([self.left_out[run] for run in runs])
+        groups = left_out.shape[1]
+        centred = (groups - 1) * (left_out - left_out.mean(axis=1, keepdims=True))
+        # The seeds' variance already holds the part in which the runs differ on an example.
+        own = centred.var(axis=0, ddof=1).sum() / (groups - 1) / len(runs)
+        return seeds, ((centred.mean(axis=0).var(ddof=1) - own) / groups, groups - 1)
 
 
-def _margin(parts: Sequence[tuple[float, int]], resolution: float) -> float:
+def _margin(parts: Sequence[tuple[float, float]], resolution: float) -> float:
     """From variances with their degrees of freedom, each with its own t (Banerjee 1961).
 
     Pooling the degrees of freedom would be too bold with two or three seeds.
     """
+    if not parts:
+        return math.nan
     # Two more examples that disagree: where none of n did, 3/n is still plausible.
     variances, freedoms = np.transpose([*parts, (2 * resolution**2, math.inf)])
-    margin = math.sqrt(variances @ scipy.stats.t.ppf((1 + LEVEL) / 2, freedoms) ** 2)
+    margin = math.sqrt(variances @ scipy.special.stdtrit(freedoms, (1 + LEVEL) / 2) ** 2)
     return margin if margin > 1e-15 else math.nan
 
 
@@ -90,6 +124,8 @@ class Result(NamedTuple):
     main_score: str = "accuracy"
     jackknife: Mapping[str, Sequence[float]] | None = None
     seconds: float | None = None  # That it took, unless a kill came before they were written.
+    fold: int = 0
+    grain: float = 1.0  # How much more one example can move its main score than an accuracy.
 
 
 def validation_score(runs: Sequence[Result]) -> float:
@@ -115,13 +151,18 @@ def finished(runs: Sequence[Result], metric: str) -> dict[int, Result]:
 
 def sample(runs: Sequence[Result], metric: str) -> Sample:
     """A metric of the runs that finished."""
-    results: Any = [(run.results, run.jackknife or {}) for run in finished(runs, metric).values()]
-    rows = [jackknife.get(metric) for _, jackknife in results]
-    known = rows and all(row and None not in row and len(row) == len(rows[0]) for row in rows)
-    split = metric.removesuffix(next(filter(metric.endswith, plots.PERCENT), "?"))
-    count = results and results[0][0].get(f"{split.removesuffix('mean_')}examples")
-    values = np.array([own[metric] for own, _ in results], float)
-    return Sample(values, np.array(rows) if known else None, 1 / count if count else 0.0)
+    done: Any = list(finished(runs, metric).values())
+    rows: Any = [(run.jackknife or {}).get(metric) for run in done]
+    folds = [run.fold for run in done]
+    known = rows and all(row and None not in row for row in rows)
+    known = known and len({*zip(folds, map(len, rows), strict=True)}) == len({*folds})
+    split = metric.partition("_")[0] if "balanced" in metric else metric
+    split = split.removesuffix(next(filter(split.endswith, plots.PERCENT), "?"))
+    key = f"{split.removesuffix('mean_').removesuffix('_')}_examples"
+    count = sum({run.fold: run.results.get(key, 0) / run.grain for run in done}.values())
+    values = np.array([run.results[metric] for run in done], float)
+    left_out = list(map(np.array, rows)) if known else None
+    return Sample(values, left_out, 1 / count if count else 0.0, folds)
 
 
 def difference(runs: Sequence[Result], others: Sequence[Result], metric: str) -> Sample:

@@ -1,5 +1,6 @@
 """A study over a grid: each variant chooses among listed values, and is repeated over seeds."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +9,12 @@ from ed_jax import plots, storage
 from ed_jax.config.keys import declared
 from ed_jax.config.load import Config, flatten, schema_of
 from ed_jax.core.errors import InputError
-from ed_jax.runs.folder import RESULTS_FILE, short_hash
+from ed_jax.runs.folder import short_hash
 from ed_jax.runs.loop import Callback, Run, Say, silent
 from ed_jax.runs.migrate import adopt_reports
 from ed_jax.studies import report
 from ed_jax.studies.design import Study, Variant, build_study, describe
-from ed_jax.studies.runner import Runner
+from ed_jax.studies.runner import Job, Runner
 from ed_jax.studies.statistics import Outcome, Result, merit, validation_score
 from ed_jax.training.own import Parts
 
@@ -50,10 +51,6 @@ def run_study(
     return {"table": table, **rows, "workdir": str(sweep.workdir)}
 
 
-class _UnfinishedError(Exception):
-    pass
-
-
 class Sweep:
     """A study in a folder. Building it checks every run's settings, and writes nothing."""
 
@@ -65,6 +62,7 @@ class Sweep:
         say: Say = print,
     ) -> None:
         self.study, self._runner, self._say = study, runner or Runner(Parts()), say
+        self.workdir = storage.as_path("runs")
         varied = {
             key for variant in study.variants for key in (*variant.overrides, *variant.choose)
         }
@@ -76,10 +74,10 @@ class Sweep:
         # Rows that differ only in these keys share a run, and each keeps its own results there.
         keys = declared(schema_of(study.base))
         self._reported = sorted(key for key in varied if key in keys and keys[key].operational)
-        hashes = []
+        self._asked, hashes = {*study.asked, *varied}, []
         for variant in study.variants:
             for choice in study.candidates(variant):
-                self._check(variant, run := self._prepare(variant, choice, seed=0))
+                self._check(variant, run := self._runner.prepare(self._job(variant, choice, 0)))
                 hashes.append(run.record.hash)
         default = f"runs/{study.name}-{short_hash({'runs': ' '.join(hashes)})}"
         self.workdir = storage.as_path(workdir or default)
@@ -96,20 +94,15 @@ class Sweep:
             for variant in self.study.variants
             for part in ([seeds] if variant.choose else [(seed,) for seed in seeds])
         ]
-        for variant, part in work[shard::num_shards]:
-            self._runs(variant, part, self._finish)
+        self._runs(work[shard::num_shards], self._finish)
 
     def outcomes(self) -> list[Outcome] | None:
         """Every variant's outcome, or None while a run is unfinished."""
-        try:
-            found = [
-                (v, *self._runs(v, self.study.seeds, self._recall)) for v in self.study.variants
-            ]
-        except _UnfinishedError:
+        variants, outcomes = self.study.variants, []
+        if not (found := self._runs([(v, self.study.seeds) for v in variants], self._recall)):
             return None
-        outcomes = []
-        for variant, choice, trials, runs in found:
-            run = self._prepare(variant, choice, seed=0)
+        for variant, (choice, trials, runs) in zip(variants, found, strict=True):
+            run = self._runner.prepare(self._job(variant, choice, 0))
             settings, cost = flatten(run.record.config), run.report.step_flops()
             outcomes.append(
                 Outcome(variant.name, choice, settings, trials, runs, cost, variant.baseline)
@@ -117,25 +110,35 @@ class Sweep:
         return outcomes
 
     def _runs(
-        self, variant: Variant, seeds: Sequence[int], get: Callable[..., Result]
-    ) -> tuple[dict[str, Any], list[Result], list[Result]]:
-        """A variant's choice, its trials, and its runs with these seeds."""
-        choice, trials = dict[str, Any](), list[Result]()
-        if variant.choose:
-            groups = [
-                [get(variant, candidate, seed, trial=True) for seed in self.study.tuning_seeds]
-                for candidate in self.study.candidates(variant)
-            ]
-            best = max(groups, key=merit)
-            choice, trials = best[0].choice, [run for group in groups for run in group]
-            if validation_score(best) == -math.inf:
-                return choice, trials, []
-        return choice, trials, [get(variant, choice, seed) for seed in seeds]
+        self, work: Sequence[tuple[Variant, Sequence[int]]], get: Callable[[Any], Any]
+    ) -> list[tuple[dict[str, Any], list[Result], list[Result]]] | None:
+        """Each variant's choice, its trials, and its runs with its seeds."""
 
-    def _prepare(
-        self, variant: Variant, choice: dict[str, Any], seed: int, trial: bool = False
-    ) -> Run:
-        return self._runner.prepare(self.study.run_config(variant, choice, seed), trial)
+        def by_variant(jobs: Sequence[Sequence[Job]]) -> list[list[Result]] | None:
+            named = [(v.name, job) for (v, _), own in zip(work, jobs, strict=True) for job in own]
+            results = iter(found := get(named))
+            return None if None in found else [[next(results) for _ in own] for own in jobs]
+
+        def trials_of(variant: Variant) -> list[Job]:
+            settings = self.study.candidates(variant) if variant.choose else []
+            points = itertools.product(settings, self.study.tuning_seeds)
+            return [self._job(variant, choice, seed, trial=True) for choice, seed in points]
+
+        if (trials := by_variant([trials_of(variant) for variant, _ in work])) is None:
+            return None
+        choices, jobs = [], []
+        for (variant, seeds), own in zip(work, trials, strict=True):
+            groups = [list(runs) for _, runs in itertools.groupby(own, lambda run: run.choice)]
+            best = max(groups, key=merit, default=[])
+            choices.append(best[0].choice if best else {})
+            failed = best and validation_score(best) == -math.inf
+            jobs.append([self._job(variant, choices[-1], seed) for seed in seeds if not failed])
+        runs = by_variant(jobs)
+        return None if runs is None else list(zip(choices, trials, runs, strict=True))
+
+    def _job(self, variant: Variant, choice: dict[str, Any], seed: int, trial: bool = False) -> Job:
+        config, parent = self.study.run_config(variant, choice, seed), self.workdir / "runs"
+        return Job(config, parent, choice, trial, asked=self._asked, reported=self._reported)
 
     def _check(self, variant: Variant, run: Run) -> None:
         known = run.report.metrics
@@ -155,31 +158,16 @@ class Sweep:
                     "Name others in study_config(metrics=...)."
                 )
 
-    def _place(self, run: Run, choice: dict[str, Any]) -> tuple[Any, ...]:
-        """The arguments of the runner's `recall` and `train`."""
-        settings = flatten(run.record.config)
-        row = short_hash({f"row {key}": settings[key] for key in self._reported})
-        file = f"results_{row}.json" if self._reported else RESULTS_FILE
-        return run, self.workdir / "runs", choice, file
+    def _recall(self, jobs: Sequence[tuple[str, Job]]) -> list[Result | None]:
+        return [self._runner.recall(job) for _, job in jobs]
 
-    def _recall(
-        self, variant: Variant, choice: dict[str, Any], seed: int, trial: bool = False
-    ) -> Result:
-        run = self._prepare(variant, choice, seed, trial)
-        if result := self._runner.recall(*self._place(run, choice)):
-            return result
-        raise _UnfinishedError
+    def _finish(self, jobs: Sequence[tuple[str, Job]]) -> list[Result]:
+        def tell(i: int, run: Result) -> None:
+            outcome, score = "diverged", run.main_score
+            if results := run.results:
+                split = "validation" if f"validation_{score}" in results else "train"
+                value = plots.format_score(score, results[f"{split}_{score}"])
+                outcome = f"{split} {score} {value}"
+            self._say(f"{jobs[i][0]} ({describe({**run.choice, 'seed': run.seed})}): {outcome}")
 
-    def _finish(
-        self, variant: Variant, choice: dict[str, Any], seed: int, trial: bool = False
-    ) -> Result:
-        place = self._place(self._prepare(variant, choice, seed, trial), choice)
-        if result := self._runner.recall(*place):
-            return result
-        result, outcome = self._runner.train(*place), "diverged"
-        if results := result.results:
-            score = result.main_score
-            split = "validation" if f"validation_{score}" in results else "train"
-            outcome = f"{split} {score} {plots.format_score(score, results[f'{split}_{score}'])}"
-        self._say(f"{variant.name} ({describe({**choice, 'seed': seed})}): {outcome}")
-        return result
+        return self._runner.finish([job for _, job in jobs], tell)

@@ -10,67 +10,83 @@ from ed_jax.studies import statistics
 from ed_jax.studies.statistics import Result, Sample
 
 _SHARES = ("accuracy", "f1", "average_precision")
+_CLEARLY = 1.5  # Margins, or about three standard errors.
 
 
 class Arm(NamedTuple):
-    """One method's trials, with one seed, and the runs of its choice with fresh ones."""
+    """The runs of one method's choices, seed after seed. A form of ED is no `rival`."""
 
-    trials: Sequence[Result]
     runs: Sequence[Result]
+    rival: bool = False
 
     @property
     def diverged(self) -> int:
         return sum(run.results is None for run in self.runs)
 
 
+def needs_seeds(gap: Sample) -> bool:
+    """Whether the seeds make most of an interval's width. It never looks at the sign."""
+    return gap.margin**2 > 2 * gap.least_margin**2
+
+
+def best_rival(arms: Mapping[str, Arm]) -> str:
+    """By the validation score on the seeds that all of them have. Empty if there is none."""
+    rivals = {name: arm.runs for name, arm in arms.items() if arm.rival}
+    rivals = {name: runs for name, runs in rivals.items() if any(run.results for run in runs)}
+    count = min(map(len, rivals.values()), default=0)
+    first = {name: [run for run in runs[:count] if run.results] for name, runs in rivals.items()}
+    return max(filter(first.get, first), key=lambda name: statistics.merit(first[name]), default="")
+
+
 def judge(
     arms: Mapping[str, Arm],
     score: str,
     lower_is_better: bool,
-    constant: Result | None = None,
+    constants: Sequence[Result] = (),
     control: Sequence[Result] = (),
+    name: str = "ed",
 ) -> dict[str, Any]:
-    """The verdict on the arm `ed`, and how it stands to the rival that did best on validation.
+    """The verdict on an arm, and how it stands to the `best_rival`.
 
-    `constant` has the scores of a prediction that ignores the input. `control` has runs of
-    half-batch ED with no weight, which show what halving the batch does by itself.
+    `constants` has each fold's scores of a prediction that ignores the input. `control` has runs
+    of half-batch ED with no weight, which show what halving the batch does by itself.
     """
-    ed, baseline, metric = arms["ed"], arms["baseline"], f"test_{score}"
+    own, baseline, metric = arms[name], arms["baseline"], f"test_{score}"
 
-    def against(other: Sequence[Result]) -> tuple[dict[str, Any], int]:
-        gap = statistics.difference(ed.runs, other, metric)
+    def against(other: Sequence[Result], margins: float = 1) -> tuple[Sample, int]:
+        gap = statistics.difference(own.runs, other, metric)
         better = int(np.sign(gap.mean)) * (-1 if lower_is_better else 1) if len(gap.values) else 0
-        return describe(gap), better if abs(gap.mean) > gap.margin else 0
+        return gap, better if abs(gap.mean) > margins * gap.margin else 0
 
     (gain, sign), reason = against(baseline.runs), ""
-    if not statistics.finished(ed.runs, metric) or not statistics.finished(baseline.runs, metric):
-        reason = (
-            f"every run {'without' if statistics.finished(ed.runs, metric) else 'with'} it diverged"
-        )
-    elif sign and (ed if sign > 0 else baseline).diverged:
+    if not (some := statistics.finished(own.runs, metric)) or baseline.diverged == len(
+        baseline.runs
+    ):
+        reason = f"every run {'without' if some else 'with'} it diverged"
+    elif sign and (own if sign > 0 else baseline).diverged:
         reason = (
             f"some runs {'with' if sign > 0 else 'without'} it diverged, and only the rest count"
         )
     elif sign and control and against(control)[1] != sign:
         reason = "the change cannot be told from that of halving the batch alone"
-    elif sign > 0 and constant:
+    elif sign > 0 and constants:
         # On labels that are noise, any regulariser gains by giving up.
-        _, learnt = against([constant._replace(seed=run.seed) for run in ed.runs])
-        reason = "" if learnt > 0 else "it does no better than a prediction that ignores the input"
-    found = {"verdict": "unclear" if reason else ("unclear", "helps", "hurts")[sign]}
-    found |= {"reason": reason, "difference": gain, "best_rival": None}  # type: ignore[dict-item]
-    rivals = {
-        name: statistics.merit([run for run in arm.runs if run.results])
-        for name, arm in arms.items()
-        if name not in ("baseline", "ed", "full_ed") and statistics.finished(arm.runs, metric)
+        blind = [constants[run.fold]._replace(seed=run.seed) for run in own.runs]
+        if against(blind, _CLEARLY)[1] <= 0:
+            reason = "it is not clearly better than a prediction that ignores the input"
+    found: dict[str, Any] = {
+        "verdict": "unclear" if reason else ("unclear", "helps", "hurts")[sign],
+        "reason": reason,
+        "difference": describe(gain),
+        "limited_by": "seeds" if needs_seeds(gain) else "data",
+        "least_margin": gain.least_margin,
+        "best_rival": None,
     }
-    if not rivals:
-        return found
-    best = max(rivals, key=rivals.__getitem__)
-    gap, sign = against(arms[best].runs)
-    return found | {
-        "best_rival": {"method": best, "ed_is": ("level", "better", "worse")[sign], **gap}
-    }
+    if best := best_rival(arms):
+        gap, sign = against(arms[best].runs)
+        stands = ("level", "better", "worse")[sign]
+        found["best_rival"] = {"method": best, "ed_is": stands, **describe(gap)}
+    return found
 
 
 def describe(sample: Sample, least: float = -math.inf, most: float = math.inf) -> dict[str, Any]:
@@ -79,19 +95,15 @@ def describe(sample: Sample, least: float = -math.inf, most: float = math.inf) -
     return {"mean": sample.mean, "interval": list(ends) if math.isfinite(sample.margin) else None}
 
 
-def row(arm: Arm, baseline: Arm, scores: Sequence[str]) -> dict[str, Any]:
+def row(arm: Arm, scores: Sequence[str], folds: int) -> dict[str, Any]:
     """An arm's test scores, of which the first is the main one."""
     metric = f"test_{scores[0]}"
     sample = statistics.sample(arm.runs, metric)
-    gap = (
-        None
-        if arm is baseline
-        else describe(statistics.difference(arm.runs, baseline.runs, metric))
-    )
+    values = np.array([(run.results or {}).get(metric) for run in arm.runs], float)
+    values = values.reshape(-1, folds).mean(axis=1)
     return describe(sample, *((0.0, 1.0) if metric.endswith(_SHARES) else ())) | {
-        "std": float(sample.values.std(ddof=1)) if len(sample.values) > 1 else None,
-        "values": [(run.results or {}).get(metric) for run in arm.runs],
-        "difference": gap,
+        "std": float(np.nanstd(values, ddof=1)) if np.isfinite(values).sum() > 1 else None,
+        "values": values.tolist(),
         "scores": {name: statistics.sample(arm.runs, f"test_{name}").mean for name in scores},
         "diverged": arm.diverged,
         "folders": [run.folder for run in arm.runs],

@@ -69,8 +69,8 @@ def _build_model(settings: Any, num_classes: int, pretrained: Pretrained | None)
     if pretrained:
         return pretrained.model.clone(**common)
     common |= keys("width")
-    if settings.name == "mlp":
-        return models.MLP(**keys("depth"), **common)
+    if settings.name in ("mlp", "cnn"):
+        return (models.MLP if settings.name == "mlp" else models.CNN)(**keys("depth"), **common)
     if settings.name == "resnet":
         momentum = settings.batch_norm_momentum
         return models.ResNet(momentum=momentum, **keys("stages", "stem"), **common)
@@ -90,7 +90,7 @@ def check_model(task: Task, example: np.ndarray, config: Settings) -> None:
     inputs = jax.ShapeDtypeStruct((2, *example.shape[1:]), example.dtype)
     channels_first = example.ndim == 4 and example.shape[1] in (1, 3) and example.shape[3] > 4
     moved = config.augment.pad or config.augment.flip
-    if channels_first and (moved or config.model.name in ("vit", "resnet", "clip")):
+    if channels_first and (moved or config.model.name in ("cnn", "vit", "resnet", "clip")):
         raise InputError(
             f"The images have shape {list(example.shape[1:])}, but the built-in models and "
             "augment.* take [height, width, channels]; move the channels last."
@@ -119,6 +119,7 @@ def check_model(task: Task, example: np.ndarray, config: Settings) -> None:
         config.measure.num_paths,
         config.mixup.alpha,
         config.jacobian.weight,
+        config.train.input_noise,
     )
     floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(points))
     if any(blending) and not floats:

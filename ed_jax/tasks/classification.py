@@ -24,6 +24,7 @@ class Classification(Task):
 
     score_names: tuple[str, ...] = ("accuracy", "loss")
     main_score, lower_is_better = "accuracy", False
+    further_scores = ("balanced_accuracy", "f1", "matthews", "calibration_error")
     f1_class = 1  # Of two.
 
     @classmethod
@@ -104,7 +105,7 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15)
 def class_scores(
     actual: np.ndarray, predicted: np.ndarray, correct: np.ndarray, *, positive: int = 1
 ) -> dict[str, float]:
-    """Accuracy, F1 and Matthews' correlation, from the counts for each class.
+    """Accuracy, its mean over the classes, F1 and Matthews' correlation, from their counts.
 
     With two classes F1 is the `positive` one's, and with more the mean over those that occur.
     """
@@ -113,6 +114,7 @@ def class_scores(
     spread = math.sqrt((total**2 - actual @ actual) * (total**2 - predicted @ predicted))
     return {
         "accuracy": float(correct.sum() / total),
+        "balanced_accuracy": float(np.mean(correct[actual > 0] / actual[actual > 0])),
         "f1": float(f1[positive] if len(f1) == 2 else f1[involved > 0].mean()),
         "matthews": float((correct.sum() * total - actual @ predicted) / spread) if spread else 0.0,
     }
@@ -128,7 +130,7 @@ def majority_scores(dataset: Dataset) -> dict[str, float]:
     scores = class_scores(
         test, chosen * test.sum(), chosen * test, positive=dataset.encoding.get("f1_class", 1)
     )
-    return {f"test_{name}": value for name, value in scores.items()}
+    return {f"test_{name}": value for name, value in scores.items() if name in dataset.scores}
 
 
 def _number_names(labels: np.ndarray, names: tuple[str, ...]) -> np.ndarray:

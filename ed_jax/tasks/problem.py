@@ -154,6 +154,10 @@ class Problems:
         if self.data is not None and example.dtype != np.uint8:  # They are no raw pixels.
             config = override(config, {"data.mean": 0.0, "data.std": 1.0})
         task = self.build_task(config, dataset.num_classes, example, pretrained, dataset.encoding)
+        if score := config.eval.score:
+            check_choice("eval.score", score, sorted({*dataset.scores, *task.further_scores}))
+            scores = tuple(dict.fromkeys([*dataset.scores, score]))
+            dataset = dataclasses.replace(dataset, scores=scores, main_score=score)
         listing, root = config.data.extra_tests, config.data.extra_path
         encoded = dataclasses.replace(spec, encoding=json.dumps(dataset.encoding))
         tests, notes = open_extra_tests(listing, root, dataset.class_names, encoded)

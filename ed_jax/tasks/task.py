@@ -45,6 +45,7 @@ class Task(abc.ABC):
 
     Attributes:
       score_names: what is reported of each split: `loss`, and names from `metrics`.
+      further_scores: those that are reported only if `eval.score` names them.
       main_score: the one by which a study chooses settings.
       lower_is_better: for that score.
       output: what ED fits of the outputs, unless `ed.output` or `measure.output` is set.
@@ -54,6 +55,7 @@ class Task(abc.ABC):
     """
 
     score_names: tuple[str, ...] = ("loss",)
+    further_scores: tuple[str, ...] = ()
     main_score, lower_is_better, output, method = "loss", True, "softmax", "__call__"
     pixels: Pixels | None = None
     tokens = False
@@ -97,6 +99,12 @@ class Task(abc.ABC):
     def scores(self, metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
         """From the `metrics` of all of a split's examples. By default, their means."""
         return {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
+
+    def is_error(self, score: str) -> bool:
+        """Whether lower is better for one of its scores."""
+        if score == self.main_score:
+            return self.lower_is_better
+        return score.endswith(("loss", "error", "mae", "mse"))
 
     def constant_outputs(self, targets: np.ndarray) -> np.ndarray | None:
         """The best outputs for a model that ignores its input, given the training targets."""

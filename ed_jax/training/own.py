@@ -54,6 +54,13 @@ class Parts:
             (name, fn if isinstance(fn, Penalty) else Function(fn))
             for name, fn in sorted(penalties.items())
         )
+        self._identities: dict[Any, Any] = {}
+
+    def with_penalty(self, name: str, penalty: Any) -> "Parts":
+        """The same parts and one more, which share the data that has been read."""
+        other = Parts(optimizer=self.optimizer, penalties={**dict(self.penalties), name: penalty})
+        other.problems = self.problems
+        return other
 
     def __bool__(self) -> bool:
         given = self.problems.model, self.problems.data, self.problems.task, self.optimizer
@@ -68,6 +75,11 @@ class Parts:
         self, config: Settings, plan: StepPlan, batch: Mapping[str, Any]
     ) -> tuple[dict[str, str], dict[str, str]]:
         """Traces them on a batch's shapes. Returns a run's further `fingerprint` and `programs`."""
+        if (known := (plan, *batch.values())) not in self._identities:
+            self._identities[known] = self._identify(config, plan, batch)
+        return self._identities[known]
+
+    def _identify(self, config: Settings, plan: StepPlan, batch: Mapping[str, Any]) -> Any:
         task, penalties = plan.task, dict(self.penalties)
         fingerprint, traced = identify_model(task, batch["inputs"])
         fingerprint |= {f"the penalty {name}": "custom" for name in penalties}

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from ed_jax.config.keys import Settings
 from ed_jax.config.parts import Rule, count_paths, method_config, pairing_rule
 from ed_jax.core.config import EDConfig
+from ed_jax.core.errors import InputError
 from ed_jax.core.numerics import PyTree
 from ed_jax.core.outputs import activate
 from ed_jax.core.pairs import pair_examples, take_pairs
@@ -40,6 +41,9 @@ class Hyperparameters(NamedTuple):
     sam_rho: ArrayLike = 0.0
     mixup_alpha: ArrayLike = 0.0
     jacobian_weight: ArrayLike = 0.0
+    mixup_weight: ArrayLike = 1.0
+    input_noise: ArrayLike = 0.0
+    penalty_weight: ArrayLike = 1.0
 
 
 class Context(NamedTuple):
@@ -102,19 +106,29 @@ class Penalty(abc.ABC):
         return 1.0
 
 
-def built_in_penalties(config: Settings) -> dict[str, Penalty]:
-    """Those that the settings switch on, by their names in the log. `train.steps` must be set."""
+def ramp_steps(config: Settings, fraction: float) -> int:
+    """A share of the run. `train.steps` must be set."""
+    return round(fraction * (config.train.steps or 0))
+
+
+def build_penalties(config: Settings, own: Mapping[str, Penalty]) -> dict[str, Penalty]:
+    """Those that the settings switch on, and a user's `own`, by their names in the log."""
     ed, found = config.ed, dict[str, Penalty]()
     if ed.weight:
         method = method_config(config, "ed")
         if ed.path_fraction != 0.5 or ed.anchors == "outputs":  # Else None is half the batch.
             method = dataclasses.replace(method, num_paths=count_paths(config))
-        ramp_steps = round(ed.ramp_fraction * (config.train.steps or 0))
+        ramp = ramp_steps(config, ed.ramp_fraction)
         kind = OwnAnchors if ed.anchors == "outputs" else ED
         rule = pairing_rule(config, "ed")
-        found["ed_penalty"] = kind(method, ramp_steps, ed.anchored, ed.ends == "noise", rule)
+        found["ed_penalty"] = kind(method, ramp, ed.anchored, ed.ends == "noise", rule)
     if config.jacobian.weight:
         found["jacobian_penalty"] = Jacobian()
+    found |= own
+    if name := config.penalty.name:
+        if name not in own:
+            raise InputError(f"penalty.name is {name!r}; pass it, as penalties={{{name!r}: fn}}.")
+        found[name] = Weighted(own[name], ramp_steps(config, config.penalty.ramp_fraction))
     return found
 
 
@@ -210,3 +224,25 @@ class Function(Penalty):
 
     def __call__(self, context: Context) -> jax.Array:
         return jnp.asarray(self.fn(context))
+
+
+@dataclasses.dataclass(frozen=True)
+class Weighted(Penalty):
+    """A user's penalty, times `penalty.weight` on its ramp."""
+
+    own: Penalty
+    ramp_steps: int
+
+    def __post_init__(self) -> None:
+        for name in ("per_example", "first_order", "reads_outputs"):
+            object.__setattr__(self, name, getattr(self.own, name))
+
+    def draw(self, inputs: PyTree, targets: jax.Array, key: jax.Array) -> PyTree:
+        return self.own.draw(inputs, targets, key)
+
+    def weight(self, hyperparameters: Hyperparameters, step: jax.Array) -> ArrayLike:
+        ramp = ramp_schedule(hyperparameters.penalty_weight, self.ramp_steps)
+        return jnp.multiply(ramp(step), self.own.weight(hyperparameters, step))
+
+    def __call__(self, context: Context) -> jax.Array:
+        return self.own(context)

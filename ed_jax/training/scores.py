@@ -170,6 +170,7 @@ def summary(score: str, results: Scores) -> str:
         f"{name.removesuffix(f'_{score}')} {plots.format_score(score, value)}"
         for name, value in results.items()
         if name.endswith(f"_{score}") and name != "mixup_accuracy"
+        if not name.endswith(f"_balanced_{score}")
     )
     text = f"{plots.score_title(score)} after {results['step']:,} steps: {each}."
     if "test_r2" in results:

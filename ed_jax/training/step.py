@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from ed_jax.config.keys import Settings
 from ed_jax.config.load import fields_of
 from ed_jax.core.numerics import PyTree
+from ed_jax.core.penalty import ramp_schedule
 from ed_jax.data.loader import Batch
 from ed_jax.models.adapters import Adapter
 from ed_jax.models.attention import choose_attention
@@ -23,7 +25,14 @@ from ed_jax.runs.log import Metrics
 from ed_jax.tasks.task import Task, Variables
 from ed_jax.training import sharding
 from ed_jax.training.optimizer import OptimizerPlan
-from ed_jax.training.penalties import Context, Hyperparameters, Penalty, built_in_penalties, stream
+from ed_jax.training.penalties import (
+    Context,
+    Hyperparameters,
+    Penalty,
+    build_penalties,
+    ramp_steps,
+    stream,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +42,7 @@ class StepPlan:
     Attributes:
       penalties: each with the name under which it is logged.
       mixing: `mixup.kind`, or nothing.
+      mixing_ramp: the steps over which RegMixup's weight rises.
       sam: `plain`, `adaptive`, or nothing.
       task_stride: the task sees every k-th example; a penalty's `draw` sees them all.
       in_turn: see `_gradient`.
@@ -43,6 +53,8 @@ class StepPlan:
     optimizer: OptimizerPlan
     mesh: Mesh
     mixing: str = ""
+    mixing_ramp: int = 0
+    input_noise: bool = False
     sam: str = ""
     microbatches: int = 1
     task_stride: int = 1
@@ -81,7 +93,8 @@ def objective(
     task = plan.task
     points = task.embed(variables, part.inputs)
     targets = task.training_targets(part.targets, numbers.label_smoothing)
-    (mixed, targets), *further = _mixed(plan.mixing, points, targets, part.mixing_key, numbers)
+    seen = _noisy(points, part.key, numbers.input_noise) if plan.input_noise else points
+    (mixed, targets), *further = _mixed(plan.mixing, seen, targets, part.mixing_key, numbers)
 
     outputs, statistics = task.predict_training(variables, mixed, part.key)
     outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
@@ -89,7 +102,8 @@ def objective(
     metrics = {"task_loss": task_loss, **task.training_metrics(outputs, targets)}
     for x, y in further:
         others, _ = task.predict_training(variables, x, jax.random.fold_in(part.key, 1))
-        task_loss += task.loss(others.astype(outputs.dtype), y).mean()
+        weight = ramp_schedule(numbers.mixup_weight, plan.mixing_ramp)(step)
+        task_loss += weight * task.loss(others.astype(outputs.dtype), y).mean()
 
     values, weighted = {}, jnp.zeros(())
     for name, penalty in plan.penalties:
@@ -107,6 +121,13 @@ def objective(
         values[name] = penalty(context)
         weighted += penalty.weight(numbers, step) * values[name]
     return task_loss + weighted, Terms(task_loss, weighted, metrics, values, statistics)
+
+
+def _noisy(points: PyTree, key: jax.Array, size: ArrayLike) -> PyTree:
+    def add(x: jax.Array, noise: jax.Array) -> jax.Array:
+        return x + (size * jax.lax.stop_gradient(x.std(0, keepdims=True)) * noise).astype(x.dtype)
+
+    return jax.tree.map(add, points, optax.tree.random_like(jax.random.fold_in(key, 2), points))
 
 
 def _mixed(
@@ -152,6 +173,28 @@ def train_step(
     variables = {**state.variables, "params": params, "batch_stats": stored}
     result = TrainState(state.step + 1, variables, opt_state), metrics
     return jax.lax.with_sharding_constraint(result, sharding.replicated(plan.mesh))
+
+
+@functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
+def train_steps(
+    plan: StepPlan,
+    state: TrainState,
+    batches: Batch,
+    count: ArrayLike,
+    numbers: Hyperparameters,
+    key: jax.Array,
+) -> tuple[TrainState, Metrics]:
+    """`train_step` on the first `count` of a stack of batches. Each metric has a row for each."""
+
+    def take(i: ArrayLike, state: TrainState) -> tuple[TrainState, Metrics]:
+        return train_step(plan, state, jax.tree.map(lambda x: x[i], batches), numbers, key)
+
+    def record(i: jax.Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
+        state, metrics = take(i, carry[0])
+        return state, {name: rows.at[i].set(metrics[name]) for name, rows in carry[1].items()}
+
+    empty = {name: jnp.zeros(len(batches["labels"])) for name in jax.eval_shape(take, 0, state)[1]}
+    return jax.lax.fori_loop(0, count, record, (state, empty))
 
 
 def microbatches(plan: StepPlan, batch: Batch, key: jax.Array) -> Microbatch:
@@ -211,10 +254,12 @@ def build_plan(
     keys |= {"given": optimizer, "decay_matrices": isinstance(task.model, Adapter)}
     return StepPlan(
         task=task.for_scan() if config.train.microbatches > 1 else task,
-        penalties=(*built_in_penalties(config).items(), *penalties),
+        penalties=tuple(build_penalties(config, dict(penalties)).items()),
         optimizer=OptimizerPlan(config.train.steps or 0, **keys),
         mesh=mesh,
         mixing=config.mixup.kind if config.mixup.alpha else "",
+        mixing_ramp=ramp_steps(config, config.mixup.ramp_fraction),
+        input_noise=config.train.input_noise > 0,
         sam=("adaptive" if config.sam.adaptive else "plain") if config.sam.rho else "",
         microbatches=config.train.microbatches,
         task_stride=config.ed.task_stride if config.ed.weight else 1,
@@ -233,6 +278,9 @@ def build_hyperparameters(config: Settings) -> Hyperparameters:
         sam_rho=config.sam.rho,
         mixup_alpha=config.mixup.alpha,
         jacobian_weight=config.jacobian.weight,
+        mixup_weight=config.mixup.weight,
+        input_noise=config.train.input_noise,
+        penalty_weight=config.penalty.weight,
     )
     return jax.tree.map(np.float32, values)
 
@@ -256,8 +304,10 @@ def with_optimizer(optimizer: OptimizerPlan, mesh: Mesh, variables: Variables) -
     return jax.lax.with_sharding_constraint(state, sharding.replicated(mesh))
 
 
-def step_flops(plan: StepPlan, batch: Batch, numbers: Hyperparameters) -> float:
+@functools.lru_cache(maxsize=64)
+def step_flops(plan: StepPlan, inputs: Any, labels: Any) -> float:
     """Those of a step, for the shapes of a batch."""
+    batch, numbers = {"inputs": inputs, "labels": labels}, build_hyperparameters(Settings())
     # XLA counts a loop's body once, and one device's share only. It cannot see into cuDNN.
     mesh, task = sharding.counting_mesh(), plan.task.with_attention("xla")
     plan = dataclasses.replace(plan, task=task, microbatches=1, mesh=mesh, in_turn=False)

@@ -28,7 +28,7 @@ from ed_jax.runs.loop import Callback, Report, Say, Scores, Steps, launch, silen
 from ed_jax.runs.migrate import predates_split
 from ed_jax.tasks import Task
 from ed_jax.tasks.problem import Problem
-from ed_jax.training import scores, sharding, step
+from ed_jax.training import scanned, scores, sharding, step
 from ed_jax.training.own import Parts
 from ed_jax.training.penalties import Context
 from ed_jax.training.predictors import Measurer, PredictorSettings
@@ -134,7 +134,14 @@ def prepare(
 
 
 class SupervisedRun:
-    """A `runs.loop.Run` that trains a `Task` on batches of examples."""
+    """A `runs.loop.Run` that trains a `Task` on batches of examples.
+
+    Attributes:
+      small: whether a study has found that it is `scanned.is_small`, and given it one device.
+      scans: whether it then takes many steps in a call.
+    """
+
+    small = scans = False
 
     def __init__(
         self, record: Record, problem: Problem, plan: step.StepPlan, parts: Parts, tested: bool
@@ -167,6 +174,10 @@ class SupervisedRun:
         bits = jax.random.key_data(jax.random.fold_in(jax.random.key(config.seed), 1))
         numbers, bits = sharding.replicate((self.numbers, bits), mesh)
         key = jax.random.wrap_key_data(bits)
+        if self.scans:
+            steps = functools.partial(step.train_steps, self.plan, numbers=numbers, key=key)
+            yield from scanned.take_steps(steps, config, self.problem, state, start)
+            return
         batches = loader.train_batches(
             self.problem.dataset.splits["train"],
             self.problem.pipeline,
@@ -199,7 +210,7 @@ class SupervisedRun:
         if self.tested:
             results |= self.scorer.on_tests(variables)
             results |= self.task.reference_scores(self.problem.dataset)
-        if hosts.is_leader():
+        if hosts.is_leader() and (self.tested or not config.data.folds):
             storage.write_whole(
                 folder / scores.JACKKNIFE_FILE, storage.to_json(self.scorer.left_out())
             )
@@ -244,18 +255,23 @@ class SupervisedRun:
 
     def _report(self) -> Report:
         config, dataset, tests = self.config, self.problem.dataset, self.problem.extra_tests
-        score, rivals = self.task.main_score, config.measure.predictors != "off"
+        score, rivals = (
+            config.eval.score or self.task.main_score,
+            config.measure.predictors != "off",
+        )
         entries = {
             "predictor_settings": rivals and dataclasses.asdict(PredictorSettings.of(config)),
             "extra_tests": [name for name, test in tests.items() if test],
             "absent_tests": self.problem.absent_tests,
             "interpolation_steps": config.eval.interpolation_steps,
-            "lower_is_better": self.task.lower_is_better,
+            "lower_is_better": self.task.is_error(dataset.main_score),
             "f1_class": "f1" in dataset.scores and self._f1_class(),
         }
         metrics = ["ed"] if config.measure.num_paths else []
         metrics += [f"{split}_{name}" for split in dataset.splits for name in dataset.scores]
-        metrics += [f"test_{name}_{score}" for name in (*tests, "extra_mean") if tests]
+        metrics += [
+            f"test_{name}_{self.task.main_score}" for name in (*tests, "extra_mean") if tests
+        ]
         shapes = self.problem.batch_shapes(config.train.batch_size)
         return Report(
             introduction=self._introduction(),
@@ -266,7 +282,7 @@ class SupervisedRun:
             row=self._row,
             figure=functools.partial(plots.training_figure, score=score),
             summary=functools.partial(scores.summary, score),
-            step_flops=functools.partial(step.step_flops, self.plan, shapes, self.numbers),
+            step_flops=functools.partial(step.step_flops, self.plan, **shapes),
         )
 
     def _f1_class(self) -> str:

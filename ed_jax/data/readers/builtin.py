@@ -1,8 +1,10 @@
-"""Data that needs no file: the digits, modular division, random data, and the shortcut task."""
+"""Data that needs no file: digits, MNIST-1D, modular division, random data, and shortcuts."""
 
 import dataclasses
+import functools
 import io
 import math
+import random
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,50 @@ def open_digits() -> Catalog:
         for name, part in zip(("train", "validation", "test"), parts, strict=True)
     }
     return Catalog("the digits", tuple(splits), splits.__getitem__, tuple("0123456789"))
+
+
+_MAX_GENERATED = 200_000
+
+
+def open_mnist1d(train: int, test: int) -> Catalog:
+    """MNIST-1D (Greydanus and Kobak 2024): its 4,000 and 1,000 examples, and 2,000 to validate.
+
+    Where `train` or `test` asks for more, those come from the same generator with further seeds.
+    """
+    if max(train, test) > _MAX_GENERATED:
+        raise InputError(
+            f"For mnist1d, data.train_examples and data.test_examples stop at {_MAX_GENERATED:,}."
+        )
+
+    def open_split(name: str) -> Source:
+        rows, count, first = {
+            "train": (slice(4000), train, 1000),
+            "test": (slice(4000, None), test, 2000),
+            "validation": (slice(0), 2000, 3000),
+        }[name]
+        x, y = (own[rows] for own in _generate(42, 5000))
+        more = [_generate(first + i, 2000) for i in range(math.ceil((count - len(y)) / 2000))]
+        x, y = (
+            np.concatenate(own)[: max(count, len(y))] for own in zip((x, y), *more, strict=True)
+        )
+        return ArraySource(x, y, f"MNIST-1D's {name} split")
+
+    return Catalog("MNIST-1D", ("train", "validation", "test"), open_split, tuple("0123456789"))
+
+
+@functools.cache
+def _generate(seed: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    from mnist1d import data
+
+    settings = data.get_dataset_args()
+    settings.seed, settings.num_samples, settings.train_split = seed, count, 1
+    ours, numpys = random.getstate(), np.random.get_state()
+    try:
+        found = data.make_dataset(settings)
+    finally:  # It reseeds both.
+        random.setstate(ours)
+        np.random.set_state(numpys)
+    return found["x"].astype(np.float32), found["y"].astype(np.int32)
 
 
 _MAX_PRIME = 5000

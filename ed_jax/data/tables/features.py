@@ -88,6 +88,11 @@ class Features:
         for i, use in self._uses.items():
             fit = {"standardised": schema.fit_numbers, "one-hot": schema.fit_categories}.get(use)
             column = fit(table, i, rows) if fit else Column(table.names[i], use)
+            if fit and self._spec.folds:  # With the same inputs, all folds share a compiled step.
+                whole = fit(table, i, np.arange(len(table)))
+                column = (
+                    whole._replace(mean=column.mean, scale=column.scale) if column.width else whole
+                )
             if column.width and not column.name:
                 raise InputError(f"Column {i + 1} of {table.origin} has no name; give it one.")
             if column.name or "constant" not in column.use:
