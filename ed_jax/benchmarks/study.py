@@ -23,10 +23,13 @@ def compare(budget: timing.Budget) -> Iterator[timing.Row]:
     run = runner.prepare(Job(config))
     source = run.problem.dataset.splits["train"]
     rows = rng.integers(len(source), size=(config.train.steps, config.train.batch_size))
-    batches = jax.device_put({"inputs": source.inputs[rows], "labels": source.labels[rows]})
+    data, rows = jax.device_put(({"inputs": source.inputs, "labels": source.labels}, rows))
 
-    def scan(state: Any, batches: Any, numbers: Any, key: jax.Array) -> Any:
-        return jax.lax.scan(lambda s, x: train_step(run.plan, s, x, numbers, key), state, batches)
+    def scan(state: Any, data: Any, rows: Any, numbers: Any, key: jax.Array) -> Any:
+        def step(state: Any, own: jax.Array) -> Any:
+            return train_step(run.plan, state, jax.tree.map(lambda x: x[own], data), numbers, key)
+
+        return jax.lax.scan(step, state, rows)
 
     with tempfile.TemporaryDirectory() as folder:
 
@@ -34,7 +37,7 @@ def compare(budget: timing.Budget) -> Iterator[timing.Row]:
             own = training.override(run.config, {"seed": next(seeds)})
             return runner.finish([Job(own, storage.as_path(folder), trial=trial)])
 
-        arguments = run.first_state(), batches, run.numbers, jax.random.key(0)
+        arguments = run.first_state(), data, rows, run.numbers, jax.random.key(0)
         contenders = {
             "bare scan": timing.jitted(scan, *arguments),
             "a trial": timing.Contender(lambda: fresh(True)),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -42,12 +43,12 @@ class Record:
     as_given: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     save_files: Callable[[epath.Path], None] | None = None
 
-    @property
+    @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """All that defines the experiment."""
         return _identity(flatten(self.config), self.fingerprint)
 
-    @property
+    @functools.cached_property
     def hash(self) -> str:
         """The experiment's short name."""
         return short_hash(self.identity | dict(self.as_given))

@@ -245,7 +245,8 @@ class _Loop:
             self.check_folder()
             self.log.flush()
         sums = {"sums": dict(self.window.sums), "count": self.window.count}
-        self.checkpoints.save(self.step, self.state, sums | {"unreported": self.unreported})
+        state = jax.device_get(self.state) if self.lean else self.state  # In half the time.
+        self.checkpoints.save(self.step, state, sums | {"unreported": self.unreported})
         self.saved_at = time.monotonic()
 
     def _bar(self, shown: bool) -> tqdm:

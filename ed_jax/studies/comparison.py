@@ -92,7 +92,7 @@ def compare(
     base = runner.prepare(Job(settings))
     if "validation" not in base.problem.dataset.splits:
         raise InputError("compare chooses on validation data; set data.validation_fraction.")
-    folder = storage.as_path(workdir or f"runs/compare-{config.name}-{base.record.hash}")
+    folder = storage.as_path(workdir or f"runs/compare-{settings.name}-{base.record.hash}")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--workdir {folder} is a file; name a folder.")
 

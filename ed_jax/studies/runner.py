@@ -76,17 +76,17 @@ class Runner:
                 )
             return ppo.prepare(job.config, tested=not job.trial)
         config, parts = resolve(job.config), self.parts if job.parts is None else job.parts
-        built = parts.problems.build(*parts.problems.resolve(config))[1]
-        if not scanned.is_small(built):
-            return supervised.prepare(config, parts, tested=not job.trial)
         unread: dict[str, Any] = {"log.tensorboard": False}
         unread |= {"log.every": max(config.log.every, scanned.MAX_STEPS)}
         if not self._callbacks and config.measure.predictors == "off":
             unread |= {"eval.every": 0} | ({"measure.num_paths": 0} if job.trial else {})
-        config = override(config, {k: x for k, x in unread.items() if k not in job.asked})
+        lean = override(config, {k: x for k, x in unread.items() if k not in job.asked})
+        problem = parts.problems.build(*parts.problems.resolve(config))[1]
+        if not scanned.is_small(problem):
+            return supervised.prepare(config, parts, tested=not job.trial)
         mesh = sharding.data_mesh([device or jax.local_devices()[0]])
-        run = supervised.prepare(config, parts, mesh=mesh, tested=not job.trial)
-        run.small, run.scans = True, scanned.suits_a_loop(built)
+        run = supervised.prepare(lean, parts, mesh=mesh, tested=not job.trial)
+        run.small, run.scans, run.measurer.whole = True, scanned.suits_a_loop(problem), True
         return run
 
     def recall(self, job: Job, run: Run | None = None) -> Result | None:

@@ -46,7 +46,8 @@ class Sample(NamedTuple):
     def least_margin(self) -> float:
         """What no number of seeds would remove of it."""
         variances = self._variances()
-        return np.nan_to_num(_margin(variances[1:], self.resolution)) if variances else math.nan
+        least = _margin(variances[1:], self.resolution)
+        return 0.0 if variances and math.isnan(least) else least
 
     @property
     def sampling_margin(self) -> float:

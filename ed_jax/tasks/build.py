@@ -1,5 +1,6 @@
 """Builds the model and the task that a config describes, and checks that they fit the data."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -95,6 +96,27 @@ def check_model(task: Task, example: np.ndarray, config: Settings) -> None:
             f"The images have shape {list(example.shape[1:])}, but the built-in models and "
             "augment.* take [height, width, channels]; move the channels last."
         )
+    points = _traced(task, inputs)
+    if config.mixup.alpha and config.mixup.kind == "cutmix":
+        check_images(points)
+    blending = (
+        config.ed.weight,
+        config.measure.num_paths,
+        config.mixup.alpha,
+        config.jacobian.weight,
+        config.train.input_noise,
+    )
+    floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(points))
+    if any(blending) and not floats:
+        raise InputError(
+            f"Inputs of type {example.dtype} cannot be interpolated. Convert features to floats; "
+            "for token ids, give the model the methods embed(ids) and classify(embeddings)."
+        )
+
+
+@functools.lru_cache(maxsize=8)  # A study asks for each of its runs.
+def _traced(task: Task, inputs: jax.ShapeDtypeStruct) -> Any:
+    """The shapes of the points, once those of the outputs are known to be right."""
     with explaining(f"Models take a whole batch, and calling this one on {list(inputs.shape)}"):
         variables = task.shapes(inputs)
         points = jax.eval_shape(task.points, variables, inputs)
@@ -112,18 +134,4 @@ def check_model(task: Task, example: np.ndarray, config: Settings) -> None:
             )
     if not jax.tree.leaves(variables["params"]):
         raise InputError("The model has no parameters to train.")
-    if config.mixup.alpha and config.mixup.kind == "cutmix":
-        check_images(points)
-    blending = (
-        config.ed.weight,
-        config.measure.num_paths,
-        config.mixup.alpha,
-        config.jacobian.weight,
-        config.train.input_noise,
-    )
-    floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(points))
-    if any(blending) and not floats:
-        raise InputError(
-            f"Inputs of type {example.dtype} cannot be interpolated. Convert features to floats; "
-            "for token ids, give the model the methods embed(ids) and classify(embeddings)."
-        )
+    return points

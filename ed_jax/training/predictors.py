@@ -17,7 +17,7 @@ from ed_jax.config.load import fields_of
 from ed_jax.config.parts import method_config, pairing_rule
 from ed_jax.core.config import EDConfig
 from ed_jax.core.estimate import EDEstimate
-from ed_jax.core.measure import measure_ed
+from ed_jax.core.measure import estimate_ed, measure_ed
 from ed_jax.core.pairs import checked_pairs
 from ed_jax.data import sources
 from ed_jax.data.loader import Unaugmented
@@ -46,7 +46,13 @@ class PredictorSettings:
 
 
 class Measurer:
-    """ED without anchors, and its rivals, of a task's model in float32."""
+    """ED without anchors, and its rivals, of a task's model in float32.
+
+    Attributes:
+      whole: whether the data goes to one device, and into a program that all such runs share.
+    """
+
+    whole = False
 
     def __init__(self, config: Settings, task: Task, data: Unaugmented) -> None:
         self._config, self._task, self._data = config, task.in_float32(), data
@@ -55,17 +61,21 @@ class Measurer:
 
     def estimate(self, variables: Variables, method: EDConfig | None = None, **options: Any) -> Any:
         """In the space where the task draws paths. The options are those of `measure_ed`."""
-        task = self._task
+        task, method, size = self._task, method or self._method, self._config.measure.chunk_size
+        if self.whole and isinstance(source := self._data.source, sources.ArraySource):
+            found = _estimate(task, size, variables, source.inputs, self._pairs, method)
+            if np.isfinite(found.mean):  # Otherwise `measure_ed` says why.
+                return found
         return measure_ed(
             task.above_paths,
             variables,
             self._data,
             jax.random.key(MEASURE_SEED),
             pairs=self._pairs,
-            config=method or self._method or EDConfig(),
-            embed=lambda variables, x: task.below_paths(variables, task.points(variables, x)),
+            config=method or EDConfig(),
+            embed=functools.partial(_embed, task),
             transform=signals.polled,
-            chunk_size=self._config.measure.chunk_size,
+            chunk_size=size,
             **options,
         )
 
@@ -103,6 +113,19 @@ class Measurer:
         key = jax.random.key(MEASURE_SEED)
         pairs = rule(self._task.prepare(inputs), jax.numpy.asarray(labels), key, measure.num_paths)
         return rows[np.asarray(checked_pairs(pairs, len(rows))[0])]
+
+
+def _embed(task: Task, variables: Variables, inputs: Any) -> Any:
+    return task.below_paths(variables, task.points(variables, inputs))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _estimate(task: Task, size: int, variables: Any, data: Any, pairs: Any, config: Any) -> Any:
+    options: Any = {"embed": functools.partial(_embed, task), "chunk_size": size}
+    key = jax.random.key(MEASURE_SEED)
+    return estimate_ed(
+        task.above_paths, variables, data, key, pairs=pairs, config=config, **options
+    )
 
 
 def ed_figures(estimate: EDEstimate) -> dict[str, float]:

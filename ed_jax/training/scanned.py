@@ -49,16 +49,26 @@ def take_steps(
 
     A call ends wherever the run logs, evaluates or saves.
     """
-    source, size, end = problem.dataset.splits["train"], config.train.batch_size, config.train.steps
+    source, size, end = (
+        problem.dataset.splits["train"],
+        config.train.batch_size,
+        config.train.steps or 0,
+    )
     gather = loader.resident(source, state.step.sharding)  # type: ignore[arg-type]
     most = min(max(_MAX_BYTES // (size * problem.example.nbytes), 1), MAX_STEPS)
     periods = [*filter(None, (config.log.every, config.eval.every, config.checkpoint.every, end))]
-    pace = _FIRST_STEPS
-    while start < (end or 0):
+
+    def rows(start: int, count: int) -> np.ndarray:
+        positions = np.arange(start * size, min(start + count, end) * size)
+        return loader.shuffled_indices(config.seed, positions, len(source))
+
+    pace, coming = _FIRST_STEPS, None
+    while start < end:
         count = min(pace, most, *(period - start % period for period in periods))
-        positions, clock = np.arange(start * size, (start + count) * size), time.perf_counter()
-        indices = loader.shuffled_indices(config.seed, positions, len(source))
+        indices, clock = rows(start, count) if coming is None else coming, time.perf_counter()
         state, metrics = steps(state, gather(np.resize(indices, (most, size))), np.int32(count))
-        metrics = {name: rows[:count] for name, rows in jax.device_get(metrics).items()}
-        start, pace = start + count, math.ceil(count * _SECONDS / (time.perf_counter() - clock))
+        start += count
+        coming = rows(start, most) if start < end else None  # While the device works.
+        metrics = {name: values[:count] for name, values in jax.device_get(metrics).items()}
+        pace = math.ceil(count * _SECONDS / (time.perf_counter() - clock))
         yield state, metrics

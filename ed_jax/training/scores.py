@@ -89,10 +89,8 @@ def jackknife(
     linked = np.arange(len(metrics["loss"])) if linked is None else linked
     count = linked.max() + 1
     groups = sources.fixed_order(count)[linked] % _JACKKNIFE_GROUPS
-    found = [
-        task.scores({name: values[groups != group] for name, values in metrics.items()})
-        for group in (np.unique(groups) if count > 1 else ())
-    ]
+    kept = (np.flatnonzero(groups != group) for group in (np.unique(groups) if count > 1 else ()))
+    found = [task.scores({name: values[rows] for name, values in metrics.items()}) for rows in kept]
     return {name: [own[name] for own in found] for name in scores}
 
 

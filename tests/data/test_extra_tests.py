@@ -123,7 +123,7 @@ def test_scores_match_scikit_learn(classes):
     predicted = np.where(rng.random(99) < 0.5, actual, rng.integers(classes, size=99))
     counts = (np.bincount(x) for x in (actual, predicted, actual[actual == predicted]))
     average = "binary" if classes == 2 else "macro"
-    assert class_scores(*counts) == pytest.approx(
+    assert {k: x for k, x in class_scores(*counts).items() if "balanced" not in k} == pytest.approx(
         {
             "accuracy": sklearn.metrics.accuracy_score(actual, predicted),
             "f1": sklearn.metrics.f1_score(actual, predicted, average=average),

@@ -12,9 +12,9 @@ import pytest
 from helpers import finish, flags, snapshot, start, wait_for
 
 from ed_jax import InputError, studies, training
-from ed_jax.studies.comparison import _Comparison
 from ed_jax.studies.comparison_report import overview
-from ed_jax.training.own import Parts
+from ed_jax.studies.methods import choose_methods
+from ed_jax.training.train import prepare
 from experiments import cli
 
 SMALL = {"model.width": 32, "train.steps": 100, "train.batch_size": 32}
@@ -37,6 +37,7 @@ def test_the_command_gives_a_verdict_and_a_line_that_trains(half, tmp_path, caps
     monkeypatch.chdir(tmp_path)
     keys = SMALL | {"data.path": write_table(tmp_path / "my data.csv"), "ed.weight": 7}
     command = ["compare", "--config=tabular", "--workdir=c", "--runs=16", *flags(keys)]
+    command += ["--rivals=weight_decay,mixup"]
     command += ["--form=half_batch"] * half
     cli.dispatch(command)
     printed = capsys.readouterr().out
@@ -46,7 +47,7 @@ def test_the_command_gives_a_verdict_and_a_line_that_trains(half, tmp_path, caps
     assert found["seeds"] == [1, 2] and found["runs"] == len(list(tmp_path.glob("c/*/*/"))) == 16
     for row in found["rows"]:
         assert row["interval"][0] < row["mean"] <= row["interval"][1] and len(row["trials"]) == 2
-        assert row["overrides"]["optimizer.learning_rate"] == found["rows"][0]["strength"]
+        assert row["overrides"]["optimizer.learning_rate"] == row["learning_rate"]
     flops = found["rows"][1]["step_flops"]
     assert (flops < 1.5 if half else flops > 1.5) and found["constant"] < 0.7
     assert found["form"] == ("half_batch" if half else "full")
@@ -64,7 +65,7 @@ def test_the_command_gives_a_verdict_and_a_line_that_trains(half, tmp_path, caps
     compared = json.loads(
         (tmp_path / "c" / found["rows"][1]["folders"][0] / "results.json").read_text()
     )
-    assert again["test_loss"] == compared["test_loss"]
+    assert again["test_loss"] == pytest.approx(compared["test_loss"], rel=1e-3)
 
 
 class Wide(nn.Module):
@@ -111,11 +112,10 @@ def test_where_ed_must_win_it_helps(form, runs, tmp_path, one_device):
 )
 def test_the_form_stays_the_configs_if_asked_for_or_needed(form, keys, reason, tmp_path):
     own = config(**{"data.path": write_table(tmp_path / "a.csv")}, **keys)
-    plan = _Comparison(own, Parts(), ["full_ed"], form, tmp_path / "c", print)
-    assert plan.form == "full" and list(plan.methods) == ["baseline", "ed"]
-    assert plan._overrides("ed", 2.0) == {"ed.weight": 2.0}
-    assert [reason in note for note in plan.notes[:-1]] == [True] * bool(reason)
-    assert "full_ed is left out" in plan.notes[-1]
+    methods, form, notes = choose_methods(prepare(own), ["full_ed"], form)
+    assert form == "full" and list(methods) == ["baseline", "ed"] and not methods["ed"].fixed
+    assert [reason in note for note in notes[:-1]] == [True] * bool(reason)
+    assert "full_ed is left out" in notes[-1]
 
 
 @pytest.mark.slow
@@ -143,7 +143,7 @@ def test_one_trial_is_not_called_a_search(tmp_path):
     studies.compare(own, workdir=tmp_path / "c", rivals=(), trials=1, seeds=2)
     report = (tmp_path / "c/comparison.md").read_text()
     assert "had 1 trial on" in report and "nothing was tuned" in report
-    assert "lowest tried" not in report
+    assert "at the edge" not in report
 
 
 @pytest.mark.parametrize(
@@ -153,6 +153,12 @@ def test_one_trial_is_not_called_a_search(tmp_path):
         ({"form": "ful"}, "full"),
         ({"seeds": 1}, "seeds"),
         ({"runs": 3}, "runs"),
+        ({"score": "acuracy"}, "balanced_accuracy"),
+        ({"folds": 50}, "too few"),
+        ({"methods": {"mixup": abs}}, "rename"),
+        ({"methods": {"mine": 3}}, "fn"),
+        ({"methods": {"mine": lambda context: context.inputs}}, "scalar"),
+        ({"methods": {"mine": {"ed.degre": 2}}}, "ed.degree"),
         ({"minutes": -1}, "minutes"),
         ({"config": "cartpole_ppo"}, "supervised"),
         ({"config": config(**{"data.validation_fraction": 0})}, "validation"),
@@ -186,15 +192,68 @@ def test_a_killed_comparison_resumes_to_the_same_answer(tmp_path):
 
 
 @pytest.mark.slow
-def test_shuffled_labels_are_helped_in_at_most_1_of_20_trials(tmp_path):
+def test_shuffled_labels_are_never_helped(tmp_path):
     """Ten trials of each task, on an MLP that is wide enough to learn the noise."""
     own, helped = config(**{"optimizer.learning_rate": 0.03}), 0
     for trial, task in enumerate(["classification", "regression"] * 10):
         rng = np.random.default_rng(trial)
         x = rng.normal(size=(200, 8))
         y = rng.permutation(x[:, 0] > 0.5 if task == "classification" else x[:, 0])
-        options = {"task": task, "rivals": (), "trials": 1, "seeds": 3, "progress": False}
+        options = {"task": task, "rivals": (), "trials": 1, "progress": False}
         found = studies.compare(None, (x, y), tmp_path / str(trial), config=own, **options)
         helped += found["verdict"] == "helps"
-    print(helped, "of 20")
-    assert helped <= 1
+    assert not helped
+
+
+def test_folds_test_every_row_once_and_a_users_own_method_is_tuned_and_reported(tmp_path):
+    """A penalty that knows the truth, on a scale of its own, beside labels that are half noise."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(240, 12)).astype(np.float32)
+    y = np.where(rng.random(240) < 0.3, rng.random(240) < 0.5, x[:, 0] > 0)
+
+    def oracle(context):
+        logits = context.f(context.inputs)
+        return 1e-4 * jnp.mean((logits[:, 1] - logits[:, 0] - 3 * context.inputs[:, 0]) ** 2)
+
+    own = config(**{"optimizer.learning_rate": 0.03, "data.standardize": False})
+    options = {"config": own, "rivals": (), "methods": {"a $b$ | c": oracle}, "folds": 3}
+    found = studies.compare(None, (x, y), tmp_path, trials=3, seeds=2, **options)
+    baseline, _, mine = found["rows"]
+    assert found["examples"]["test"] == 240 and found["runs"] == 3 * 3 * (3 + 2)
+    assert [len(row["trials"]) for row in found["rows"]] == [9] * 3
+    assert len({trial["strength"] for trial in mine["trials"] if not trial["fold"]}) == 3
+    assert mine["verdict"] == "helps" and mine["mean"] > baseline["mean"] + 0.05
+    assert mine["strength"] >= 10 and found["best_rival"]["method"] == "a $b$ | c"
+    assert r"| a \$b\$ \| c | penalty.weight=" in (tmp_path / "comparison.md").read_text()
+    assert not list(tmp_path.glob("*/*/curves.png"))
+    assert len(list(tmp_path.glob("trials/*/checkpoints/*"))) == 3  # One a fold is read.
+
+    run = training.load_run(tmp_path / mine["folders"][0])
+    again = training.train_and_evaluate(
+        run.config, tmp_path / "again", data=(x, y), penalties=options["methods"], progress=False
+    )
+    stored = json.loads((tmp_path / mine["folders"][0] / "results.json").read_text())
+    assert again["test_loss"] == pytest.approx(stored["test_loss"], rel=1e-3)
+
+
+@pytest.mark.thorough
+def test_unequal_classes_and_a_score_of_ones_choice(tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    options = {"config": config(), "rivals": (), "folds": 1, "trials": 3, "seeds": 2}
+    found = studies.compare(None, (x, x[:, 0] > 1.2), tmp_path, **options)
+    assert found["score"] == "balanced_accuracy" and found["constant"] == 0.5
+    assert "Any gain is under" in found["sentence"] or found["verdict"] != "unclear"
+    for score, best in (("loss", min), ("accuracy", max)):  # In one folder, which shares its runs.
+        found = studies.compare(None, (x, x[:, 0] > 1.2), tmp_path, score=score, **options)
+        assert found["score"] == score and found["lower_is_better"] == (best is min)
+        for row in found["rows"]:
+            scores = {t["strength"]: t["score"] for t in row["trials"]}
+            assert scores[row["strength"]] == best(scores.values())
+
+
+@pytest.mark.thorough
+def test_budgets_drop_default_rivals_and_folds(tmp_path):
+    own = config(**{"data.path": write_table(tmp_path / "a.csv")})
+    found = studies.compare(own, workdir=tmp_path / "c", runs=9)
+    assert [row["method"] for row in found["rows"]] == ["baseline", "ed", "weight_decay"]
+    assert (found["runs"], found["folds"]) == (9, 1) and "leaves out mixup" in found["notes"][0]

@@ -17,7 +17,7 @@ from ed_jax.rl.train import checked
 from ed_jax.studies import Times, Variant, design, report, study_config
 from ed_jax.studies.statistics import Outcome, Result
 from ed_jax.studies.sweep import Sweep
-from ed_jax.training.step import train_step
+from ed_jax.training.step import train_steps
 
 SMALL = TINY | {"ed.weight": 0, "eval.every": 0, "checkpoint.every": 0, "measure.num_paths": 0}
 RATE = "optimizer.learning_rate"
@@ -34,12 +34,12 @@ def sweep(workdir, variants=VARIANTS, **options):
 
 
 def test_shares_choose_on_validation_survive_divergence_and_compile_once(tmp_path):
-    compiled = train_step._cache_size()
+    compiled = train_steps._cache_size()
     first = sweep(tmp_path)
     first.run(0, 2)
     assert first.outcomes() is None
     sweep(tmp_path).run(1, 2)
-    assert train_step._cache_size() - compiled <= 1
+    assert train_steps._cache_size() - compiled <= 1 <= train_steps._cache_size()
     baseline, smoothing, hopeless = outcomes = first.outcomes()
     assert baseline.choice == {RATE: 0.01}
     assert [trial.results is None for trial in baseline.trials] == [False, False, True]

@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 import pytest
+import scipy.spatial
 import scipy.stats
 
 from ed_jax import InputError
 from ed_jax.studies import statistics
-from ed_jax.studies.search import Budget, Search, search_together
-from ed_jax.studies.verdict import Arm, judge
+from ed_jax.studies.budget import Budget
+from ed_jax.studies.search import Axis, Search
+from ed_jax.studies.verdict import Arm, judge, needs_seeds
 
 
 def runs(hits, split="test", loss=0.0):
@@ -38,7 +40,7 @@ def simulate(rng, gain=0.0, taste=0.0, luck=0.1, examples=200, seeds=5):
         margin = (
             ease + shift + taste * rng.normal(size=examples) + luck * rng.normal(size=(seeds, 1))
         )
-        return Arm([], runs(margin + 0.5 * rng.normal(size=margin.shape) > 0))
+        return Arm(runs(margin + 0.5 * rng.normal(size=margin.shape) > 0))
 
     return {"baseline": arm(0), "ed": arm(gain)}
 
@@ -88,13 +90,11 @@ def test_perfect_scores_give_no_interval_of_zero_width():
 
 def test_a_gain_that_rests_on_divergence_or_on_giving_up_is_unclear():
     arms = simulate(np.random.default_rng(0), gain=1)
-    assert judge(arms, "accuracy", False, runs(np.zeros((1, 200)))[0])["verdict"] == "helps"
-    assert (
-        "ignores the input" in judge(arms, "accuracy", False, runs(np.ones((1, 200)))[0])["reason"]
-    )
+    assert judge(arms, "accuracy", False, runs(np.zeros((1, 200))))["verdict"] == "helps"
+    assert "ignores the input" in judge(arms, "accuracy", False, runs(np.ones((1, 200))))["reason"]
     first, *rest = arms["ed"].runs
     for own in ([first._replace(results=None), *rest], []):
-        found = judge(arms | {"ed": Arm([], own)}, "accuracy", False)
+        found = judge(arms | {"ed": Arm(own)}, "accuracy", False)
         assert found["verdict"] == "unclear" and "diverged" in found["reason"]
 
 
@@ -117,41 +117,122 @@ def test_ties_go_to_the_lower_loss_and_doubt_is_told():
     assert not statistics.doubt([setting(right, 2000) for right in (0.9, 0.85, 0.8)])
 
 
-@pytest.mark.parametrize("best", [0.02, 0.3, 1, 4, 90])
-def test_the_search_goes_outwards_until_the_best_is_inside_and_all_get_as_many_trials(best):
-    searches = {"far": Search(1, 1e-4, 1e4), "near": Search(1, 1e-4, 1e4)}
+def searched(merit, *axes, trials=6):
+    search = Search(list(axes))
+    for _ in range(trials):
+        point = search.propose()
+        assert point not in search.merits
+        search.merits[point] = (merit(*point),)
+    return search
 
-    def trial(name, value):
-        return (
-            -math.inf if value > 200 else -abs(math.log(value / (best if name == "far" else 1))),
-        )
 
-    search_together(searches, trial, lambda: 9)
-    far, near = searches.values()
-    assert far.outwards is None and 1 / 2 < far.value(far.best) / best < 2
-    assert len(far.merits) == len(near.merits) < 9
+WEIGHT, RATE = Axis("weight", 1, 1e-3, 1e3, 10), Axis("rate", 0.01, 1e-5, 10)
+
+
+@pytest.mark.parametrize("weight", [0.02, 0.3, 1, 4, 90])
+@pytest.mark.parametrize("rate", [0.001, 0.01, 0.03])
+def test_the_search_probes_both_ways_and_finds_strength_and_rate_together(weight, rate):
+    def merit(w, r):  # What counts is their product, as with a penalty.
+        return -(math.log(w * r / (weight * rate)) ** 2) / 4 - math.log(r / rate) ** 2
+
+    search = searched(merit, WEIGHT, RATE, trials=14)
+    assert list(search.merits)[:3] == [(1, 0.01), (10, 0.01), (0.1, 0.01)]
+    assert any(r != 0.01 for _, r in list(search.merits)[:6])
+    assert 1 / 4 < search.best[0] / weight < 4 and 1 / 2 < search.best[1] / rate < 2
 
 
 def test_the_search_retreats_from_divergence_and_keeps_its_bounds():
-    search = Search(1, 1e-3, 2)
-    search_together({"": search}, lambda _, x: (x if x < 0.05 else -math.inf,), lambda: 9)
-    assert search.value(search.best) == 0.032
-    rising = Search(0.1, 1e-3, 0.6)
-    search_together({"": rising}, lambda _, x: (x,), lambda: 9)
-    assert rising.best == max(rising.merits) and max(map(rising.value, rising.merits)) <= 0.6
+    assert not searched(lambda w, r: 0 if r < 0.002 else -math.inf, WEIGHT, RATE, trials=3).failed
+    rising = searched(lambda x: x, Axis("smoothing", 0.3, 1e-3, 0.9), trials=20)
+    assert not searched(lambda w, r: -abs(math.log(w * r * 100)) - abs(w - 1), WEIGHT, RATE).edges
+    assert rising.best == (0.9,) == max(rising.merits) and not rising.edges
+    assert searched(lambda w, r: w, WEIGHT, RATE, trials=3).edges == ["weight", "rate"]
 
 
 def test_budgets():
     costs = {"baseline": 1, "ed": 2}
     assert Budget(costs, 6, 5, 15, None).plan() == (3, 4)
+    assert Budget(costs, 6, None, 48, None, folds=4).plan() == (4, 2)
     with pytest.raises(InputError, match=r"runs.* 6"):
         Budget(costs, 6, 5, 5, None)
     timed = Budget(costs, 6, 5, None, 3)
     assert timed.plan() == (6, 5)
     timed.spend("baseline", 10)  # A round takes 30 s, so 6 fit.
-    assert timed.plan() == (3, 3) and timed.seconds_until(dict.fromkeys(costs, 6)) == 170
-    assert timed.spares("ed", 8) and not timed.spares("ed", 9)
-    assert not Budget(costs, 6, 5, 15, None).spares("ed", 16)
+    assert timed.plan() == (3, 3) and timed.seconds_for(timed.until(6)) == 170
+    assert timed.allows({"ed": 8}) and not timed.allows({"ed": 9})
+    assert not Budget(costs, 6, 5, 15, None).allows({"ed": 16})
     timed.spend("ed", 170)
+    assert timed.overdrawn
     with pytest.raises(InputError, match="more minutes"):
-        timed.check()
+        timed.refuse()
+
+
+def test_seeds_are_added_by_the_width_and_never_by_the_sign():
+    def gap(**options):
+        arms = simulate(np.random.default_rng(0), examples=2000, **options)
+        return statistics.difference(arms["ed"].runs, arms["baseline"].runs, "test_accuracy")
+
+    lucky, tasteful = gap(luck=0.5), gap(luck=0, taste=2)
+    assert needs_seeds(lucky) and not needs_seeds(tasteful)
+    for shift in (-1, -lucky.mean, 1):
+        assert needs_seeds(lucky._replace(values=lucky.values + shift))
+
+
+def cross_validated(rng, columns, noise, size=240, folds=4):
+    """A comparison as `compare` makes it, of nearest neighbours on two sets of columns.
+
+    The folds share their training rows, each chooses k on its own validation rows, and a seed
+    leaves out some training rows. Columns 0 to 3 count alike, and the others not at all.
+    """
+    x = rng.normal(size=(size, 8))
+    y = x[:, :4].sum(1) + noise * rng.normal(size=size) > 0
+    distances = {k: scipy.spatial.distance_matrix(x[:, c], x[:, c]) for k, c in columns.items()}
+
+    def hits(name, fold, split, k):
+        rest = np.flatnonzero(np.arange(size) % folds != fold)
+        rows = rest[:36] if split == "validation" else np.arange(fold, size, folds)
+        train = rng.permutation(rest[36:])[:130]
+        nearest = distances[name][np.ix_(rows, train)].argsort(1)[:, :k]
+        return (y[train][nearest].mean(1) > 0.5) == y[rows]
+
+    chosen = {
+        (name, fold): max((1, 3, 15), key=lambda k: hits(name, fold, "validation", k).mean())
+        for fold in range(folds)
+        for name in columns
+    }
+    arms, (least, most) = (
+        {name: Arm([]) for name in columns},
+        Budget({}, 1, None, None, None, 4).seeds,
+    )
+    for seed in range(most):
+        gap = statistics.difference(arms["ed"].runs, arms["baseline"].runs, "test_accuracy")
+        if seed >= least and not needs_seeds(gap):
+            break
+        for (name, fold), k in chosen.items():
+            (run,) = runs(hits(name, fold, "test", k)[None])
+            arms[name].runs.append(run._replace(seed=seed + 1000 * fold, fold=fold))
+    return judge(arms, "accuracy", False)["verdict"], len(arms["ed"].runs) // folds
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("first", "second", "noise"),
+    [
+        ([0, 1, 2], [0, 1, 3], 0.5),  # Each knows something that the other does not.
+        ([0, 1, 2, 3, 4], [0, 1, 2, 3, 5], 1),  # They differ only in how they err.
+        ([0, 1, 2, 3], [0, 1, 2, 3], 1),  # Only the seeds and the choices differ.
+        ([4, 5], [6, 7], 1),  # Nothing can be learnt.
+    ],
+)
+def test_under_cross_validation_equal_methods_get_a_verdict_in_at_most_6_of_100(
+    first, second, noise
+):
+    rng, columns = np.random.default_rng(0), {"baseline": first, "ed": second}
+    found, seeds = zip(*(cross_validated(rng, columns, noise) for _ in range(200)), strict=True)
+    print(f"{200 - found.count('unclear')} of 200, with {np.mean(seeds):.1f} seeds")
+    assert found.count("unclear") >= 188 and (max(seeds) > 2 or first != second)
+
+
+def test_under_cross_validation_a_real_gain_is_found():
+    rng, columns = np.random.default_rng(0), {"baseline": [0, 4, 5], "ed": [0, 1, 2, 3]}
+    assert [cross_validated(rng, columns, 0.5)[0] for _ in range(10)].count("helps") >= 9
