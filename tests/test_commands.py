@@ -14,7 +14,7 @@ def refusal(tmp_path, monkeypatch, capsys):
     """Runs a command that must exit with 2 and write nothing. Returns its error lines."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
-    monkeypatch.setattr(command, "set_up_process", lambda: None)
+    monkeypatch.setattr(command, "set_up_process", lambda **options: None)
     x, y = np.zeros((30, 8, 8), np.float32), np.arange(30) % 10
     np.savez("nan.npz", x=x + np.nan, y=y)
     np.savez("labels.npz", x=x, y=y + 1)
@@ -47,7 +47,7 @@ def refusal(tmp_path, monkeypatch, capsys):
         ({"train.microbatches": 5}, "multiple of 40"),
         ({"model.patch_size": 3}, "does not divide images of 8×8"),
         ({"model.num_heads": 5}, "multiple of model.num_heads"),
-        ({"model.name": "lstm"}, "mlp, vit, resnet"),
+        ({"model.name": "lstm"}, "mlp, cnn, vit"),
         ({"seed": 2**40}, "seed can be at most"),
         ({"init_from": "nowhere"}, "not a run folder"),
         ({"data.path": "missing.npz"}, "missing.npz does not exist"),

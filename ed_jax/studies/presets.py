@@ -153,7 +153,7 @@ def optimizer_grid(
 
 
 def correlation(
-    base: str,
+    base: str | Config,
     grid: Mapping[str, Sequence[Any]],
     pools: Mapping[str, dict[str, Any]],
     overrides: dict[str, Any] | None = None,

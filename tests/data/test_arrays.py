@@ -136,7 +136,7 @@ def test_held_out_splits_are_disjoint_and_mixed(tmp_path):
         train=144, validation=16, test=40
     )
     assert sorted(i for part in splits.values() for i in part) == list(range(200))
-    assert set(dataset.splits["test"].labels) == {0, 1, 2, 3} and "held out" in dataset.notes[-2]
+    assert set(dataset.splits["test"].labels) == {0, 1, 2, 3} and "held out" in dataset.notes[-1]
     fewer = members(load(tmp_path, arrays, train_examples=20))
     assert (
         set(fewer["train"]) < set(splits["train"]) and fewer["validation"] == splits["validation"]

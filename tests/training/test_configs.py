@@ -55,7 +55,7 @@ def test_every_config_builds_its_step_with_ed(name, tmp_path):
         checkpoints.write(tmp_path, f"{config.model.name}_tiny")
         config.model.pretrained, config.data.max_length = str(tmp_path), 16
         config = start.adapt_config(config, open_pretrained(str(tmp_path)))
-    if name.startswith("grokking"):  # It only watches ED.
+    if name.startswith(("grokking", "mnist1d_mlp")):  # They only watch ED.
         config.ed.weight = 1.0
     arguments = traced_step(config, sharding.data_mesh())
     state, metrics = train_step.eval_shape(*arguments)

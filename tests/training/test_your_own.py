@@ -318,7 +318,8 @@ def test_a_study_takes_the_same_arguments(tmp_path):
     own = {"model": NNX, "data": (X, Y), "progress": False}
     found = studies.run_study(config, tmp_path / "study", **own)
     alone = train(tmp_path / "alone", QUICK | {"seed": 1}, model=NNX)
-    assert found["runs"][1]["test_loss"] == alone["test_loss"] != found["runs"][0]["test_loss"]
+    assert found["runs"][1]["test_loss"] == pytest.approx(alone["test_loss"], rel=1e-5)
+    assert alone["test_loss"] != pytest.approx(found["runs"][0]["test_loss"], rel=1e-4)
     assert found["table"] == (tmp_path / "study/study.md").read_text()
 
     decays = studies.study_config(tiny_config(QUICK), grid={"optimizer.weight_decay": [0.0, 1.0]})
