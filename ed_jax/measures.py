@@ -136,11 +136,14 @@ def normalize_logits(logits: jax.Array) -> jax.Array:
 
 
 Numbers = Sequence[float] | np.ndarray
-RESAMPLES = 2000
+RESAMPLES, _LEAST_MODELS = 2000, 10
 
 
 class Score(NamedTuple):
-    """A correlation, and its 95% percentile bootstrap interval. What is undefined is NaN."""
+    """A correlation, and its 95% percentile bootstrap interval. What is undefined is NaN.
+
+    So is an interval from under 10 models, or one of no width: a bootstrap cannot tell those.
+    """
 
     value: float
     low: float
@@ -185,7 +188,9 @@ def granulated_kendall(
             resampled.append(rng.choice(taus, (RESAMPLES, len(taus))).mean(axis=1))
     if not means:
         return Score(math.nan, math.nan, math.nan)
-    return _score(np.mean(means), np.mean(resampled, axis=0))
+    return _score(
+        np.mean(means), np.mean(resampled, axis=0)[: RESAMPLES * (len(x) >= _LEAST_MODELS)]
+    )
 
 
 def _checked(predictor: Numbers, gap: Numbers) -> tuple[np.ndarray, np.ndarray]:
@@ -196,15 +201,17 @@ def _checked(predictor: Numbers, gap: Numbers) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _over_models(statistic: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> Score:
-    if len(x) < 3:
-        return Score(math.nan, math.nan, math.nan)
+    if len(x) < _LEAST_MODELS:
+        value = float(_correlation(statistic, x, y)) if len(x) > 2 else math.nan
+        return Score(value, math.nan, math.nan)
     picks = np.random.default_rng(0).integers(len(x), size=(RESAMPLES, len(x)))
     return _score(_correlation(statistic, x, y), _correlation(statistic, x[picks], y[picks]))
 
 
 def _score(value: Numbers, resampled: np.ndarray) -> Score:
     defined = resampled[np.isfinite(resampled)]
-    low, high = np.percentile(defined, (2.5, 97.5)) if len(defined) else (math.nan, math.nan)
+    low, high = np.percentile(defined, (2.5, 97.5)) if len(defined) else (0, 0)
+    low, high = (low, high) if high - low > 1e-9 else (math.nan, math.nan)
     return Score(np.asarray(value).item(), float(low), float(high))
 
 

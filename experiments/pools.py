@@ -41,10 +41,11 @@ CONFIRMING: dict[str, Pool] = {
 EQUAL_LOSS = "CIFAR-10, ViT, equal loss"
 POOLS = CHOOSING | CONFIRMING
 POOLS[EQUAL_LOSS] = (*POOLS["CIFAR-10, ViT"][:3], 1.5e-3, POOLS["CIFAR-10, ViT"][4] | EQUAL)
-SHARED = {"train.steps": 800, "train.batch_size": 32, "optimizer.warmup_steps": 30}
+SHARED: dict[str, Any] = {"train.steps": 800, "train.batch_size": 32, "optimizer.warmup_steps": 30}
 SHARED |= {"data.validation_fraction": 0, "eval.batch_size": 500, "data.test_examples": 10_000}
-SHARED |= {"measure.num_paths": 300, "measure.num_nodes": 32, "measure.degree": 12}
+SHARED |= {"measure.num_paths": 400, "measure.num_nodes": 32, "measure.degree": 12}
 SHARED |= {"measure.examples": 128, "measure.batch_size": 64}
+SHARED |= {"measure.sharpness_radii": (1e-4, 1e-3), "measure.adaptive_radii": (2e-3, 8e-3)}
 
 
 def study_of(name: str, paths: dict[str, str], overrides: dict[str, Any]) -> Any:
@@ -77,16 +78,86 @@ def main(argv: command.Argv = None) -> None:
     flags, overrides = parser.parse_with_overrides(argv)
     command.set_up_process(study=True)
 
-    from ed_jax import studies
+    from ed_jax import storage, studies
+    from ed_jax.analysis import correlation, tables
 
     folder = pathlib.Path(flags.workdir)
     paths = {"cifar10": flags.cifar10, "fashion": _as_arrays(flags.fashion, folder)}
+    pools, rows = dict[str, list[correlation.Model]](), []
     for number, name in enumerate(POOLS):
-        if flags.only is None or number in flags.only:
-            stop = [lambda step, row: row["train_loss"] <= TARGET_LOSS] * (name == EQUAL_LOSS)
-            studies.run_study(
-                study_of(name, paths, overrides), folder / str(number), callbacks=stop
-            )
+        if flags.only is not None and number not in flags.only:
+            continue
+        stop = [lambda step, row: row["train_loss"] <= TARGET_LOSS] * (name == EQUAL_LOSS)
+        study, own = study_of(name, paths, overrides), folder / str(number)
+        runs = studies.run_study(study, own, callbacks=stop)["runs"]
+        for variant, run in zip(study.variants, runs, strict=True):
+            if not run["diverged"]:
+                results = storage.read_json(storage.as_path(own / run["folder"] / "results.json"))
+                model = correlation.Model(name, tuple(variant.overrides.values()), results)
+                pools.setdefault(name, []).append(model)
+                figures = {
+                    k: x for k, x in results.items() if isinstance(x, float) and "stderr" not in k
+                }
+                rows.append({"pool": name, **variant.overrides, **figures})
+    text = tables.markdown(_summary(pools))
+    storage.write_own(
+        storage.as_path(folder), {"pools.md": text, "pools_runs.csv": tables.to_csv(rows)}
+    )
+    print(text)
+
+
+def _summary(pools: dict[str, Any]) -> list[list[str]]:
+    """Kendall's τ with the gap among each pool's fitted models, and its means."""
+    from ed_jax import measures
+    from ed_jax.analysis.correlation import PREDICTORS
+
+    fitted = {
+        name: [m for m in models if m.fits] if name != EQUAL_LOSS
+        else [m for m in models if m.results["train_loss"] <= TARGET_LOSS]
+        for name, models in pools.items()
+    }  # fmt: skip
+    means = ["Choosing", "Confirming", "Confirming, granulated", "Forward passes"]
+    table = [
+        ["Predictor", *pools, *means],
+        ["Fitted", *map(str, map(len, fitted.values())), *[""] * 4],
+    ]
+
+    def tau(models: Any, key: str, granulated: bool = False) -> float:
+        sign = (
+            -1 if key in ("logit_margin", "mixup_accuracy") else 1
+        )  # More of these should be better.
+        columns = [sign * m.results[key] for m in models], [m.gap for m in models]
+        if granulated:
+            return measures.granulated_kendall(*columns, [m.settings for m in models]).value
+        return measures.kendall(*columns).value
+
+    for name, title in PREDICTORS.items():
+        radii = SHARED[
+            "measure.adaptive_radii" if "adaptive" in name else "measure.sharpness_radii"
+        ]
+        keys = [f"{name}{radius:g}" for radius in np.ravel(radii)] if name.endswith("_") else [name]
+        # Sharpness gets its best radius in each pool, which favours it.
+        best = {
+            pool: max(keys, key=lambda key, own=own: tau(own, key)) for pool, own in fitted.items()
+        }
+        taus = {pool: tau(own, best[pool]) for pool, own in fitted.items()}
+        within = {pool: tau(own, best[pool], granulated=True) for pool, own in fitted.items()}
+        groups = (taus, CHOOSING), (taus, CONFIRMING), (within, CONFIRMING)
+        each = ([found[pool] for pool in kind if pool in found] for found, kind in groups)
+        cells = [f"{x:.2f}" for x in taus.values()] + [
+            f"{np.mean(x):.2f}" if x else "" for x in each
+        ]
+        table.append([title, *cells, f"{_passes(name):,}"])
+    return table
+
+
+def _passes(name: str) -> int:
+    """A predictor's cost, where a backward pass counts as two, or in the input as one."""
+    examples, paths, nodes = (
+        SHARED[f"measure.{k}"] for k in ("examples", "num_paths", "num_nodes")
+    )
+    costs = {"ed_": paths * nodes, "sharpness": examples * 62, "jacobian": examples * 11, "l2": 0}
+    return next((cost for word, cost in costs.items() if word in name), examples)
 
 
 def _as_arrays(fashion: str, folder: pathlib.Path) -> str:

@@ -14,15 +14,23 @@ from ed_jax.analysis import tables
 FITTED = 0.99
 # A name that ends in `_` stands for a family, with one member for each radius.
 PREDICTORS = {
-    "ed_softmax": "ED",
-    "ed_softmax_normalized": "ED, normalised",
-    "ed_raw": "ED of logits",
-    "ed_raw_normalized": "ED of logits, normalised",
+    "ed_ranking": "ED, ranking form",
+    **{
+        f"ed_{output}{how}{pca}": f"ED{of}{said}{', no PCA' * bool(pca)}"
+        for output, of in (("softmax", ""), ("raw", " of logits"))
+        for how, said in (("", ""), ("_normalized", ", normalised"))
+        for pca in ("", "_no_pca")
+    },
     "sharpness_": "sharpness",
+    "sharpness_over_margin_": "sharpness of logits ÷ margin",
     "adaptive_sharpness_": "adaptive sharpness",
+    "adaptive_sharpness_over_margin_": "adaptive sharpness of logits ÷ margin",
     "l2_norm": "L2 norm",
     "jacobian_norm": "Jacobian norm",
+    "jacobian_norm_over_margin": "Jacobian norm ÷ margin",
     "mixup_accuracy": "mixup accuracy",
+    "logit_margin": "margin",
+    "logit_spread_over_margin": "logits' deviation ÷ margin",
     "train_loss": "training loss",
 }
 
@@ -91,7 +99,7 @@ def markdown(models: Sequence[Model]) -> str:
 def _cell(score: measures.Score) -> str:
     if math.isnan(score.value):
         return ""
-    return f"{score.value:.2f} [{score.low:.2f}, {score.high:.2f}]"
+    return f"{score.value:.2f}" + f" [{score.low:.2f}, {score.high:.2f}]" * (score.low < score.high)
 
 
 def figure(models: Sequence[Model]) -> Figure:

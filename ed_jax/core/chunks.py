@@ -22,6 +22,7 @@ from ed_jax.core.outputs import (
     activated_twice,
     are_probabilities,
     by_path,
+    centred_and_size,
     kept_positions,
 )
 from ed_jax.core.sharding import automatic
@@ -40,6 +41,7 @@ class Tally(NamedTuple):
     variance: jax.Array  # Squared deviation from the path's mean.
     broken: jax.Array  # Whether an output is not finite.
     logits: jax.Array  # Whether the outputs are unlike what the activation gives.
+    size: Any = None  # Of the outputs at the ends, in the scale-free form.
     node_range: Any = None  # [2]: the least node and the greatest.
     kept: Any = None  # The share of positions.
 
@@ -84,11 +86,15 @@ def _tally(values: jax.Array, alphas: jax.Array, terms: Terms, where: Any, head:
     kept = _kept(where, outputs)
 
     def one_path(terms: Terms, raw: jax.Array) -> Tally:
-        outputs = activate(raw, head.output).astype(terms.design.dtype)
+        outputs, size = activate(raw, head.output), None
+        if head.scale_free:
+            outputs, size = centred_and_size(raw, head.output)
+        outputs = outputs.astype(terms.design.dtype)
         fit, ed = fit_and_ed(terms, outputs, head)
         degrees = np.arange(len(terms.weights))
         top = jnp.where(4 * degrees > 3 * degrees[-1], terms.weights, 0)
-        alike = are_probabilities(raw) if head.output == "softmax" else (raw >= 0) & (raw <= 1)
+        several = head.output == "softmax" and raw.shape[1] > 1
+        alike = are_probabilities(raw) if several else (raw >= 0) & (raw <= 1)
         return Tally(
             ed=ed,
             tail=weighted_size(fit.coefficients, top, head.normalize),
@@ -97,6 +103,7 @@ def _tally(values: jax.Array, alphas: jax.Array, terms: Terms, where: Any, head:
             variance=num_nodes * jnp.var(fit.values - fit.values[:1], axis=0).sum(),
             broken=~jnp.isfinite(outputs).all(),
             logits=~alike.all(),
+            size=size,
         )
 
     def over_kept(found: Tally, kept: jax.Array, alphas: jax.Array) -> Tally:
@@ -191,9 +198,9 @@ def summarize(model: Measured, tallies: Named, pairs: Any, *flaws: Any) -> Any:
     for name, found in tallies.items():
         config = dataclasses.replace(model.config_of(name), num_paths=len(pairs))
         estimate, (none_kept, broken, not_finite, no_logits) = _summarize(found, pairs)
-        suspect = config.output == "softmax" or (
-            config.output == "sigmoid" and model.layers.get(name) not in ("affine", "dot_general")
-        )
+        affine = model.layers.get(name) in ("affine", "dot_general")
+        sure = config.output == "softmax" and not config.scale_free  # Else it may be one logit.
+        suspect = config.output != "raw" and (sure or not affine)
         which = "" if name is None else f"Output {name!r}: "
         own = [
             refuse_outside(found.node_range),
@@ -206,6 +213,12 @@ def summarize(model: Measured, tallies: Named, pairs: Any, *flaws: Any) -> Any:
                 broken,
                 f"{which}The model gave NaN or infinite outputs. Check its parameters and the "
                 "data, and any function for path.",
+            ),
+            config.scale_free
+            and refuse_if(
+                ~found.size.any() & found.ed.any(),
+                f"{which}The outputs have no margin or spread on the data, so there is nothing to "
+                "divide their ED by. Use EDConfig.for_measuring().",
             ),
             refuse_if(
                 not_finite,
@@ -223,7 +236,14 @@ def _summarize(found: Tally, pairs: jax.Array) -> tuple[EDEstimate, tuple[jax.Ar
     def total(x: jax.Array) -> jax.Array:
         return jnp.sum(x * found.kept.reshape(-1, *(1,) * (x.ndim - 1)), axis=0)
 
-    mean, stderr = mean_and_stderr(found.ed, found.kept)
+    sizes = None
+    if found.size is not None:
+        unit = total(found.size) / found.kept.sum()
+        scaled = {
+            name: safe_divide(getattr(found, name), unit) for name in ("ed", "tail", "spectrum")
+        }
+        found, sizes = found._replace(**scaled), safe_divide(found.size, unit)
+    mean, stderr = mean_and_stderr(found.ed, found.kept, sizes)
     counted = found.kept > 0
     estimate = EDEstimate(
         mean=mean,
@@ -236,6 +256,7 @@ def _summarize(found: Tally, pairs: jax.Array) -> tuple[EDEstimate, tuple[jax.Ar
         spectra=jnp.where(counted[:, None], found.spectrum, jnp.nan),
         tail=safe_divide(total(found.tail), total(found.ed)),
         kept=found.kept,
+        sizes=sizes,
     )
     no_logits = ~found.logits.any() & found.variance.any()
     return estimate, (~counted.any(), found.broken.any(), ~jnp.isfinite(mean), no_logits)

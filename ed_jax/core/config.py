@@ -44,6 +44,8 @@ class EDConfig:
       weights: `linear`, or `(k [K + 1]) -> w [K + 1]`, so that ED is `Σ w_k·|c_k|`.
       output: fit the `softmax` of the model's outputs, their `sigmoid`, or the `raw` outputs.
       normalize: divide each path's ED by `Σ |c_k|`.
+      scale_free: for measuring only. Fit the outputs before any softmax or sigmoid, and divide ED
+        by their size on the data. See `for_ranking`.
       kernel: `auto` lets the penalty use a tuned route; `plain` is ordinary JAX.
     """
 
@@ -58,6 +60,7 @@ class EDConfig:
     weights: Weights = "linear"
     output: str = "softmax"
     normalize: bool = False
+    scale_free: bool = False
     kernel: str = "auto"
 
     def __post_init__(self) -> None:
@@ -69,8 +72,11 @@ class EDConfig:
         check_integer("pca_dim", self.pca_dim, 0)
         check_choice("output", self.output, OUTPUTS)
         check_choice("kernel", self.kernel, KERNELS)
-        if self.normalize not in (True, False):
-            raise InputError(f"normalize must be True or False, not {self.normalize!r}.")
+        for name in ("normalize", "scale_free"):
+            if getattr(self, name) not in (True, False):
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if self.normalize and self.scale_free:
+            raise InputError("normalize and scale_free each remove the scale; choose one.")
         for name, shipped in PARTS.items():
             part = find_part(name, getattr(self, name), shipped)
             try:
@@ -83,6 +89,26 @@ class EDConfig:
         """The paper's preset for measuring: 400 paths of 200 nodes, fitted to degree 40."""
         preset: dict[str, Any] = {"num_paths": 400, "num_nodes": 200, "degree": 40}
         return cls(**(preset | overrides))
+
+    @classmethod
+    def for_ranking(cls, **overrides: Any) -> "EDConfig":
+        """Our form for ordering models that fit the same data. It needs no labels.
+
+        It is the ED of the logits, centred over the classes and without PCA, over their mean
+        margin: the top logit less the second, at the paths' ends. Scaling or shifting the logits
+        does not change it. One logit `z` counts as the two logits `(0, z)`, as does each under
+        `output="sigmoid"`. For regression set `output="raw"`, whose unit is half the mean distance
+        between the outputs at a path's two ends, so that a linear model scores 1.
+
+        Examples:
+          >>> from ed_jax import estimate_ed
+          >>> data, config = jax.numpy.arange(5.0)[:, None], EDConfig.for_ranking(output="raw")
+          >>> ed = estimate_ed(lambda w, x: w * x + 2, 30.0, data, jax.random.key(0), config=config)
+          >>> round(float(ed), 2)
+          1.0
+        """
+        preset: dict[str, Any] = {"num_paths": 400, "num_nodes": 32, "degree": 12, "pca_dim": 0}
+        return cls(**(preset | {"scale_free": True} | overrides))
 
     @property
     def fit_options(self) -> dict[str, Any]:

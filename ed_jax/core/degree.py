@@ -44,6 +44,7 @@ class Head(NamedTuple):
     normalize: bool = False
     kernel: str = "plain"
     output: str = "raw"
+    scale_free: bool = False
 
     @classmethod
     def of(cls, config: Any) -> "Head":

@@ -55,6 +55,7 @@ class EDEstimate(NamedTuple):
       spectra: `[P, K + 1]`, each path's own spectrum.
       tail: the share of ED in the top quarter of degrees. Above 2%, ED has not converged in `K`.
       kept: `[P]`, the share of each path's positions that `where` keeps.
+      sizes: `[P]`, for `EDConfig.for_ranking`: each path's margin over the mean margin.
     """
 
     mean: jax.Array
@@ -67,6 +68,7 @@ class EDEstimate(NamedTuple):
     spectra: Any = None
     tail: Any = None
     kept: Any = None
+    sizes: Any = None
 
     def __float__(self) -> float:
         return float(self.mean)
@@ -79,7 +81,7 @@ class EDEstimate(NamedTuple):
             "The two estimates are of different paths, so their difference is not paired. "
             "Measure both with one key on the same data, or the second with pairs=first.pairs.",
         )
-        errors = (_errors(x.per_path, x.kept, x.mean) for x in (self, other))
+        errors = (_errors(x.per_path, x.kept, x.mean, x.sizes) for x in (self, other))
         stderr = _stderr(jnp.subtract(*errors), (self.kept > 0) | (other.kept > 0))
         found = EDDifference(self.mean - other.mean, stderr, self.per_path - other.per_path)
         return spoiled(found, unpaired)
@@ -116,6 +118,8 @@ class EDEstimate(NamedTuple):
     def __repr__(self) -> str:
         if not _is_number(self.mean):
             return f"EDEstimate({self._asdict()})"
+        if self.config.scale_free:  # It compares models at one degree.
+            return f"Ranking ED {self.mean:.4g} ± {self.stderr:.2g} ({len(self.per_path):,} paths)"
         state = "not converged: " if self.tail > CONVERGED_TAIL else ""
         return (
             f"ED {self.mean:.4g} ± {self.stderr:.2g} ({len(self.per_path):,} paths, "
@@ -123,15 +127,18 @@ class EDEstimate(NamedTuple):
         )
 
 
-def mean_and_stderr(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+def mean_and_stderr(
+    values: jax.Array, weights: jax.Array, sizes: Any = None
+) -> tuple[jax.Array, jax.Array]:
     """A weighted mean over paths, and its standard error."""
     mean = jnp.sum(weights * values) / weights.sum()
-    return mean, _stderr(_errors(values, weights, mean), weights > 0)
+    return mean, _stderr(_errors(values, weights, mean, sizes), weights > 0)
 
 
-def _errors(values: jax.Array, weights: jax.Array, mean: jax.Array) -> jax.Array:
-    """What each path adds to the error of a weighted mean."""
-    return jnp.where(weights > 0, weights * (values - mean), 0) / weights.sum()
+def _errors(values: jax.Array, weights: jax.Array, mean: jax.Array, sizes: Any) -> jax.Array:
+    """What each path adds to the error of a weighted mean, or of its ratio to that of `sizes`."""
+    expected = mean if sizes is None else mean * sizes
+    return jnp.where(weights > 0, weights * (values - expected), 0) / weights.sum()
 
 
 def _stderr(errors: jax.Array, counted: jax.Array) -> jax.Array:

@@ -220,7 +220,7 @@ def measure_ed(
         drawn, ends = (x[:count] for x in found)
         rows = (
             (
-                _read(source, i, transform),
+                read_examples(source, i, transform),
                 *jax.tree.map(lambda x, i=i: np.asarray(x[i]), (where, context)),
             )
             for i in ends.T
@@ -273,7 +273,10 @@ def _from_devices(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, tree)
 
 
-def _read(source: Any, indices: np.ndarray, transform: Callable[[Any], PyTree] | None) -> PyTree:
+def read_examples(
+    source: Any, indices: np.ndarray, transform: Callable[[Any], PyTree] | None
+) -> PyTree:
+    """Some of the examples that `measure_ed` takes, as a batch."""
     examples = []
     for index in indices.tolist():
         if isinstance(source, dict):

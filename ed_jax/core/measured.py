@@ -139,7 +139,8 @@ class Measured:
     def _check(self, named: Named, pieces: jax.Array) -> None:
         for name, values in named.items():
             try:
-                check_outputs(values, pieces[0].size, self.config_of(name).output)
+                config = self.config_of(name)
+                check_outputs(values, pieces[0].size, "raw" if config.scale_free else config.output)
             except InputError as error:
                 raise error if name is None else InputError(f"Output {name!r}: {error}") from None
         remedy = "lower num_nodes or chunk_size, or return fewer positions"

@@ -55,6 +55,18 @@ def activate(values: jax.Array, output: str) -> jax.Array:
     return jax.nn.softmax(values) if output == "softmax" else jax.nn.sigmoid(values)
 
 
+def centred_and_size(values: jax.Array, output: str) -> tuple[jax.Array, jax.Array]:
+    """What the ranking form fits of one path's outputs `[r, C]`, and their size at its ends."""
+    values = upcast(values)
+    ends, changes = values[jnp.array([0, -1])], values - values[:1]
+    if output == "raw":
+        return changes, jnp.abs(changes[-1]).mean() / 2
+    if output == "sigmoid" or values.shape[1] == 1:
+        return changes / 2, jnp.abs(ends).mean()
+    top = jax.lax.top_k(ends, 2)[0]
+    return changes - changes.mean(axis=1, keepdims=True), jnp.mean(top[:, 0] - top[:, 1])
+
+
 def are_probabilities(values: jax.Array, tolerance: Any = SUM_TOLERANCE) -> jax.Array:
     """Whether each row along the last axis is a distribution."""
     return (values >= 0).all(axis=-1) & (jnp.abs(upcast(values).sum(axis=-1) - 1) < tolerance)

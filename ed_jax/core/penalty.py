@@ -177,6 +177,8 @@ def _eds(
     batch_size: int,
 ) -> jax.Array:
     """Runs the model and the head. `given` has the user's targets and their masks, to check."""
+    if config.scale_free:
+        raise InputError("The ranking form is for measuring; give the penalty an EDConfig().")
     values, layer = outputs_along(
         lambda *points: call_inspected(f, points, config.output, batch_size),
         paths,

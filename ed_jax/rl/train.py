@@ -170,7 +170,7 @@ class PPORun:
             transform=signals.polled,
             progress=False,
         )
-        return scores | ed_figures(estimate)
+        return scores | ed_figures({"ed": estimate})
 
     def conclude(self, state: TrainState, rows: list[Row], folder: epath.Path) -> Scores:
         """The test return, those of random play, and the speed."""

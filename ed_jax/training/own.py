@@ -23,7 +23,7 @@ _TAKEN = re.compile(
     r"step|loss|task_loss|accuracy|learning_rate|(grad|param)_norm|examples_per_second|ed"
     r"|ed_(penalty|weight|stderr|residual|tail)|jacobian_penalty|(train|validation|test)_.*"
     r"|data_wait_fraction|(l2|jacobian)_norm|mixup_accuracy|ed_(softmax|sigmoid|raw).*"
-    r"|(adaptive_)?sharpness_\d.*"
+    r"|(adaptive_)?sharpness_\d.*|ed_ranking.*|logit_(margin|spread).*|.*_over_margin.*"
 )
 
 

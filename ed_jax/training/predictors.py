@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -27,6 +27,7 @@ from ed_jax.tasks.task import Task, Variables
 
 # Every checkpoint of every run on the same data is measured on the same paths.
 MEASURE_SEED = 0
+Forms = dict[str, EDConfig]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,49 +60,58 @@ class Measurer:
         self._method = method_config(config, "measure") if config.measure.num_paths else None
         self._pairs = self._draw_pairs() if self._method else None
 
-    def estimate(self, variables: Variables, method: EDConfig | None = None, **options: Any) -> Any:
-        """In the space where the task draws paths. The options are those of `measure_ed`."""
-        task, method, size = self._task, method or self._method, self._config.measure.chunk_size
-        if self.whole and isinstance(source := self._data.source, sources.ArraySource):
-            found = _estimate(task, size, variables, source.inputs, self._pairs, method)
-            if np.isfinite(found.mean):  # Otherwise `measure_ed` says why.
+    def estimate(self, variables: Variables, forms: Forms, **options: Any) -> dict[str, EDEstimate]:
+        """Several forms from one pass. The options are those of `measure_ed`."""
+        task, size, source = self._task, self._config.measure.chunk_size, self._data.source
+        if self.whole and isinstance(source, sources.ArraySource):
+            found = _estimate(task, size, variables, source.inputs, self._pairs, forms)
+            if all(
+                np.isfinite(form.mean) for form in found.values()
+            ):  # Else `measure_ed` says why.
                 return found
-        return measure_ed(
-            task.above_paths,
-            variables,
-            self._data,
-            jax.random.key(MEASURE_SEED),
-            pairs=self._pairs,
-            config=method or EDConfig(),
-            embed=functools.partial(_embed, task),
-            transform=signals.polled,
-            chunk_size=size,
-            **options,
-        )
+        apply_fn = functools.partial(_for_each, task, tuple(forms))
+        options |= {"pairs": self._pairs, "config": forms, "transform": signals.polled}
+        key = jax.random.key(MEASURE_SEED)
+        return measure_ed(apply_fn, variables, self._data, key, **self.options, **options)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """With which `measure_ed` takes `Task.above_paths`."""
+        size = self._config.measure.chunk_size
+        return {"embed": functools.partial(_embed, self._task), "chunk_size": size}
+
+    def forms(self, ranking: bool = False, rivals: bool = False) -> Forms:
+        """The config's as `ed`. The `rivals` are the paper's four, with and without PCA."""
+        assert self._method
+        method, found = self._method, {"ed": self._method}
+        if ranking or rivals:
+            shared = {name: getattr(method, name) for name in ("num_paths", "nodes", "path")}
+            form = EDConfig.for_ranking(**shared, output=self._task.output)
+            sizes: Any = {"num_nodes": method.num_nodes}
+            sizes["degree"] = min(form.degree, method.num_nodes - 1)
+            found["ed_ranking"] = dataclasses.replace(form, **sizes)
+        choices = dict.fromkeys((self._task.output, "raw")), (False, True), (method.pca_dim, 0)
+        for output, normalize, axes in itertools.product(*choices) if rivals else ():
+            name = f"ed_{output}{'_normalized' * normalize}{'_no_pca' * (axes != method.pca_dim)}"
+            found[name] = dataclasses.replace(
+                method, output=output, normalize=normalize, pca_dim=axes
+            )
+        return found
 
     def figures(self, variables: Variables, last: bool) -> dict[str, float]:
         """What an evaluation during a run reports. The rivals may be due only at the `last`."""
         if self._method is None:
             return {}
         local = jax.tree.map(lambda x: x.addressable_data(0), variables)
-        estimate, when = self.estimate(local, progress=False), self._config.measure.predictors
+        when = self._config.measure.predictors
         due = when == "always" or (when == "final" and last)
-        return ed_figures(estimate) | (self.rivals(local, estimate, progress=False) if due else {})
+        estimates = self.estimate(local, self.forms(rivals=due), progress=False)
+        return ed_figures(estimates) | (self.rivals(local) if due else {})
 
-    def rivals(
-        self, variables: Variables, estimate: EDEstimate, **options: Any
-    ) -> dict[str, float]:
-        """ED's four forms and every rival, with standard errors. `estimate` is one of the forms."""
-        found, outputs = dict[str, float](), dict.fromkeys((self._task.output, "raw"))
-        for output, normalize in itertools.product(outputs, (False, True)):
-            method = dataclasses.replace(estimate.config, output=output, normalize=normalize)
-            known = method == estimate.config
-            form = estimate if known else self.estimate(variables, method, **options)
-            name = f"ed_{output}{'_normalized' if normalize else ''}"
-            found |= {name: float(form.mean), f"{name}_stderr": float(form.stderr)}
+    def rivals(self, variables: Variables) -> dict[str, float]:
+        """Every predictor that is no form of ED, with standard errors."""
         with jax.default_matmul_precision("highest"):
-            settings = PredictorSettings.of(self._config)
-            return found | _rivals(self._task, variables, self._data, settings)
+            return _rivals(self._task, variables, self._data, PredictorSettings.of(self._config))
 
     def _draw_pairs(self) -> np.ndarray | None:
         """The rows that `measure.pairs` joins, among `measure.examples` of the data."""
@@ -119,19 +129,23 @@ def _embed(task: Task, variables: Variables, inputs: Any) -> Any:
     return task.below_paths(variables, task.points(variables, inputs))
 
 
+def _for_each(task: Task, names: tuple[str, ...], variables: Variables, points: Any) -> Any:
+    return dict.fromkeys(names, task.above_paths(variables, points))
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _estimate(task: Task, size: int, variables: Any, data: Any, pairs: Any, config: Any) -> Any:
-    options: Any = {"embed": functools.partial(_embed, task), "chunk_size": size}
-    key = jax.random.key(MEASURE_SEED)
-    return estimate_ed(
-        task.above_paths, variables, data, key, pairs=pairs, config=config, **options
-    )
+def _estimate(task: Task, size: int, variables: Any, data: Any, pairs: Any, forms: Forms) -> Any:
+    options: Any = {"embed": functools.partial(_embed, task), "chunk_size": size, "pairs": pairs}
+    apply_fn, key = functools.partial(_for_each, task, tuple(forms)), jax.random.key(MEASURE_SEED)
+    return estimate_ed(apply_fn, variables, data, key, config=forms, **options)
 
 
-def ed_figures(estimate: EDEstimate) -> dict[str, float]:
-    """An estimate's entries in a run's log and results."""
-    names = {"ed": "mean", "ed_stderr": "stderr", "ed_residual": "residual", "ed_tail": "tail"}
-    return {name: float(getattr(estimate, field)) for name, field in names.items()}
+def ed_figures(estimates: Mapping[str, EDEstimate]) -> dict[str, float]:
+    """The entries of `Measurer.forms` in a run's log and results."""
+    found = {f"ed_{name}": float(getattr(estimates["ed"], name)) for name in ("residual", "tail")}
+    for name, estimate in estimates.items():
+        found |= {name: float(estimate.mean), f"{name}_stderr": float(estimate.stderr)}
+    return found
 
 
 def _stacked(examples: Iterable[tuple[Any, Any]]) -> list[np.ndarray]:
@@ -155,17 +169,22 @@ def _rivals(
     ]
     for name in local[0]:
         found |= _mean(name, np.concatenate([batch[name] for batch in local]))
+    units = {"": 1.0}
+    if found.get("logit_margin"):  # The rivals get the same division as the ranking form.
+        units["_over_margin"] = found["logit_margin"]
+        for name in ("jacobian_norm", "logit_spread"):
+            found[f"{name}_over_margin"] = found[name] / found["logit_margin"]
     batches = np.random.RandomState(MEASURE_SEED).permutation(by_class.size).reshape(count, size)
+    measure = functools.partial(_sharpness, task, rivals.normalize_logits, variables)
     for adaptive, radii in ((False, rivals.sharpness_radii), (True, rivals.adaptive_radii)):
-        for radius in radii:
-            measure = functools.partial(_sharpness, task, rivals.normalize_logits, variables)
+        for radius, (how, unit) in itertools.product(radii, units.items()):
             values = [
                 signals.polled(
-                    np.asarray(measure(inputs[i], labels[i], key, float(radius), adaptive))
+                    np.asarray(measure(inputs[i], labels[i], key, float(radius), adaptive, unit))
                 )
                 for i, key in zip(batches, keys, strict=True)
             ]
-            found |= _mean(f"{'adaptive_' * adaptive}sharpness_{radius:g}", np.array(values))
+            found |= _mean(f"{'adaptive_' * adaptive}sharpness{how}_{radius:g}", np.array(values))
     return found
 
 
@@ -184,6 +203,8 @@ def _local(
     found = {"jacobian_norm": measures.jacobian_norms(f, points, key)}
     if isinstance(task, Classification):
         found["mixup_accuracy"] = measures.mixup_hits(f, points, labels)
+        top = jax.lax.top_k(logits := f(points), 2)[0]
+        found |= {"logit_margin": top[:, 0] - top[:, 1], "logit_spread": logits.std(axis=1)}
     return found
 
 
@@ -197,12 +218,13 @@ def _sharpness(
     key: jax.Array,
     radius: ArrayLike,
     adaptive: ArrayLike,
+    unit: ArrayLike,
 ) -> jax.Array:
     task = task.for_scan()
 
     def loss(params: Any) -> jax.Array:
         moved = {**variables, "params": params}
-        logits = task.predict(moved, task.points(moved, inputs))
+        logits = task.predict(moved, task.points(moved, inputs)) / unit
         logits = measures.normalize_logits(logits) if normalize else logits
         return task.metrics(logits, labels)["loss"].mean()
 
