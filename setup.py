@@ -34,7 +34,7 @@ setup(
         "ed_jax.configs.studies",
     ],
     package_dir={"ed_jax.experiments": "experiments", "ed_jax.configs": "configs"},
-    package_data={"ed_jax": ["py.typed"]},
+    package_data={"ed_jax": ["py.typed", "reporting/page.html"]},
     entry_points={"console_scripts": ["ed-jax = ed_jax.experiments.cli:main"]},
     install_requires=[
         "absl-py",
@@ -46,6 +46,7 @@ setup(
         "gcsfs",
         "grain>=0.2.19",
         "jax>=0.10.2,<0.12.2",  # Beside 0.12.2, flax 0.12.12 cannot import NNX.
+        "jinja2>=3.1",
         "joblib",
         "matplotlib>=3.9",
         "ml-collections>=1.1",

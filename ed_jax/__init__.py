@@ -3,6 +3,8 @@
 Importing this package loads the method only, which needs jax, numpy and chex.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from ed_jax.core.bases import basis_matrix
 from ed_jax.core.config import EDConfig
 from ed_jax.core.degree import PathFit, effective_degree, fit_path, path_ed
@@ -16,6 +18,9 @@ from ed_jax.core.paths import Paths, interpolate
 from ed_jax.core.pca import pca_scores
 from ed_jax.core.penalty import ed_penalty, paths_ed, ramp_schedule, sample_paths
 
+if TYPE_CHECKING:
+    from ed_jax.reporting.page import Report, report
+
 __version__ = "0.2.0"
 
 __all__ = [
@@ -26,6 +31,7 @@ __all__ = [
     "InputError",
     "PathFit",
     "Paths",
+    "Report",
     "basis_matrix",
     "ed_penalty",
     "effective_degree",
@@ -42,6 +48,16 @@ __all__ = [
     "paths_ed",
     "pca_scores",
     "ramp_schedule",
+    "report",
     "sample_nodes",
     "sample_paths",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The report needs matplotlib and jinja2, so it is imported when it is first used."""
+    if name not in ("Report", "report"):
+        raise AttributeError(f"module 'ed_jax' has no attribute {name!r}")
+    from ed_jax.reporting import page
+
+    return getattr(page, name)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -194,14 +195,13 @@ def plot_path(
     """
     ax = ax or new_axes()[1][0]
     nodes, values = np.asarray(alphas), np.asarray(outputs)
-    fitted = fit_path(nodes, values, **dataclasses.replace(config, pca_dim=0).fit_options).fitted
-    for column in np.argsort(-np.abs(values).max(axis=0))[:3]:
+    fitted, ed = jax.device_get(_fitted_and_ed(nodes, values, config))
+    sizes = np.abs(values) if config.output == "raw" else values
+    for column in np.argsort(-sizes.max(axis=0))[:3]:
         label = literal(names[column][:30]) if names else f"output {column}"
         (line,) = ax.plot(nodes, fitted[:, column], lw=1.5, label=label)
         ax.plot(nodes, values[:, column], ".", ms=4, color=line.get_color())
-    coefficients = fit_path(nodes, values, **config.fit_options).coefficients
-    ed = effective_degree(coefficients, weights=config.weights, normalize=config.normalize)
-    ax.legend(title=f"ED {ed:.2f}", framealpha=0.9, edgecolor="none")
+    ax.legend(title=None if config.scale_free else f"ED {ed:.2f}", framealpha=0.9, edgecolor="none")
     ax.set(xlabel="α", xlim=(-1 / 12, 13 / 12))
     if images is not None:
         ends = np.asarray(images)
@@ -212,6 +212,15 @@ def plot_path(
             inset.imshow(blend, cmap="gray", vmin=0, vmax=1)
             inset.axis("off")
     return ax
+
+
+@jax.jit
+def _fitted_and_ed(nodes: Any, values: Any, config: EDConfig) -> tuple[jax.Array, jax.Array]:
+    fitted = fit_path(nodes, values, **dataclasses.replace(config, pca_dim=0).fit_options).fitted
+    coefficients = fit_path(nodes, values, **config.fit_options).coefficients
+    return fitted, effective_degree(
+        coefficients, weights=config.weights, normalize=config.normalize
+    )
 
 
 def plot_path_outputs(

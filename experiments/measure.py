@@ -1,4 +1,4 @@
-"""Measures the ED of checkpoints or of pretrained models, and writes JSON and plots.
+"""Measures the ED of checkpoints or of pretrained models, and writes a report, JSON and plots.
 
     ed-jax measure --workdir=runs/A runs/B --all_checkpoints
     ed-jax measure --pretrained=timm/resnet18.a1_in1k --data=PHOTOS
@@ -42,11 +42,13 @@ def main(argv: command.Argv = None) -> None:
 
     from ed_jax import storage
     from ed_jax.analysis import measure, report
+    from ed_jax.reporting import page
 
     overrides |= {"data.path": flags.data} if flags.data else {}
     overrides |= {"measure.predictors": "final"} if flags.predictors else {}
     folder = command.out_folder("measure", flags, overrides)
-    storage.check_own(folder / report.FILE)
+    for file in (report.FILE, report.PAGE):
+        storage.check_own(folder / file)
     folders, every = flags.workdir + flags.folders, flags.all_checkpoints
     wanted = measure.find_models(
         folders, flags.pretrained, overrides, all_checkpoints=every, model=flags.model
@@ -60,20 +62,22 @@ def main(argv: command.Argv = None) -> None:
         "max_paths": flags.max_paths,
         "memory_limit": flags.memory_limit and flags.memory_limit * 2**30,
     }
-    found, path = [], None
-    for name, config, data, load in tqdm(wanted, unit="model", disable=len(wanted) < 2):
+    last = {model.name: model for model in wanted}
+    found, detailed = [], list(last.values())[: page.MAX_DETAILED]
+    for model in tqdm(wanted, unit="model", disable=len(wanted) < 2):
+        name, config, data, load, log = model
         run, data = load(), data._replace(class_names=()) if flags.unlabelled else data
         data, why = measure.matched(run, data, config)
         if why:
             print(f"{name} has no scores, as the data has {why}. data.class_names can name them.")
-        found.append(measure.measure_model(name, run, data, config, **options))
+        shown = any(model is own for own in detailed)
+        one = measure.measure_model(name, run, data, config, shown, **options)
+        found.append(one._replace(reading=one.reading._replace(history=log)))
         report.write_records(found, folder)
-        path = path or measure.example_path(run, data, config, found[0].estimate)
-    assert path is not None
-    print(report.write_report(found, path, folder))
-    if target and any(m.estimate.stderr > target * m.estimate.mean for m in found):
+    print(report.write_report(found, folder))
+    if target and any(m.figures["ed_stderr"] > target * m.figures["ed"] for m in found):
         print(f"The target was not met within --max_paths={flags.max_paths}.")
-    print(f"Written to {folder}")
+    print(f"Written to {folder}. Open {report.PAGE} there.")
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from helpers import ROOT
 
 # A package imports only those before it.
 ORDER = [
-    *("core", "regularizers", "measures", "plots", "storage", "config", "data", "models"),
-    *("pretrained", "runs", "tasks", "training", "rl", "analysis", "studies", "benchmarks"),
+    *("core", "regularizers", "measures", "plots", "storage", "reporting", "config", "data"),
+    *("models", "pretrained", "runs", "tasks", "training", "rl", "analysis", "studies"),
+    "benchmarks",
 ]
 SOURCE = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file

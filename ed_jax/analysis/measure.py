@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
@@ -16,23 +15,21 @@ from ed_jax import storage
 from ed_jax.config import checks, default_config, flatten, override
 from ed_jax.config.keys import Settings
 from ed_jax.config.parts import CLASS_RULES, method_entries, named_code
-from ed_jax.core.chunks import draw_paths
-from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import InputError
-from ed_jax.core.estimate import EDEstimate
-from ed_jax.core.outputs import activate
-from ed_jax.core.paths import Paths, outputs_along
 from ed_jax.data import classes, sources
 from ed_jax.data.datasets import ANY_CLASSES, Dataset, load_dataset, open_catalog
 from ed_jax.data.loader import Unaugmented, example_input
 from ed_jax.data.readers import folders
 from ed_jax.data.spec import DataSpec
+from ed_jax.data.tables.schema import Column
+from ed_jax.data.targets import known_labels
 from ed_jax.pretrained import Pretrained, open_pretrained
+from ed_jax.reporting.reading import Reading, Subject, explain
 from ed_jax.runs import checkpoints
 from ed_jax.runs.folder import CONFIG_FILE, RESULTS_FILE, read_supervised
+from ed_jax.runs.log import read_metrics
 from ed_jax.tasks import start
 from ed_jax.tasks.problem import build_data_spec, build_pipeline, check_fits, is_own_data
-from ed_jax.tasks.task import Task, Variables
 from ed_jax.training import predictors, trained
 from ed_jax.training.predictors import Measurer
 from ed_jax.training.scores import source_metrics, summarize
@@ -49,23 +46,14 @@ class MeasuredData(NamedTuple):
     dataset: Dataset | None = None  # If the splits were held out as for training.
 
 
-class ExamplePath(NamedTuple):
-    """One path's outputs, to be plotted."""
-
-    alphas: np.ndarray
-    outputs: np.ndarray
-    images: np.ndarray | None  # The inputs at α = 0 and 1, if they can be shown.
-    names: tuple[str, ...]
-
-
 class Measurement(NamedTuple):
     """What was found of one model or checkpoint."""
 
-    name: str
+    reading: Reading
     step: int
-    estimate: EDEstimate
     figures: dict[str, float]  # Named as in a run's `results.json`.
     settings: dict[str, Any]  # Likewise, the entries that say how ED was measured.
+    data: str  # The fingerprint of what it was measured on.
 
 
 def run_data(spec: DataSpec) -> MeasuredData:
@@ -108,6 +96,8 @@ def matched(run: TrainedRun, data: MeasuredData, config: Settings) -> tuple[Meas
     """The data with the model's own labels; or without labels, and why."""
     if not data.class_names or data.class_names == run.class_names:
         return data, ""
+    if not run.class_names and not run.step:  # An encoder without a head.
+        return data._replace(class_names=()), ""
     names, task = start.named_classes(config, data.class_names), run.config.task
     found = [
         classes.relabelled(source, names, run.class_names, task, run.task.num_outputs)
@@ -121,20 +111,34 @@ def matched(run: TrainedRun, data: MeasuredData, config: Settings) -> tuple[Meas
 
 
 def measure_model(
-    name: str, run: TrainedRun, data: MeasuredData, config: Settings, **options: Any
+    name: str,
+    run: TrainedRun,
+    data: MeasuredData,
+    config: Settings,
+    detailed: bool = False,
+    **options: Any,
 ) -> Measurement:
     """ED; and with labels that match the model's, its scores and any `measure.predictors`.
 
-    `config` gives the `measure.*` keys, and `options` go to `measure_ed`.
+    `config` gives the `measure.*` keys, and `options` go to `measure_ed`. A `detailed` one has
+    all that a report shows.
     """
     data, _ = matched(run, data, config)
-    if config.measure.output == "auto":
+    if config.measure.output == "auto" or not (run.class_names or run.step):
         config = override(config, {"measure.output": run.task.output})
     inputs = _inputs(run, data, config)
     _check(run, data, inputs, config)
     measurer = Measurer(config, run.task, inputs)
-    estimate = measurer.estimate(run.variables, **options)
-    figures = predictors.ed_figures(estimate)
+    forms = measurer.forms(ranking=True, rivals=config.measure.predictors != "off")
+    estimates = measurer.estimate(run.variables, forms, **options)
+    figures = predictors.ed_figures(estimates)
+    reading = Reading(name, estimates["ed"], estimates["ed_ranking"])
+    if detailed:
+        subject = Subject(run.task.above_paths, run.variables, inputs, measurer.options)
+        labels = known_labels(data.train) if data.class_names else None
+        shown: Any = {"labels": labels if np.ndim(labels) == 1 else None}
+        shown |= {"class_names": run.output_names, "column_names": _input_names(run.encoding)}
+        reading = explain(reading, subject, jax.random.key(predictors.MEASURE_SEED), **shown)
     if data.class_names:
         rows = min(config.measure.chunk_size, config.measure.batch_size)
         train = sources.sample(data.train, config.eval.train_examples)
@@ -144,8 +148,18 @@ def measure_model(
                 scores = summarize(run.task, found, run.task.score_names)
                 figures |= {f"{split}_{score}": value for score, value in scores.items()}
     if config.measure.predictors != "off":
-        figures |= measurer.rivals(run.variables, estimate, **options)
-    return Measurement(name, run.step, estimate, figures, method_entries(config))
+        figures |= measurer.rivals(run.variables)
+    entries, fingerprint = method_entries(config), sources.fingerprint(data.train)
+    return Measurement(reading, run.step, figures, entries, fingerprint)
+
+
+def _input_names(encoding: Mapping[str, Any]) -> list[str]:
+    """Those of a table's encoded columns, or of a data frame's."""
+    names = list(encoding.get("input_names", ()))
+    for column in (Column(**own) for own in encoding.get("columns", ())):
+        names += [f"{column.name} (standardised)"] * (column.use == "standardised")
+        names += [f"{column.name} = {x}" for x in [*column.categories, *["?"] * column.flagged]]
+    return names
 
 
 def _inputs(run: TrainedRun, data: MeasuredData, config: Settings) -> Unaugmented:
@@ -164,33 +178,6 @@ def _check(run: TrainedRun, data: MeasuredData, inputs: Unaugmented, config: Set
         )
 
 
-def example_path(
-    run: TrainedRun, data: MeasuredData, config: Settings, estimate: EDEstimate, chunk_size: int = 8
-) -> ExamplePath:
-    """The first of the paths of an estimate from `measure_model`."""
-    inputs, method, (first, second) = _inputs(run, data, config), estimate.config, estimate.pairs[0]
-    key = jax.random.key(predictors.MEASURE_SEED)
-    alphas = np.asarray(draw_paths(key, jnp.arange(1), len(inputs), method)[0][0])
-    ends = np.stack([inputs[int(second)], inputs[int(first)]])
-    pieces = np.pad(alphas, (0, -len(alphas) % chunk_size)).reshape(-1, chunk_size)
-    outputs = [_outputs(run.task, method, run.variables, ends, piece) for piece in pieces]
-    images = ends if ends.ndim == 4 and ends.shape[-1] in (1, 3) else None
-    named = len(run.class_names) == run.task.num_outputs
-    return ExamplePath(
-        alphas, np.concatenate(outputs)[: len(alphas)], images, run.class_names if named else ()
-    )
-
-
-@functools.partial(jax.jit, static_argnames="task")
-def _outputs(
-    task: Task, method: EDConfig, variables: Variables, ends: jax.Array, alphas: jax.Array
-) -> jax.Array:
-    with jax.default_matmul_precision("highest"):
-        x2, x1 = (task.below_paths(variables, task.points(variables, end[None])) for end in ends)
-        f = functools.partial(task.above_paths, variables)
-        return activate(outputs_along(f, Paths(alphas[None], x1, x2), method.path), method.output)
-
-
 _SETTABLE = ("measure.", "data.", "eval.train_examples", "model.prompts")
 
 
@@ -201,6 +188,7 @@ class ModelToMeasure(NamedTuple):
     config: Any
     data: MeasuredData
     load: Callable[[], trained.TrainedRun]
+    log: Sequence[Any] = ()  # The rows of its run's `metrics.jsonl`.
 
 
 def find_models(
@@ -246,7 +234,7 @@ def find_models(
             data = data._replace(notes=(*data.notes, f"These are not the splits of {name}."))
         for step in checkpoints.saved_steps(folder) if all_checkpoints else [last]:
             load = functools.partial(trained.load_run, folder, step, model=model)
-            found.append(ModelToMeasure(name, config, data, load))
+            found.append(ModelToMeasure(name, config, data, load, read_metrics(folder)))
     for name in dict.fromkeys(pretrained):
         if not {"data.path", "data.name"} & set(overrides):
             raise InputError("--pretrained needs data to draw paths between; add --data=PATH.")

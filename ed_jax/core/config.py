@@ -101,14 +101,20 @@ class EDConfig:
         between the outputs at a path's two ends, so that a linear model scores 1.
 
         Examples:
-          >>> from ed_jax import estimate_ed
-          >>> data, config = jax.numpy.arange(5.0)[:, None], EDConfig.for_ranking(output="raw")
-          >>> ed = estimate_ed(lambda w, x: w * x + 2, 30.0, data, jax.random.key(0), config=config)
-          >>> round(float(ed), 2)
+          >>> import ed_jax
+          >>> config, key = ed_jax.EDConfig.for_ranking(output="raw"), jax.random.key(0)
+          >>> line, data = lambda w, x: w * x + 2, jax.numpy.arange(5.0)
+          >>> round(float(ed_jax.estimate_ed(line, 30.0, data, key, config=config)), 2)
           1.0
         """
         preset: dict[str, Any] = {"num_paths": 400, "num_nodes": 32, "degree": 12, "pca_dim": 0}
         return cls(**(preset | {"scale_free": True} | overrides))
+
+    def ranking_beside(self, output: str) -> "EDConfig":
+        """`for_ranking` on this config's paths and nodes, so that one pass measures both."""
+        shared = {name: getattr(self, name) for name in ("num_paths", "num_nodes", "nodes", "path")}
+        degree = min(self.for_ranking().degree, self.num_nodes - 1)
+        return self.for_ranking(**shared, degree=degree, output=output)
 
     @property
     def fit_options(self) -> dict[str, Any]:

@@ -77,7 +77,8 @@ def read_architecture(files: ModelFiles) -> Architecture:
     except UnsupportedError as error:
         raise InputError(
             f"{files.name} has {error}, which is not supported. Use timm's resnet18, 34 or 50, "
-            "or transformers' ViT, BERT or CLIP. measure_ed takes any JAX model."
+            "or transformers' ViT, BERT or CLIP. To measure any other model, pass it to "
+            "measure_ed or report, with on_host=True unless it is JAX's: see docs/recipes.md."
         ) from None
 
 

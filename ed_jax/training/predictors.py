@@ -85,11 +85,7 @@ class Measurer:
         assert self._method
         method, found = self._method, {"ed": self._method}
         if ranking or rivals:
-            shared = {name: getattr(method, name) for name in ("num_paths", "nodes", "path")}
-            form = EDConfig.for_ranking(**shared, output=self._task.output)
-            sizes: Any = {"num_nodes": method.num_nodes}
-            sizes["degree"] = min(form.degree, method.num_nodes - 1)
-            found["ed_ranking"] = dataclasses.replace(form, **sizes)
+            found["ed_ranking"] = method.ranking_beside(self._task.output)
         choices = dict.fromkeys((self._task.output, "raw")), (False, True), (method.pca_dim, 0)
         for output, normalize, axes in itertools.product(*choices) if rivals else ():
             name = f"ed_{output}{'_normalized' * normalize}{'_no_pca' * (axes != method.pca_dim)}"

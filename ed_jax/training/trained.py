@@ -206,31 +206,36 @@ def load_run(
 def load_pretrained(
     name: storage.PathLike, *, classes: Sequence[str] = (), config: Config | None = None
 ) -> TrainedRun:
-    """Loads a pretrained classifier by Hugging Face name or folder, in the form of a run.
+    """Loads a pretrained model by Hugging Face name or folder, in the form of a run.
+
+    An encoder without a head gives its pooled features, to be measured with `output="raw"`.
 
     Args:
-      name: a timm ResNet, or a transformers ViT, CLIP, or BERT with a classification head.
-      classes: the names for CLIP's zero-shot head.
+      name: a timm ResNet, or a transformers ViT, CLIP or BERT.
+      classes: the names for CLIP's zero-shot head. Without them it has no head.
       config: for keys such as `model.prompts`.
     """
     pretrained = open_pretrained(name)
-    if pretrained.kind == "clip" and not classes:
-        raise InputError("CLIP classifies by its classes' names; give data with named classes.")
     config = override(config or default_config(), {"model.pretrained": name})
-    config = adapt_config(config, pretrained)
-    variables = StartingPoint.of(resolve(config), pretrained, classes).variables()
-    if "head" not in variables["params"]:
-        raise InputError(
-            f"{name} has no classification head; fine-tune it with model.pretrained, and use "
-            "that run."
-        )
-    count, side = len(variables["params"]["head"]["bias"]), config.data.image_size
+    config, images = adapt_config(config, pretrained), pretrained.images
+    shape = (*[config.data.image_size] * 2, 3) if images else (3, config.data.max_length)
+    if classes or pretrained.kind != "clip":
+        variables = StartingPoint.of(resolve(config), pretrained, classes).variables()
+    else:
+        variables = pretrained.variables()
+    params, headless = variables["params"], "head" not in variables["params"]
+    if headless:
+        config = override(config, {"task": "regression"})
+        example = jax.ShapeDtypeStruct((1, *shape), np.float32 if images else np.int32)
+        layers = build_task(resolve(config), 1, pretrained).shapes(example)["params"]
+        for layer in layers.keys() - params.keys():  # Each passes its inputs on.
+            width = layers[layer]["kernel"].shape[0]
+            params[layer] = {"kernel": np.eye(width, dtype="f"), "bias": np.zeros(width, "f")}
+    count = len(params["head"]["bias"])
     names = classes if pretrained.kind == "clip" else pretrained.class_names(count)
-    shape = (side, side, 3) if side else (3, config.data.max_length)
+    names = () if headless else tuple(map(str, names))
     task, weights = build_task(resolve(config), count, pretrained), jax.device_put(variables)
-    return TrainedRun(
-        config, 0, task.in_float32(), weights, tuple(map(str, names)), shape, pretrained
-    )
+    return TrainedRun(config, 0, task.in_float32(), weights, names, shape, pretrained)
 
 
 def inherit_variables(
