@@ -25,7 +25,7 @@ plugins:
 nav:
   - index.md
   - Decide: [compare.md, results.md, method.md, performance.md]
-  - The library: [api.md, variants.md, recipes.md, reference.md]
+  - The library: [api.md, reading.md, variants.md, recipes.md, reference.md]
   - The trainer: [running.md, configs.md, keys.md, your_own.md, using.md, predictors.md, studies.md]
   - Data and tasks: [data.md, tables.md, fine_tuning.md, rl.md]
   - development.md

@@ -6,6 +6,7 @@
 command resumes, and --config.KEY=VALUE changes every run. docs/results.md has the outcome.
 """
 
+import functools
 import gzip
 import pathlib
 from typing import Any
@@ -137,9 +138,7 @@ def _summary(pools: dict[str, Any]) -> list[list[str]]:
         ]
         keys = [f"{name}{radius:g}" for radius in np.ravel(radii)] if name.endswith("_") else [name]
         # Sharpness gets its best radius in each pool, which favours it.
-        best = {
-            pool: max(keys, key=lambda key, own=own: tau(own, key)) for pool, own in fitted.items()
-        }
+        best = {pool: max(keys, key=functools.partial(tau, own)) for pool, own in fitted.items()}
         taus = {pool: tau(own, best[pool]) for pool, own in fitted.items()}
         within = {pool: tau(own, best[pool], granulated=True) for pool, own in fitted.items()}
         groups = (taus, CHOOSING), (taus, CONFIRMING), (within, CONFIRMING)

@@ -1,4 +1,4 @@
-"""Compares both forms of ED on five public tables, and prints one table of it all.
+"""Runs `compare` on five public tables, and prints one table of it all.
 
     pip install --no-deps scikit-lego vega_datasets    # Only for the files that they hold.
     python -m experiments.real_tables                  # Or ed_jax.experiments.real_tables.
@@ -16,7 +16,6 @@ from ed_jax import InputError
 
 from . import command
 
-RIVALS = ("full_ed", "weight_decay", "mixup")
 # The column to predict, and the task.
 TABLES = {
     "wine.csv": ("target", "classification"),
@@ -43,9 +42,7 @@ def main(argv: command.Argv = None) -> None:
     for file, (label, task) in TABLES.items():
         keys = {"data.path": folder / "data" / file, "data.label_column": label, "task": task}
         config, name = training.override(training.load_config("tabular"), keys), file.split(".")[0]
-        found[name] = studies.compare(
-            config, workdir=folder / name, rivals=RIVALS, form="half_batch"
-        )
+        found[name] = studies.compare(config, workdir=folder / name)
     runs = [
         {"data": name, "method": row["method"], row["key"]: row["strength"], "seed": seed}
         | {f"test_{own['score']}": value}

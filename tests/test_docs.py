@@ -56,8 +56,16 @@ def test_the_example_configs(tmp_path):
 @pytest.mark.slow
 def test_the_example_of_compare(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(examples("docs/compare.md")[0], names := {})
+    exec("\n".join(examples("docs/compare.md")), names := {})
+    assert [row["method"] for row in names["mine"]["rows"]][-2:] == ["squared", "r = 15"]
     assert names["found"]["rows"][0]["mean"] > 0.9 and names["found"]["runs"] == 12
+
+
+@pytest.mark.thorough
+def test_the_example_of_a_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples("docs/reading.md")[0], names := {})
+    assert (tmp_path / "report.html").exists() and names["page"].readings[0].paths
 
 
 def test_the_page_of_keys_is_up_to_date():

@@ -14,6 +14,7 @@ import ed_jax
 INTRODUCTION, *SECTIONS = re.split(r"(?m)^## ", (ROOT / "docs/recipes.md").read_text())
 RECIPES = {section.partition("\n")[0]: section for section in SECTIONS}
 PYTORCH = RECIPES.pop("Measuring a PyTorch model")
+TEXT = RECIPES.pop("Measuring a Hugging Face text model")
 MEASURING = ed_jax.EDConfig.for_measuring()
 
 
@@ -63,3 +64,11 @@ def test_a_pytorch_model_measures_as_its_twin_in_jax_does():
 
     expected = ed_jax.estimate_ed(twin, None, names["x"], names["keys"][0])
     np.testing.assert_allclose(names["result"].per_path, expected.per_path, rtol=1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_a_hugging_face_text_model_is_measured_on_the_host():
+    pytest.importorskip("transformers")
+    result = run(TEXT)["result"]
+    assert result.mean > 1 + 3 * result.stderr  # A linear model has 1.

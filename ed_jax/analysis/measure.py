@@ -135,7 +135,7 @@ def measure_model(
     reading = Reading(name, estimates["ed"], estimates["ed_ranking"])
     if detailed:
         subject = Subject(run.task.above_paths, run.variables, inputs, measurer.options)
-        labels = known_labels(data.train) if data.class_names else None
+        labels: Any = known_labels(data.train) if data.class_names else None
         shown: Any = {"labels": labels if np.ndim(labels) == 1 else None}
         shown |= {"class_names": run.output_names, "column_names": _input_names(run.encoding)}
         reading = explain(reading, subject, jax.random.key(predictors.MEASURE_SEED), **shown)

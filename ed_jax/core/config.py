@@ -108,7 +108,8 @@ class EDConfig:
           1.0
         """
         preset: dict[str, Any] = {"num_paths": 400, "num_nodes": 32, "degree": 12, "pca_dim": 0}
-        return cls(**(preset | {"scale_free": True} | overrides))
+        preset["scale_free"] = True
+        return cls(**(preset | overrides))
 
     def ranking_beside(self, output: str) -> "EDConfig":
         """`for_ranking` on this config's paths and nodes, so that one pass measures both."""

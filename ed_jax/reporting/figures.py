@@ -4,10 +4,11 @@ import base64
 import io
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from ed_jax import plots
 from ed_jax.core.estimate import EDByClass
@@ -15,13 +16,13 @@ from ed_jax.reporting.reading import Reading, ShownPath
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 MAX_CLASSES = 20  # In a table of colours.
-STYLE = {
+STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "ed",
     "text.usetex": False,
     "font.size": 10.5,
     "axes.edgecolor": "#94a3b8",
-    "axes.prop_cycle": matplotlib.cycler(color=COLOURS),
+    "axes.prop_cycle": cycler(color=COLOURS),
     **dict.fromkeys(("xtick.color", "ytick.color", "axes.labelcolor"), "#475569"),
 }
 

@@ -77,6 +77,13 @@ def adopt_reports(folder: epath.Path, name: str) -> None:
         storage.check_own(folder / f"{name}.{suffix}")
 
 
+def keep_comparison(folder: epath.Path) -> None:
+    """Releases up to 0.1 compared by other runs, so their report cannot be made again."""
+    if (path := folder / "comparison.json").exists() and b'"folds"' not in path.read_bytes():
+        files = {f"earlier_{own.name}": own.read_bytes() for own in folder.glob("comparison.*")}
+        storage.write_own(folder, files)
+
+
 def hashed_too(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A key that is gone, but is in the names of the ImageNet recipe's folders."""
     recipe = settings.get("augment.crop_sampler") == "tensorflow"

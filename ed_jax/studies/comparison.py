@@ -15,7 +15,7 @@ from ed_jax.core.errors import InputError, check_integer
 from ed_jax.data.datasets import Dataset
 from ed_jax.data.targets import known_labels
 from ed_jax.runs.loop import silent
-from ed_jax.runs.migrate import adopt_reports
+from ed_jax.runs.migrate import adopt_reports, keep_comparison
 from ed_jax.studies import comparison_report
 from ed_jax.studies.budget import LEAST_ROUNDS, ROUNDS_FOR_FOLDS, Budget, check_budget
 from ed_jax.studies.contest import Contest
@@ -118,6 +118,7 @@ def compare(
     say: Any = functools.partial(print, flush=True) if progress else silent
     contest = Contest(splits, chosen, runner, folder, budget, say, notes)
     adopt_reports(folder, "comparison")
+    keep_comparison(folder)
     contest.run(may_unfold=folds is None)
     found = findings(contest, form)
     found["train"] = comparison_report.training_line(found, command)

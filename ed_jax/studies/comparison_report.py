@@ -199,18 +199,15 @@ def figure(found: Found) -> Figure:
 
 
 def overview(comparisons: Mapping[str, Found]) -> str:
-    """Several comparisons that have `full_ed` and `mixup`, with a row for each."""
-    changes = ["ED", "Full ED", "Mixup", "Best rival"]
-    table = [["Data (train / test)", "Score", "Baseline", *changes, "ED's FLOPs", "Verdict"]]
+    """Several comparisons, with a row for each."""
+    changes = ["ED", "Best rival", "ED less that"]
+    table = [["Data (test rows)", "Score", "Baseline", *changes, "Verdict"]]
     for name, found in comparisons.items():
         rows, score = {row["method"]: row for row in found["rows"]}, found["score"]
-        sizes, rival = found["examples"], found["best_rival"]["method"]
-        data = f"{name.replace('_', ' ')} ({sizes['train']:,} / {sizes['test']:,})"
-        *changes, best = (
-            _estimate(rows[method]["difference"], score, "+")
-            for method in ("ed", "full_ed", "mixup", rival)
-        )
-        flops = " / ".join(f"{rows[form]['step_flops']:.2f}×" for form in ("ed", "full_ed"))
-        cells = [_estimate(rows["baseline"], score), *changes, f"{rows[rival]['title']} {best}"]
-        table.append([data, title(score), *cells, flops, found["verdict"]])
+        rival = rows[found["best_rival"]["method"]]
+        gaps = found["difference"], rival["difference"], found["best_rival"]
+        ed, best, lead = (_estimate(gap, score, "+") for gap in gaps)
+        data = f"{name.replace('_', ' ')} ({found['examples']['test']:,})"
+        cells = [_number(rows["baseline"]["mean"], score), ed, f"{rival['title']} {best}", lead]
+        table.append([data, title(score), *cells, found["verdict"]])
     return tables.markdown(table)

@@ -127,20 +127,6 @@ def procgen(base: str) -> Config:
     return study_config(base, variants=variants, metrics=("test_return",))
 
 
-# What makes a pool of `cifar10_vit_small` runs fit a CPU.
-SMALL_POOL: dict[str, Any] = {
-    "data.train_examples": 2000,
-    "data.validation_fraction": 0.0,
-    "train.epochs": 40.0,
-    "optimizer.warmup_steps": 50,
-    "measure.num_nodes": 32,
-    "measure.degree": 15,
-    "measure.examples": 256,
-    "measure.batch_size": 64,
-    "checkpoint.every": 0,
-}
-
-
 def optimizer_grid(
     rates: Sequence[float], decays: Sequence[float], batch_sizes: Sequence[int]
 ) -> dict[str, Sequence[Any]]:

@@ -7,13 +7,14 @@ import checkpoints
 import huggingface_hub
 import numpy as np
 import pytest
-from helpers import tiny_config, write_photos
+from helpers import flags, tiny_config, write_photos
 from PIL import Image
 
 from ed_jax import InputError, storage, training
 from ed_jax.pretrained import files, open_pretrained
 from ed_jax.pretrained.tokens import Tokenizer
 from ed_jax.training.train import prepare
+from experiments import cli
 
 WIDE = np.random.default_rng(0).integers(256, size=(20, 44, 3), dtype=np.uint8)
 
@@ -125,3 +126,30 @@ def test_a_head_carries_over_by_class_name(tmp_path):
     np.testing.assert_array_equal(
         head(**{"init_from": tmp_path / "run", "data.path": fewer}), old[:, 1:]
     )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["vit_tiny", "bert_tiny", "clip_tiny"])
+def test_an_encoder_without_a_head_is_measured_on_its_features(name, tmp_path, capsys, one_device):
+    whole = checkpoints.references()[name]
+    shapes = {k: x for k, x in whole["shapes"].items() if not k.startswith("classifier")}
+    folder = checkpoints.write_model(tmp_path / "bare", whole | {"shapes": shapes})
+    bare = training.load_pretrained(folder, config=tiny_config({"data.max_length": 16}))
+    assert not bare.class_names and bare.task.output == "raw"
+    inputs = ["good", "bad"] if name == "bert_tiny" else [WIDE, WIDE[::-1]]
+    features = bare.predict(inputs)
+    assert features.shape == (2, bare.task.num_outputs) and features.std(axis=0).all()
+    if name == "clip_tiny":
+        np.testing.assert_allclose(np.linalg.norm(features, axis=1), 1, atol=1e-5)
+    (tmp_path / "t.csv").write_text("text,label\ngood,a\nbad,b\nso so,a\n")
+    data = tmp_path / "t.csv" if name == "bert_tiny" else write_photos(tmp_path / "photos") / "cat"
+    keys = {
+        "measure.num_paths": 2,
+        "measure.num_nodes": 8,
+        "measure.degree": 3,
+        "data.max_length": 16,
+    }
+    cli.dispatch(
+        ["measure", f"--pretrained={folder}", f"--data={data}", f"--out={tmp_path}", *flags(keys)]
+    )
+    assert "on raw outputs" in capsys.readouterr().out and (tmp_path / "report.html").exists()

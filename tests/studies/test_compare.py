@@ -13,6 +13,7 @@ from helpers import finish, flags, snapshot, start, wait_for
 
 from ed_jax import InputError, studies, training
 from ed_jax.studies.comparison_report import overview
+from ed_jax.studies.contest import Contest
 from ed_jax.studies.methods import choose_methods
 from ed_jax.training.train import prepare
 from experiments import cli
@@ -127,7 +128,7 @@ def test_both_forms_side_by_side(tmp_path):
     _, half, full, _ = found["rows"]
     assert full["step_flops"] == pytest.approx(2 * half["step_flops"], rel=0.15)
     assert "ed.task_stride" not in full["overrides"] and found["best_rival"]["method"] == "mixup"
-    assert f"{full['step_flops']:.2f}×" in overview({"a": found})
+    assert "| a (30) " in overview({"a": found}) and "| mixup " in overview({"a": found})
 
 
 def test_divergence_is_a_row(tmp_path):
@@ -237,6 +238,14 @@ def test_folds_test_every_row_once_and_a_users_own_method_is_tuned_and_reported(
 
 
 @pytest.mark.thorough
+def test_few_minutes_keep_one_fold(tmp_path, monkeypatch):
+    monkeypatch.setattr(Contest, "step_seconds", lambda self, runs: [6.0])  # 10 minutes a run.
+    own = config(**{"data.path": write_table(tmp_path / "a.csv")})
+    found = studies.compare(own, workdir=tmp_path / "c", rivals=(), minutes=200, trials=2, seeds=2)
+    assert (found["folds"], found["runs"], found["examples"]["test"]) == (1, 8, 30)
+
+
+@pytest.mark.thorough
 def test_unequal_classes_and_a_score_of_ones_choice(tmp_path):
     x = np.random.default_rng(0).normal(size=(200, 3))
     options = {"config": config(), "rivals": (), "folds": 1, "trials": 3, "seeds": 2}
@@ -252,8 +261,12 @@ def test_unequal_classes_and_a_score_of_ones_choice(tmp_path):
 
 
 @pytest.mark.thorough
-def test_budgets_drop_default_rivals_and_folds(tmp_path):
+def test_a_budget_drops_rivals_and_folds_and_an_earlier_report_is_kept(tmp_path):
     own = config(**{"data.path": write_table(tmp_path / "a.csv")})
+    (tmp_path / "c/runs/old").mkdir(parents=True)
+    for name in ("comparison.md", "comparison.json", "runs/old/config.json"):  # As 0.1 left them.
+        (tmp_path / "c" / name).write_text("{}")
     found = studies.compare(own, workdir=tmp_path / "c", runs=9)
+    assert (tmp_path / "c/earlier_comparison.md").read_text() == "{}"
     assert [row["method"] for row in found["rows"]] == ["baseline", "ed", "weight_decay"]
     assert (found["runs"], found["folds"]) == (9, 1) and "leaves out mixup" in found["notes"][0]
