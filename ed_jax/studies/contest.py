@@ -13,7 +13,7 @@ from ed_jax.runs.log import read_metrics
 from ed_jax.runs.loop import Say
 from ed_jax.studies import comparison_report, verdict
 from ed_jax.studies.budget import ROUNDS_FOR_FOLDS, Budget
-from ed_jax.studies.methods import METHODS, Method, first_search
+from ed_jax.studies.methods import METHODS, RATE, Method, first_search
 from ed_jax.studies.runner import Job, Runner
 from ed_jax.studies.search import Point, Search
 from ed_jax.studies.statistics import Result, difference, merit
@@ -85,19 +85,10 @@ class Contest:
             self.notes.append("The minutes allow no cross-validation, so one fold is tested.")
             del self.splits[:-1], self.bases[:-1], self.entries["baseline"][:-1]
             budget.folds = 1
-        folds = range(budget.folds)
-        self._try([("baseline", fold) for fold in folds[:-1]])
-        for name in list(self.methods)[1:]:
-            self.entries[name] = [Entry(self._search(name, fold), {}) for fold in folds]
-        count = 0
-        while (count := count + 1) <= budget.plan()[0]:
-            places = (
-                (name, fold, self.entries[name][fold]) for fold in folds for name in self.methods
-            )
-            self._try(
-                [(n, f) for n, f, own in places if len(own.trials) < count and own.search.axes]
-            )
-            self._tell_round(f"Trial {count}")
+        self._tune(["baseline"])
+        for name in (others := list(self.methods)[1:]):
+            self.entries[name] = [Entry(self._search(name, i), {}) for i in range(budget.folds)]
+        self._tune(others)
         for repeat in range(budget.plan()[1]):
             if repeat < 2 or budget.allows_a_round(self.methods):
                 self._repeat(list(self.methods), repeat)
@@ -121,13 +112,22 @@ class Contest:
         size = self.bases[0].config.train.batch_size
         return [size / row["examples_per_second"] for log in logs for row in log]
 
+    def _tune(self, names: Sequence[str]) -> None:
+        places = [(name, fold) for fold in range(self.budget.folds) for name in names]
+        count = 0
+        while (count := count + 1) <= self.budget.plan()[0]:
+            entries = ((place, self.entries[place[0]][place[1]]) for place in places)
+            # Beside a user's optimizer, the baseline has nothing to tune.
+            self._try([p for p, x in entries if len(x.trials) < (count if x.search.axes else 1)])
+            self._tell_round(f"Trial {count}{' of the baseline' * ('baseline' in names)}")
+
     def _search(self, name: str, fold: int) -> Search:
-        method, first = (
-            self.methods[name],
-            next(iter(self.entries["baseline"][fold].trials.values())),
-        )
+        method, (baseline, trials) = self.methods[name], self.entries["baseline"][fold]
         run = self.prepare(name, {method.key: 1.0}, fold) if method.logged else self.bases[fold]
-        return first_search(method, run, self.folder / first.folder if first.results else None)
+        first = next(iter(trials.values()))
+        search = first_search(method, run, self.folder / first.folder if first.results else None)
+        search.hint = baseline.settings(baseline.best).get(RATE)
+        return search
 
     def _try(self, places: Sequence[tuple[str, int]]) -> None:
         """One more trial for each method and fold."""

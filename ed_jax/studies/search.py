@@ -31,10 +31,13 @@ class Search:
 
     Attributes:
       merits: of the points that were tried. Higher is better, and −∞ first in one is a failure.
+      hint: a rate to try early, however far it lies: the baseline's. A method that could not
+        reach it would lose for that alone.
     """
 
     axes: list[Axis]
     merits: dict[Point, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    hint: float | None = None
 
     def settings(self, point: Point) -> dict[str, float]:
         return {axis.key: value for axis, value in zip(self.axes, point, strict=True)}
@@ -58,7 +61,7 @@ class Search:
         ]
 
     def propose(self) -> Point:
-        """The start and both its sides; then outwards on each axis; then ever nearer the best."""
+        """The start and both its sides; the hint; outwards on each axis; then nearer the best."""
         return next(point for point in self._candidates() if self._new(point))
 
     def _candidates(self) -> Iterator[Point]:
@@ -66,6 +69,8 @@ class Search:
         if self.failed:
             yield self._moved(self.best, -1, -1)
         yield from (self._moved(start, sign, 0) for sign in (1, -1))
+        if self.hint and not any(_near(self.hint, rate) for _, rate in self.merits):
+            yield self.best[0], self.hint
         for i, sign in itertools.product(range(len(self.axes)), (1, -1)):
             point = self._moved(self.best, *((0, sign) if i else (sign, 0)))
             if not any(_near(point[i], tried[i]) for tried in self.merits):

@@ -117,8 +117,8 @@ def test_ties_go_to_the_lower_loss_and_doubt_is_told():
     assert not statistics.doubt([setting(right, 2000) for right in (0.9, 0.85, 0.8)])
 
 
-def searched(merit, *axes, trials=6):
-    search = Search(list(axes))
+def searched(merit, *axes, trials=6, hint=None):
+    search = Search(list(axes), hint=hint)
     for _ in range(trials):
         point = search.propose()
         assert point not in search.merits
@@ -139,6 +139,14 @@ def test_the_search_probes_both_ways_and_finds_strength_and_rate_together(weight
     assert list(search.merits)[:3] == [(1, 0.01), (10, 0.01), (0.1, 0.01)]
     assert any(r != 0.01 for _, r in list(search.merits)[:6])
     assert 1 / 4 < search.best[0] / weight < 4 and 1 / 2 < search.best[1] / rate < 2
+
+
+def test_a_method_reaches_the_baselines_rate_however_far_it_lies():
+    def merit(w, r):
+        return -abs(math.log(r / 1e-4)) + 1e-3 * math.log(w)
+
+    assert searched(merit, WEIGHT, RATE, trials=4, hint=1e-4).best == (10, 1e-4)
+    assert searched(lambda w, r: r, WEIGHT, RATE, hint=1e-4).best[1] > 0.01  # It is not held there.
 
 
 def test_the_search_retreats_from_divergence_and_keeps_its_bounds():
