@@ -6,11 +6,13 @@ devices to itself. Both are the trainer's own step, in the trainer's own loop.
 
 import collections
 import concurrent.futures
+import contextlib
+import functools
 import json
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -116,49 +118,49 @@ class Runner:
             if known := self.recall(job, run := self.prepare(job)):
                 results[i] = known
             elif getattr(run, "small", False):
-                waiting.append((i, run))
+                waiting.append((i, job, run))
             else:
                 results[i] = self._train(job, run)
                 done(i, results[i])
-        devices = self._devices()[: len(waiting)]
-        free, stop, modes = queue.SimpleQueue[Any](), threading.Event(), jax.config.values
-        for device in devices:
-            free.put(device)
-
-        def train(job: Job, run: Any) -> Result:
-            device = free.get()
-            try:
-                run = run if run.record.devices == [device] else self.prepare(job, device)
-                return self._train(job, run, len(devices))
-            finally:
-                free.put(device)
-
-        threads = concurrent.futures.ThreadPoolExecutor(max(len(devices), 1))
-        with signals.stop_requests(), threads:
-            # A setting of JAX that a `with` block has made holds in this thread alone.
-            if len(devices) < 2 or threads.submit(lambda: jax.config.values).result() != modes:
-                devices = devices[:1]
-                finished: Any = ((i, train(jobs[i], run)) for i, run in waiting)
-            else:
-                futures = {
-                    threads.submit(
-                        signals.context_that_also_stops(stop).run, train, jobs[i], run
-                    ): i
-                    for i, run in waiting
-                }
-                finished = (
-                    (futures[f], f.result()) for f in concurrent.futures.as_completed(futures)
-                )
+        with signals.stop_requests(), contextlib.closing(self._side_by_side(waiting)) as finished:
             try:
                 for i, results[i] in finished:
                     done(i, results[i])
                 signals.poll()
             except signals.StopRequested as request:
                 raise Interrupted("Stopped. The same command resumes.", *request.args) from None
-            finally:
-                stop.set()
-                threads.shutdown(cancel_futures=True)
         return [results[i] for i in range(len(jobs))]
+
+    def _side_by_side(
+        self, waiting: Sequence[tuple[int, Job, Any]]
+    ) -> Generator[tuple[int, Result], None, None]:
+        """Trains small runs, and yields each as it ends. Closing it stops those under way."""
+        devices = self._devices()[: len(waiting)]
+        free, stop = queue.SimpleQueue[Any](), threading.Event()
+        for device in devices:
+            free.put(device)
+
+        def train(i: int, job: Job, run: Any, beside: int = len(devices)) -> tuple[int, Result]:
+            device = free.get()
+            try:
+                run = run if run.record.devices == [device] else self.prepare(job, device)
+                return i, self._train(job, run, beside)
+            finally:
+                free.put(device)
+
+        threads = concurrent.futures.ThreadPoolExecutor(max(len(devices), 1))
+        try:
+            # A setting of JAX that a `with` block has made holds in this thread alone.
+            same = threads.submit(lambda: jax.config.values).result() == jax.config.values
+            if len(devices) < 2 or not same:
+                yield from (train(*own, beside=1) for own in waiting)
+                return
+            context = functools.partial(signals.context_that_also_stops, stop)
+            futures = [threads.submit(context().run, train, *own) for own in waiting]
+            yield from (future.result() for future in concurrent.futures.as_completed(futures))
+        finally:
+            stop.set()
+            threads.shutdown(cancel_futures=True)
 
     def _devices(self) -> list[Any]:
         """One for each small run at a time. A CPU takes as many as it has cores."""

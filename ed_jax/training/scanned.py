@@ -49,11 +49,8 @@ def take_steps(
 
     A call ends wherever the run logs, evaluates or saves.
     """
-    source, size, end = (
-        problem.dataset.splits["train"],
-        config.train.batch_size,
-        config.train.steps or 0,
-    )
+    source = problem.dataset.splits["train"]
+    size, end = config.train.batch_size, config.train.steps or 0
     gather = loader.resident(source, state.step.sharding)  # type: ignore[arg-type]
     most = min(max(_MAX_BYTES // (size * problem.example.nbytes), 1), MAX_STEPS)
     periods = [*filter(None, (config.log.every, config.eval.every, config.checkpoint.every, end))]

@@ -54,6 +54,22 @@ def test_runs_side_by_side_on_their_own_devices_are_as_they_are_alone(tmp_path, 
     assert found[0] == found[1] and found[0][0] != found[0][1] and found[0][2] == found[0][3]
 
 
+@pytest.mark.thorough
+def test_a_setting_of_jax_that_the_caller_has_made_holds_in_every_run(tmp_path, monkeypatch):
+    seen = []
+
+    def spy(context):
+        seen.append(jax.default_matmul_precision.value)
+        return 0.0
+
+    monkeypatch.setattr(Runner, "_devices", lambda self: jax.devices()[:1] * 2)
+    keys = {"ed.weight": 0, "measure.num_paths": 0}
+    jobs = [Job(tiny_config(keys | {"seed": seed}), storage.as_path(tmp_path)) for seed in (0, 1)]
+    with jax.default_matmul_precision("highest"):
+        Runner(Parts(penalties={"spy": spy})).finish(jobs)
+    assert len(seen) > 1 and set(seen) == {"highest"}
+
+
 def test_a_signal_stops_every_thread_and_an_error_is_raised(tmp_path, monkeypatch):
     config, runner = tiny_config({"ed.weight": 0, "measure.num_paths": 0}), Runner(Parts())
     monkeypatch.setattr(Runner, "_devices", lambda self: jax.devices()[:1] * 2)
