@@ -181,6 +181,7 @@ class Model(Section):
     pool: str = key("mean", "Of a ViT: `mean` or `token`.")
     positions: str = key("sincos", "Of a ViT: `sincos` or `learned`.")
     pre_logits: bool = key(False, "Of a ViT: a dense layer and tanh before the head.")
+    equation: bool = key(False, "The transformer reads `a ∘ b =`, with embeddings times √width.")
     stages: tuple[int, ...] = key((2, 2, 2, 2), "A ResNet's blocks in each stage.", least=1)
     stem: str = key("cifar", "Of a ResNet: `cifar` or `imagenet`.")
     batch_norm_momentum: float = key(0.9, "The share of the statistics that a step keeps.", below=1)

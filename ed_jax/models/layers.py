@@ -25,7 +25,10 @@ def patches(images: jax.Array, size: int) -> jax.Array:
 
 
 class EncoderBlock(nn.Module):
-    """Self-attention and an MLP, each after a LayerNorm and around a residual."""
+    """Self-attention and an MLP, each after a LayerNorm and around a residual.
+
+    With `only_last`, it computes and returns the last position alone.
+    """
 
     num_heads: int
     mlp_dim: int
@@ -36,6 +39,7 @@ class EncoderBlock(nn.Module):
     epsilon: float = 1e-6
     causal: bool = False
     attention: str = "xla"
+    only_last: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -49,14 +53,16 @@ class EncoderBlock(nn.Module):
         x = x.reshape(-1, width)
 
         y = norm(name="attention_norm")(x)
+        x, asking = (x[length - 1 :: length], y[length - 1 :: length]) if self.only_last else (x, y)
         query, key, value = (
-            dense(width, name=name)(y).reshape(batch, length, self.num_heads, -1)
-            for name in ("query", "key", "value")
+            dense(width, name=name)(z).reshape(batch, -1, self.num_heads, width // self.num_heads)
+            for name, z in (("query", asking), ("key", y), ("value", y))
         )
-        y = attend(query, key, value, self.attention, is_causal=self.causal).reshape(x.shape)
+        causal = self.causal and not self.only_last  # The last position sees all.
+        y = attend(query, key, value, self.attention, is_causal=causal).reshape(x.shape)
         x = x + dropout(dense(width, name="attention_out")(y))
 
         y = norm(name="mlp_norm")(x)
         y = dropout(ACTIVATIONS[self.activation](dense(self.mlp_dim, name="mlp_in")(y)))
         x = x + dropout(dense(width, name="mlp_out")(y))
-        return x.reshape(batch, length, width)
+        return x.reshape(batch, -1, width)

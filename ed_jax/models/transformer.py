@@ -13,6 +13,10 @@ class Transformer(nn.Module):
     """Classifies token ids `[n, length]` by the last position's state.
 
     Its two halves are the methods `embed` and `classify`.
+
+    Attributes:
+      equation: read `(a, b)` as the four tokens `a ∘ b =`, with embeddings of unit variance times
+        √width, and dropout on them. Dropout alone can then make it grok.
     """
 
     num_classes: int
@@ -25,6 +29,7 @@ class Transformer(nn.Module):
     remat: bool = False
     dtype: DTypeLike = jnp.float32
     attention: str = "xla"
+    equation: bool = False
 
     def __call__(self, ids: jax.Array, train: bool = False) -> jax.Array:
         return self.classify(self.embed(ids), train)
@@ -38,7 +43,8 @@ class Transformer(nn.Module):
                 f"{list(ids.shape[1:])}; use data.name=modular_division, or another model."
             )
         # As a kernel, the table is subject to weight decay.
-        table = nn.Dense(self.width, use_bias=False, name="token_embedding")
+        init = nn.initializers.normal(1) if self.equation else nn.linear.default_kernel_init
+        table = nn.Dense(self.width, use_bias=False, kernel_init=init, name="token_embedding")
         return table(jax.nn.one_hot(ids, self.vocab_size))
 
     @nn.compact
@@ -48,12 +54,19 @@ class Transformer(nn.Module):
             raise InputError(
                 f"model.width={self.width} must be a multiple of model.num_heads={self.num_heads}."
             )
-        init = nn.initializers.normal(self.width**-0.5)
+        init = nn.initializers.normal(1 if self.equation else self.width**-0.5)
+        if self.equation:  # A sign follows each token.
+            signs = jnp.broadcast_to(self.param("signs", init, x.shape[1:]), x.shape)
+            x = self.width**0.5 * jnp.stack([x, signs], axis=2).reshape(len(x), -1, self.width)
         x = (x + self.param("position_embedding", init, (1, *x.shape[1:]))).astype(self.dtype)
+        if self.equation:
+            x = nn.Dropout(self.dropout, deterministic=not train)(x)
         block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
         mlp_dim = round(self.mlp_ratio * self.width)
         for i in range(self.depth):
             fields = self.num_heads, mlp_dim, self.dropout, train, self.dtype
-            x = block(*fields, causal=True, attention=self.attention, name=f"block_{i}")(x)
+            # The plain form keeps every position, as its stored runs' dropout depends on that.
+            options = {"only_last": self.equation and i == self.depth - 1, "name": f"block_{i}"}
+            x = block(*fields, causal=True, attention=self.attention, **options)(x)
         x = nn.LayerNorm(dtype=jnp.float32, name="final_norm")(x[:, -1])
         return nn.Dense(self.num_classes, name="head")(x)

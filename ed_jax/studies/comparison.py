@@ -64,7 +64,7 @@ def compare(
       methods: your own, as `{name: penalty(context)}`, each with its weight tuned like λ. A dict
         of config keys in place of a function is ED with those keys.
       rivals: by default `weight_decay`, `mixup`, `label_smoothing`, `regmixup` and `input_noise`.
-        Also `cutmix`, `sam`, `asam`, `jacobian` and `full_ed`.
+        Also `cutmix`, `sam`, `asam`, `jacobian`, `early_stopping` and `full_ed`.
       form: of ED: `full`, as the config has it, or `half_batch`, which has a plain step's FLOPs.
       score: what decides. By default the task's, or `balanced_accuracy` for very unequal classes.
       folds: of cross-validation, or 1 for one split. By default small data without a test set has

@@ -13,7 +13,7 @@ from ed_jax.runs.log import read_metrics
 from ed_jax.runs.loop import Say
 from ed_jax.studies import comparison_report, verdict
 from ed_jax.studies.budget import ROUNDS_FOR_FOLDS, Budget
-from ed_jax.studies.methods import METHODS, RATE, Method, first_search
+from ed_jax.studies.methods import METHODS, RATE, STEPS, Method, first_search
 from ed_jax.studies.runner import Job, Runner
 from ed_jax.studies.search import Point, Search
 from ed_jax.studies.statistics import Result, difference, merit
@@ -51,7 +51,7 @@ class Contest:
         self.splits, self.methods, self.folder, self.budget = splits, methods, folder, budget
         self._runner, self.say, self.notes = runner, say, notes
         for name, method in list(methods.items())[1:]:
-            self.prepare(name, {method.key: 0.1})
+            self.prepare(name, {} if method.key == STEPS else {method.key: 0.1})
         self.bases = [self.prepare("baseline", {}, fold) for fold in range(len(splits))]
         self.score = self.bases[0].report.main_score
         self.entries: dict[str, list[Entry]] = {}

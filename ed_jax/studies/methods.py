@@ -19,7 +19,7 @@ from ed_jax.tasks.task import Task
 from ed_jax.training.own import Parts
 from ed_jax.training.train import SupervisedRun
 
-RATE = "optimizer.learning_rate"
+RATE, STEPS = "optimizer.learning_rate", "train.steps"
 
 
 class Method(NamedTuple):
@@ -61,6 +61,7 @@ METHODS = {
     "sam": Method("SAM", "sam.rho", (0.1, 1e-3, 10.0), 2, {"sam.adaptive": False}),
     "asam": Method("ASAM", "sam.rho", (1.0, 0.01, 100.0), 2, {"sam.adaptive": True}),
     "jacobian": Method("Jacobian", "jacobian.weight", (0.1, 1e-5, 100.0, 10), 3),
+    "early_stopping": Method("early stopping", STEPS, cost=0.5),
 }
 RIVALS = tuple(METHODS)[2:]
 DEFAULT_RIVALS = RIVALS[1:6]
@@ -151,6 +152,10 @@ def first_search(method: Method, run: SupervisedRun, baseline: epath.Path | None
     if method.logged:
         start = _balance(run, method.logged, baseline)
         span = start, start / 1000, start * 1000, 10
+    elif method.key == STEPS:  # A shorter run, whose schedule is as much shorter.
+        steps = config.train.steps or 1
+        least = min(config.optimizer.warmup_steps + 1, steps)
+        span = max(steps // 2, least), least, steps, 2
     elif not span:  # Over a run, decay alone shrinks a weight by about exp(−decay × rate × steps).
         rate /= 1 - config.optimizer.b1 if config.optimizer.name == "sgd" else 1
         folds = 0.1 if config.model.pretrained or config.init_from else 10

@@ -22,7 +22,8 @@ class Axis(NamedTuple):
     def moved(self, value: float, steps: float) -> float:
         if not steps:
             return value
-        return min(max(float(f"{value * self.step**steps:.2g}"), self.low), self.high)
+        rounded = type(self.start)(float(f"{value * self.step**steps:.2g}"))  # Steps are whole.
+        return min(max(rounded, self.low), self.high)
 
 
 @dataclasses.dataclass

@@ -79,7 +79,7 @@ def _build_model(settings: Any, num_classes: int, pretrained: Pretrained | None)
     if settings.name == "vit":
         return models.ViT(**keys("patch_size", "pool", "positions", "pre_logits"), **common)
     if settings.name == "transformer":
-        return models.Transformer(vocab_size=num_classes, **common)
+        return models.Transformer(vocab_size=num_classes, **keys("equation"), **common)
     raise InputError(
         f"model.name={settings.name} starts from weights; set model.pretrained to a Hugging Face "
         "name or a folder."

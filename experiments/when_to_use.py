@@ -1,0 +1,170 @@
+"""When should I use ED? Tunes it and its rivals on each problem, and then ED on top of the best.
+
+    python -m experiments.when_to_use --only cnn_1000 cnn_4000 cnn_noisy mlp digits
+    python -m experiments.when_to_use --only cifar10 cifar10n --cifar10=DIR --worst=labels.npz
+
+--worst holds CIFAR-10N's labels under the key `worst`, in the order of --cifar10's training images.
+The same command resumes, and --config.KEY=VALUE changes every run. docs/results.md has the outcome.
+"""
+
+import pathlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ed_jax import InputError
+
+from . import command
+
+CHEAP = ("weight_decay", "mixup", "label_smoothing", "input_noise", "early_stopping")
+USUAL = ("mixup", "regmixup", "label_smoothing")
+MORE = (*USUAL, "sam", "jacobian", "input_noise")
+# The paper's performance preset, on 3 paths for every 16 examples.
+PERFORMANCE = {"ed.num_nodes": 15, "ed.degree": 7, "ed.path_fraction": 3 / 16}
+MOST_TRIALS = 20
+
+
+class Problem(NamedTuple):
+    """A config and its keys. With `noisy` labels, a robust loss and early stopping compete too."""
+
+    config: str
+    keys: dict[str, Any]
+    rivals: tuple[str, ...]
+    seeds: int
+    trials: int = 10
+    noisy: bool = False
+
+
+_1D, _ALL = {"data.test_examples": 20_000}, ("weight_decay", *MORE)
+PROBLEMS = {
+    "cnn_1000": Problem("mnist1d_cnn", _1D | {"data.train_examples": 1000}, _ALL, 20),
+    "cnn_4000": Problem("mnist1d_cnn", _1D, _ALL, 8),
+    "cnn_noisy": Problem("mnist1d_cnn", _1D | {"data.label_noise": 0.3}, _ALL, 12, noisy=True),
+    "mlp": Problem("mnist1d_mlp", _1D, _ALL, 8),
+    "digits": Problem("digits_vit", {}, MORE, 5, trials=8),
+    "cifar10": Problem("cifar10_vit_small", {}, USUAL, 3, trials=6),
+    "cifar10n": Problem("cifar10_vit_small", {}, USUAL, 3, trials=6, noisy=True),
+}
+
+
+def robust_loss(context: Any) -> Any:
+    """Generalised cross-entropy with q = 0.7 (Zhang and Sabuncu 2018), as a term of the loss."""
+    log_likelihood = -context.task.loss(
+        context.outputs, context.task.training_targets(context.targets, 0.0)
+    )
+    return ((1 - np.e ** (0.7 * log_likelihood)) / 0.7).mean()
+
+
+def tuned(name: str, folder: pathlib.Path, keys: dict[str, Any], **options: Any) -> dict[str, Any]:
+    """The rows of a comparison by method. All get more trials while one's choice is at an edge."""
+    from ed_jax import studies, training
+
+    problem = PROBLEMS[name]
+    config = training.override(training.load_config(problem.config), problem.keys | keys)
+    least = options.pop("trials", problem.trials)
+    for trials in range(least, MOST_TRIALS + 1):
+        found = studies.compare(config, workdir=folder, trials=trials, seeds=2, **options)
+        if not any(row["at_edge"] for row in found["rows"]):
+            break
+    found = studies.compare(config, workdir=folder, trials=trials, seeds=problem.seeds, **options)
+    return {row["method"]: row | {"runs": _runs(folder, row)} for row in found["rows"]}
+
+
+def contest(name: str, folder: pathlib.Path, keys: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """ED and its rivals on a problem, and the rival with the best validation score."""
+    problem, own = PROBLEMS[name], dict[str, Any]({"ED, r = 15": PERFORMANCE})
+    own |= {"robust loss": robust_loss} if problem.noisy else {}
+    rivals = problem.rivals + ("early_stopping",) * problem.noisy
+    rows = tuned(name, folder, keys, rivals=rivals, methods=own)
+    return rows, _best(rows, {*rivals, "robust loss"})
+
+
+def summary(row: dict[str, Any], baseline: dict[str, Any], rival: dict[str, Any]) -> dict[str, Any]:
+    """A line of a problem's CSV file. Accuracies are in percent, and `_95` is half an interval."""
+    from ed_jax.studies import statistics
+
+    line = {"method": row["title"], "key": row["key"], "strength": row["strength"]}
+    line |= {"learning_rate": row["learning_rate"], "trials": len(row["trials"])}
+    figures = {"validation": statistics.validation_score(row["runs"]), "test": row["mean"]}
+    for name, other in (("less_baseline", baseline), ("less_rival", rival)):
+        gap = statistics.difference(row["runs"], other["runs"], "test_accuracy")
+        figures |= {name: gap.mean, f"{name}_95": gap.margin}
+    figures["calibration_error"] = row["scores"]["calibration_error"]
+    line |= {name: round(100 * x, 2) for name, x in figures.items()}
+    line |= {"log_loss": round(row["scores"]["loss"], 3), "step_flops": round(row["step_flops"], 2)}
+    seeds = " ".join(f"{100 * x:.2f}" for x in row["values"])
+    return line | {"rival": rival["title"], "edges": " ".join(row["edges"]), "seeds": seeds}
+
+
+def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
+    parser = command.Parser("when_to_use", __doc__)
+    parser.add_argument("--only", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
+    parser.add_argument("--cifar10", help="a folder of train_*.npz and test_*.npz")
+    parser.add_argument("--worst", help="an .npz file")
+    parser.add_argument("--workdir", default="runs/when_to_use", help="default: %(default)s")
+    flags, overrides = parser.parse_with_overrides(argv)
+    for name, needed in (("cifar10", flags.cifar10), ("cifar10n", flags.cifar10 and flags.worst)):
+        if name in flags.only and not needed:
+            raise InputError(f"{name} needs its data: see --help, or leave it out by --only.")
+    command.set_up_process(study=True)
+
+    from ed_jax import storage
+    from ed_jax.analysis import tables
+
+    root = pathlib.Path(flags.workdir)
+    for name in flags.only:
+        keys = overrides | ({"data.path": flags.cifar10} if "cifar10" in name else {})
+        if name == "cifar10n":
+            keys["data.path"] = _relabelled(flags.cifar10, flags.worst, root)
+        rows, rival = contest(name, root / name, keys)
+        cheap = rows[_best(rows, {*CHEAP, "robust loss"})]
+        options: Any = {"trials": len(cheap["trials"]), "rivals": []}
+        options |= (
+            {"penalties": {"robust loss": robust_loss}} if cheap is rows.get("robust loss") else {}
+        )
+        both = tuned(name, root / f"{name}_both", keys | cheap["overrides"], **options)["ed"]
+        lines = [summary(row, rows["baseline"], rows[rival]) for row in rows.values()]
+        both["title"] = f"ED on top of {cheap['title']}"
+        lines.append(summary(both, rows["baseline"], cheap))
+        storage.write_own(storage.as_path(root), {f"{name}.csv": tables.to_csv(lines)})
+        print(f"Written to {root / name}.csv")
+
+
+def _best(rows: dict[str, Any], names: set[str]) -> str:
+    from ed_jax.studies.statistics import merit
+
+    return max((name for name in rows if name in names), key=lambda name: merit(rows[name]["runs"]))
+
+
+def _runs(folder: pathlib.Path, row: dict[str, Any]) -> list[Any]:
+    from ed_jax import storage
+    from ed_jax.studies.statistics import Result
+
+    def read(name: str, file: str) -> Any:
+        path = storage.as_path(folder / name / f"{file}.json")
+        return storage.read_json(path) if path.exists() else None  # The run may have diverged.
+
+    return [
+        Result({}, seed, name, read(name, "results"), jackknife=read(name, "jackknife"))
+        for seed, name in enumerate(row["folders"])
+    ]
+
+
+def _relabelled(cifar10: str, worst: str, folder: pathlib.Path) -> str:
+    """People's labels for training, and so for validation. The test's stay clean."""
+    if not (path := folder / "cifar10n.npz").exists():
+        arrays = {}
+        for split in ("train", "test"):
+            shards = [
+                np.load(file) for file in sorted(pathlib.Path(cifar10).glob(f"{split}_*.npz"))
+            ]
+            arrays[f"x_{split}"] = np.concatenate([shard["images"] for shard in shards])
+            arrays[f"y_{split}"] = np.concatenate([shard["labels"] for shard in shards])
+        folder.mkdir(parents=True, exist_ok=True)
+        np.savez(path, **arrays | {"y_train": np.load(worst)["worst"]})
+    return str(path)
+
+
+if __name__ == "__main__":
+    command.run(main)
