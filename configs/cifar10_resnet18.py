@@ -2,7 +2,8 @@
 
     ed-jax train --config=cifar10_resnet18
 
-Sized for a GPU. The recipe is the usual one, and λ is untuned.
+Sized for a GPU. The recipe is the usual one.
+ED has the paper's efficiency preset (r = 4, K = 3), and λ is untuned.
 """
 
 from ed_jax.config import Config, default_config

@@ -2,7 +2,8 @@
 
     ed-jax train --config=cifar10_vit_tiny
 
-Sized for a GPU. The recipe is ours, as the paper's is unknown to us, and λ is untuned.
+Sized for a GPU. The recipe is ours, as the paper's is unknown to us.
+ED has the paper's efficiency preset (r = 4, K = 3), and λ is untuned.
 """
 
 from ed_jax.config import Config, default_config

@@ -15,7 +15,7 @@ def get_config() -> Config:
     config.model.positions = "learned"
     config.train.update(steps=1500, batch_size=64)
     config.optimizer.update(learning_rate=1e-2, weight_decay=0.5, warmup_steps=30, clip_norm=1.0)
-    config.ed.weight = 30.0
+    config.ed.weight = 3.0
     config.measure.update(num_paths=64, num_nodes=64, degree=20)
     config.eval.update(every=150, batch_size=256)
     config.log.every = 30

@@ -4,6 +4,7 @@
 
 DIR holds the class folders, or train/ and test/ folders that do. See docs/data.md. This is a
 starting point: choose the length and ed.weight on the validation accuracy.
+ED has the paper's efficiency preset (r = 4, K = 3), and λ is untuned.
 """
 
 from ed_jax.config import Config, default_config

@@ -3,7 +3,7 @@
     python -m experiments.train --config=configs/imagenet_vits.py
 
 111,477 steps of 1,024 images, sized for eight A100s or H100s. We take it to be the paper's
-"strong" recipe. λ is untuned.
+"strong" recipe. ED has the paper's efficiency preset (r = 4, K = 3), and λ is untuned.
 """
 
 from ed_jax.config import Config, default_config

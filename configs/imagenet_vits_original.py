@@ -4,6 +4,7 @@
 
 Sized for eight GPUs of 80 GB; on those of 40 GB, set train.microbatches=2.
 We take it to be the paper's "original" recipe.
+ED has the paper's efficiency preset (r = 4, K = 3), and λ is untuned.
 """
 
 from ed_jax.config import Config, load_config

@@ -2,8 +2,8 @@
 
     ed-jax train --config=procgen_ppo --config.env.name=dodgeball
 
-25 million steps, for a GPU of 16 GB or more. λ is untuned.
-docs/rl.md has the install, and a size for a CPU.
+25 million steps, for a GPU of 16 GB or more. See docs/paper.md.
+ED has the paper's efficiency preset (r = 4, K = 3), and λ is untuned.
 """
 
 from ed_jax import rl

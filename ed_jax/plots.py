@@ -97,6 +97,15 @@ def training_figure(rows: Rows, *, score: str = "accuracy") -> Figure:
     }
     tracked = [row for row in rows if "l2_norm" in row]
     if len(tracked) > 1:
+        for title, output in (("ED of the softmax", "softmax"), ("ED of the logits", "raw")):
+            panels[title] = {f"ed_{output}": "PCA", f"ed_{output}_no_pca": "no PCA"}
+        panels["Normalised ED"] = {
+            f"ed_{output}_normalized{suffix}": words + more
+            for output, words in (("softmax", "softmax"), ("raw", "logits"))
+            for suffix, more in (("", ""), ("_no_pca", ", no PCA"))
+        }
+        panels["Ranking form"] = {"ed_ranking": "ED ÷ margin"}
+        panels = {title: own for title, own in panels.items() if any(own.keys() & r for r in rows)}
         for title, prefix in (("Sharpness", ""), ("Adaptive sharpness", "adaptive_")):
             found = [re.fullmatch(rf"{prefix}sharpness_([\d.e+-]+)", key) for key in tracked[-1]]
             panels[title] = {match[0]: f"ρ={match[1]}" for match in found if match}

@@ -1,4 +1,4 @@
-"""Does ED predict the gap? 27 fine-tunes of CLIP on ImageNet."""
+"""Does ED predict the gap? 27 fine-tunes of CLIP on ImageNet, with and without mixup."""
 
 from ed_jax.config import Config
 from ed_jax.studies import presets
@@ -11,4 +11,5 @@ def get_config() -> Config:
         "train.label_smoothing": (0.0, 0.1, 0.2),
     }
     overrides = {"eval.interpolation_steps": 0, "eval.train_examples": 50_000}
-    return presets.correlation("clip_imagenet", grid, {"CLIP": {}}, overrides)
+    pools = {"CLIP": {}, "CLIP with mixup": {"mixup.alpha": 0.5}}
+    return presets.correlation("clip_imagenet", grid, pools, overrides)
