@@ -24,9 +24,10 @@ plugins:
 
 nav:
   - index.md
-  - Decide: [compare.md, results.md, method.md, performance.md]
-  - The library: [api.md, reading.md, variants.md, recipes.md, reference.md]
-  - The trainer: [running.md, configs.md, keys.md, your_own.md, using.md, predictors.md, studies.md]
-  - Data and tasks: [data.md, tables.md, fine_tuning.md, rl.md]
-  - development.md
-  - CHANGELOG.md
+  - Measure a model: [measure.md, reading.md]
+  - Add the penalty: [penalty.md, recipes.md]
+  - Find out whether it helps: [compare.md]
+  - Change the method: [variants.md, your_own.md]
+  - Rerun the paper: [paper.md, studies.md]
+  - Run at scale: [running.md]
+  - Reference: [method.md, api.md, keys.md, runs.md, data.md, results.md, performance.md, development.md, CHANGELOG.md]

@@ -3,7 +3,7 @@
     ed-jax train --config=clip_imagenet --config.data.extra_path=DIR
 
 DIR holds the unpacked shifts. For ViT-B/16, set model.pretrained=openai/clip-vit-base-patch16.
-The recipe is WiSE-FT's, sized for eight GPUs. See docs/fine_tuning.md.
+The recipe is WiSE-FT's, sized for eight GPUs. See docs/paper.md.
 ED has the paper's efficiency preset (r = 4, K = 3), and λ is untuned.
 """
 

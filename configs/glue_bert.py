@@ -4,7 +4,7 @@
     ed-jax train --config=glue_bert --config.data.path=reviews.csv
 
 GLUE's dev set is the test set, and a tenth of train is held out for validation. The rate, the
-batch and the length are the usual ones for GLUE. See docs/fine_tuning.md.
+batch and the length are the usual ones for GLUE. See docs/paper.md.
 ED has the paper's efficiency preset (r = 4, K = 3), and λ is untuned.
 """
 

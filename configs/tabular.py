@@ -4,7 +4,7 @@
     ed-jax train --config=tabular --config.data.path=FILE --config.task=regression
 
 A run takes seconds on a CPU. Its length suits up to some thousands of rows: for more, set
-train.epochs. ed.weight is only a starting point, which `compare` replaces. See docs/tables.md.
+train.epochs. ed.weight is only a starting point, which `compare` replaces. See docs/data.md.
 """
 
 from ed_jax.config import Config, default_config

@@ -7,9 +7,9 @@ from ed_jax.config.ppo import PPOSettings
 
 _INTRODUCTION = """# Config keys
 
-`make keys` writes this page. [Configs](configs.md) says how keys are set and how they combine.
+`make keys` writes this page. [Configs](runs.md#configs) says how keys are set and how they combine.
 Those marked † only say how to run an experiment, and may change when it
-[resumes](running.md#resuming).
+[resumes](runs.md#resuming).
 """
 
 

@@ -17,7 +17,9 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument("--config", required=True, help="a config file, or a shipped one's name")
     parser.add_argument("--workdir", help="its folder, local or gs:// (default: under runs/)")
     rivals = "weight_decay,mixup,label_smoothing,regmixup,input_noise"
-    parser.add_argument("--rivals", help=f"also cutmix, sam, asam, jacobian, full_ed ({rivals})")
+    parser.add_argument(
+        "--rivals", help=f"also cutmix, sam, asam, jacobian, early_stopping, full_ed ({rivals})"
+    )
     parser.add_argument(
         "--form", default="full", help="of ED, or the cheaper half_batch (default: %(default)s)"
     )

@@ -3,7 +3,7 @@
     ed-jax evaluate --workdir=runs/A --data=OTHER_PHOTOS
 
 Classes are matched by name. Set how the data is read as --config.data.KEY=VALUE.
-See docs/using.md.
+See docs/runs.md.
 """
 
 from . import command

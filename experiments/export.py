@@ -2,7 +2,7 @@
 
     ed-jax export --workdir=runs/A --out=my_model
 
-A model that began as Hugging Face weights goes back into their layout. See docs/using.md.
+A model that began as Hugging Face weights goes back into their layout. See docs/runs.md.
 """
 
 from . import command

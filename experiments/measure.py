@@ -4,7 +4,7 @@
     ed-jax measure --pretrained=timm/resnet18.a1_in1k --data=PHOTOS
 
 The settings are the first run's, or the paper's. Change them as --config.measure.num_paths=32.
-See docs/predictors.md.
+See docs/measure.md.
 """
 
 import argparse

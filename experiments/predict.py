@@ -2,7 +2,7 @@
 
     ed-jax predict --workdir=runs/A --data=PHOTOS --out=predictions.csv
 
-The inputs are photos, a table, texts or an array, as the run had. See docs/using.md.
+The inputs are photos, a table, texts or an array, as the run had. See docs/runs.md.
 """
 
 import sys

@@ -2,7 +2,7 @@
 
     ed-jax train --config=digits_vit --config.ed.weight=0
 
-Any config key can be set as --config.KEY=VALUE. See docs/configs.md.
+Any config key can be set as --config.KEY=VALUE. See docs/runs.md.
 """
 
 import functools

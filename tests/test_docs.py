@@ -17,19 +17,41 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_examples_of_the_api_and_the_readme(tmp_path, monkeypatch, one_device):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for example in examples("docs/api.md"):
-        exec(example, names)
-    assert names["results"]["test_accuracy"] > 0.8
-    assert names["result"].stderr <= 0.05 * names["result"].mean
+def run(page):
+    exec("\n".join(examples(page)), names := {})
+    return names
 
-    for page in ("README.md", "docs/performance.md"):
-        exec("\n".join(examples(page)), names)
-        gradient = jax.jit(jax.grad(names.pop("loss_fn")))
-        grads = gradient(*(names[k] for k in ("params", "x", "y", "key")))
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_readme_prints_what_it_says(tmp_path, capsys, one_device):
+    run("README.md")
+    assert f"```text\n{capsys.readouterr().out}```" in (ROOT / "README.md").read_text()
+    assert (tmp_path / "report.html").exists()
+
+
+def test_the_guide_to_the_penalty():
+    names = run("docs/penalty.md")
+    arguments = [names[k] for k in ("params", "x", "y", "key")]
+    for grads in (names["grads"], jax.jit(jax.grad(names["half_batch_loss"]))(*arguments)):
         assert all(leaf.any() for leaf in jax.tree.leaves(grads))
+
+
+@pytest.mark.thorough
+def test_the_guide_to_measuring(tmp_path):
+    names = run("docs/measure.md")
+    assert (tmp_path / "report.html").exists() and names["page"].readings[0].paths
+    assert names["sure"].stderr <= 0.02 * names["sure"].mean
+    assert names["by_layer"]["logits"].mean == pytest.approx(names["result"].mean, rel=1e-3)
+
+
+def test_the_example_of_a_run(one_device):
+    names = run("docs/runs.md")
+    assert names["results"]["test_accuracy"] > 0.8
+    assert (names["logits"].argmax(1) == names["probabilities"].argmax(1)).all()
 
 
 @pytest.mark.thorough
@@ -48,24 +70,16 @@ def test_the_example_configs(tmp_path):
         (tmp_path / "mine.py").write_text(examples(page)[0])
         return training.load_config(tmp_path / "mine.py")
 
-    assert load("docs/configs.md").augment.flip
+    assert load("docs/runs.md").augment.flip
     study = build_study(load("docs/studies.md"))
     assert [len(study.candidates(variant)) for variant in study.variants] == [3, 3]
 
 
 @pytest.mark.slow
-def test_the_example_of_compare(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(examples("docs/compare.md")), names := {})
+def test_the_example_of_compare():
+    names = run("docs/compare.md")
     assert [row["method"] for row in names["mine"]["rows"]][-2:] == ["squared", "r = 15"]
     assert names["found"]["rows"][0]["mean"] > 0.9 and names["found"]["runs"] == 12
-
-
-@pytest.mark.thorough
-def test_the_example_of_a_report(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(examples("docs/reading.md")[0], names := {})
-    assert (tmp_path / "report.html").exists() and names["page"].readings[0].paths
 
 
 def test_the_page_of_keys_is_up_to_date():
@@ -75,14 +89,16 @@ def test_the_page_of_keys_is_up_to_date():
 
 
 @pytest.mark.thorough
-def test_the_examples_of_your_own_parts(tmp_path, monkeypatch, one_device):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for example in examples("docs/your_own.md"):
-        exec(example, names)
-    assert names["results"]["test_accuracy"] > 0.9 and len(names["study"]["rows"]) == 2
-    assert names["streamed"]["test_accuracy"] > 0.9
+def test_the_examples_of_your_own_parts(one_device):
+    names = run("docs/your_own.md")
+    assert names["results"]["test_accuracy"] > 0.9
     assert names["regression"]["test_mae"] < 0.5
+
+
+def test_every_config_that_the_docs_name_is_shipped():
+    text = "\n".join(page.read_text() for page in PAGES)
+    named = {*re.findall(r"(?:--config=|`sweep |`train )([a-z]\w+)(?![\w/])", text)}
+    assert named and named <= {file.stem for file in (ROOT / "configs").rglob("*.py")}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -83,7 +83,7 @@ def declared(section: Any, prefix: str = "") -> dict[str, Key]:
 
 
 # Our fast preset, for `override`: a step puts 1.25 batches through the model, and not 2.
-# docs/performance.md says what it keeps of the gain.
+# docs/results.md says what it keeps of the gain.
 FAST_ED: Mapping[str, float] = MappingProxyType({"ed.task_stride": 2, "ed.path_fraction": 3 / 8})
 # The same with fewer paths: one batch, as in a plain step.
 HALF_BATCH_ED: Mapping[str, float] = MappingProxyType({**FAST_ED, "ed.path_fraction": 1 / 4})

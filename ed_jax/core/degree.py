@@ -121,6 +121,8 @@ def effective_degree(
 ) -> jax.Array:
     """`Σ_k w_k·|c_k|`, averaged over the outputs.
 
+    A coefficient of 0 has no gradient, and one within rounding of 0 may take either sign.
+
     Args:
       coefficients: `[K + 1, m]`.
       weights: `linear` is the paper's `w_k = k`. A function maps `k [K + 1]` to `w [K + 1]`.

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from ed_jax.core.errors import check_integer
 from ed_jax.core.numerics import matmul, safe_divide, safe_norm, unit_scale, upcast
 
-# Eigenvalues closer than this share of their sum count as tied.
+# Eigenvalues closer than this share of their sum count as tied. Damping each 1 / gap by it keeps
+# the gradient finite on constant, straight and saturated paths, and true away from ties.
 _TIE_WIDTH = 1e-3
 Solver = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 

@@ -1,4 +1,4 @@
-"""PPO with ED on the actor. The games need the `rl` extra. See docs/rl.md."""
+"""PPO with ED on the actor. The games need the `rl` extra. See docs/paper.md."""
 
 from ed_jax.config.load import ppo_config as default_config
 from ed_jax.rl.losses import gae, policy_loss, value_loss

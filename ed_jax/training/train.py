@@ -248,7 +248,7 @@ class SupervisedRun:
             tqdm.write(
                 f"Warning: process {jax.process_index()} waited for data {share:.0%} of the time, "
                 f"with data.workers={self.num_workers} on {hosts.usable_cores()} cores. Raise "
-                "either, or move the data to a local disk. See docs/data.md.",
+                "either, or move the data to a local disk. See docs/running.md.",
                 file=sys.stderr,
             )
         return row | {"data_wait_fraction": share}

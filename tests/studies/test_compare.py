@@ -206,6 +206,19 @@ def test_shuffled_labels_are_never_helped(tmp_path):
     assert not helped
 
 
+@pytest.mark.thorough
+def test_early_stopping_shortens_a_run_that_would_learn_the_noise(tmp_path, one_device):
+    x = np.random.default_rng(0).normal(size=(400, 30)).astype(np.float32)
+    y = (x[:, 0] > 0) ^ (np.arange(400) % 4 == 0)
+    options = {"rivals": ["early_stopping"], "score": "loss", "folds": 1, "trials": 3, "seeds": 2}
+    found = studies.compare(
+        None, (x, y), tmp_path, config=config(**{"train.steps": 400}), **options
+    )
+    stopped = found["rows"][2]
+    assert [trial["strength"] for trial in stopped["trials"]] == [100, 200, 400]
+    assert training.load_run(tmp_path / stopped["folders"][0]).step == stopped["strength"] == 100
+
+
 def test_folds_test_every_row_once_and_a_users_own_method_is_tuned_and_reported(tmp_path):
     """A penalty that knows the truth, on a scale of its own, beside labels that are half noise."""
     rng = np.random.default_rng(0)

@@ -12,6 +12,7 @@ from helpers import build_plan
 from ed_jax import InputError, models, training
 from ed_jax.config import checks, flatten
 from ed_jax.config.load import builtin_configs
+from ed_jax.models.layers import EncoderBlock
 from ed_jax.pretrained import open_pretrained
 from ed_jax.tasks import start
 from ed_jax.training import sharding
@@ -127,6 +128,14 @@ def test_vit_matches_flax_attention_and_a_convolutional_stem():
     np.testing.assert_allclose(
         jax.jit(model.apply)({"params": p}, x), jax.jit(by_hand)(x), atol=1e-5
     )
+
+
+def test_a_block_for_the_last_position_gives_the_whole_blocks_last_row():
+    x = jax.random.normal(jax.random.key(0), (3, 4, 8))
+    whole = EncoderBlock(2, 16, 0.0, False, jnp.float32, causal=True)
+    params = whole.init(jax.random.key(1), x)
+    last = whole.clone(only_last=True).apply(params, x)
+    np.testing.assert_allclose(last, whole.apply(params, x)[:, -1:], atol=1e-5)
 
 
 @pytest.mark.parametrize("name", NAMES)

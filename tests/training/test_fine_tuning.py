@@ -153,7 +153,10 @@ def test_clip_on_real_photos_with_every_shift(tiny_clip, large_data, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("study", "expected"),
-    [("clip", "Absent test sets, without which"), ("correlation_clip", "CLIP: 27 models")],
+    [
+        ("clip", "Absent test sets, without which"),
+        ("correlation_clip", "CLIP with mixup: 27 models"),
+    ],
 )
 def test_the_clip_studies(study, expected, tiny_clip, tmp_path, capsys):
     overrides = tiny_clip | {

@@ -1,0 +1,55 @@
+"""The command behind the results' main table."""
+
+import csv
+import types
+
+import numpy as np
+import pytest
+import scipy.special
+
+from ed_jax import InputError
+from ed_jax.tasks.classification import Classification
+from experiments import when_to_use
+
+
+def test_the_robust_loss_is_generalised_cross_entropy():
+    logits, labels = np.random.default_rng(0).normal(size=(5, 3)), np.array([0, 2, 1, 1, 0])
+    context = types.SimpleNamespace(task=Classification(None, 3), outputs=logits, targets=labels)
+    right = scipy.special.softmax(logits, axis=1)[np.arange(5), labels]
+    assert when_to_use.robust_loss(context) == pytest.approx(np.mean(1 - right**0.7) / 0.7, 1e-5)
+
+
+def test_missing_data_is_named_before_any_run(tmp_path):
+    with pytest.raises(InputError, match="cifar10n needs"):
+        when_to_use.main(["--only", "mlp", "cifar10n", "--cifar10=x", f"--workdir={tmp_path}/w"])
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_peoples_labels_train_and_ed_goes_on_top_of_the_best_cheap_rival(tmp_path, monkeypatch):
+    """The given labels are the true ones turned round, so a model that learns them fails the test."""
+    rng = np.random.default_rng(0)
+    for split in ("train", "test"):
+        y = np.arange(200) % 2
+        x = rng.integers(60, size=(200, 4, 4, 3)) + 150 * y[:, None, None, None]
+        np.savez(tmp_path / f"{split}_0.npz", images=x.astype(np.uint8), labels=y)
+    np.savez(tmp_path / "worst.npz", worst=1 - y)
+    keys = {"model.name": "mlp", "model.width": 8, "train.steps": 40, "train.batch_size": 32}
+    problem = when_to_use.Problem(
+        "tabular", keys | {"data.standardize": False}, ("mixup",), 2, 1, True
+    )
+    monkeypatch.setitem(when_to_use.PROBLEMS, "cifar10n", problem)
+    monkeypatch.setattr(when_to_use, "MOST_TRIALS", 1)
+    data = [f"--cifar10={tmp_path}", f"--worst={tmp_path}/worst.npz"]
+    when_to_use.main(["--only", "cifar10n", *data, f"--workdir={tmp_path}/out"])
+
+    baseline, *rows, both = csv.DictReader((tmp_path / "out/cifar10n.csv").open())
+    assert float(baseline["validation"]) > 90 and float(baseline["test"]) < 10
+    cheap = [row for row in rows if not row["method"].startswith("ED")]
+    rival = next(row for row in cheap if both["method"] == f"ED on top of {row['method']}")
+    assert len(cheap) == 3 and float(rival["validation"]) == max(
+        float(x["validation"]) for x in cheap
+    )
+    assert float(both["less_rival"]) == pytest.approx(
+        float(both["test"]) - float(rival["test"]), abs=0.02
+    )
