@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -40,6 +41,7 @@ class EncoderBlock(nn.Module):
     causal: bool = False
     attention: str = "xla"
     only_last: bool = False
+    attention_dropout: float = 0.0
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -59,7 +61,15 @@ class EncoderBlock(nn.Module):
             for name, z in (("query", asking), ("key", y), ("value", y))
         )
         causal = self.causal and not self.only_last  # The last position sees all.
-        y = attend(query, key, value, self.attention, is_causal=causal).reshape(x.shape)
+        if self.train and self.attention_dropout:
+            mask = nn.make_causal_mask(key[..., 0, 0]) if causal else None
+            options: Any = {"dropout_rate": self.attention_dropout, "broadcast_dropout": False}
+            y = nn.dot_product_attention(
+                query, key, value, mask=mask, dropout_rng=self.make_rng("dropout"), **options
+            )
+        else:
+            y = attend(query, key, value, self.attention, is_causal=causal)
+        y = y.reshape(x.shape)
         x = x + dropout(dense(width, name="attention_out")(y))
 
         y = norm(name="mlp_norm")(x)

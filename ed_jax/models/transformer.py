@@ -1,5 +1,7 @@
 """A small transformer for short sequences of symbols, as in grokking (Power et al. 2022)."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,8 @@ class Transformer(nn.Module):
 
     Attributes:
       equation: read `(a, b)` as the four tokens `a ∘ b =`, with embeddings of unit variance times
-        √width, and dropout on them. Dropout alone can then make it grok.
+        √width, and with dropout on them and on the attention's weights too. Without weight
+        decay, the latter is what makes it grok.
     """
 
     num_classes: int
@@ -66,7 +69,11 @@ class Transformer(nn.Module):
         for i in range(self.depth):
             fields = self.num_heads, mlp_dim, self.dropout, train, self.dtype
             # The plain form keeps every position, as its stored runs' dropout depends on that.
-            options = {"only_last": self.equation and i == self.depth - 1, "name": f"block_{i}"}
+            options: Any = {
+                "only_last": self.equation and i == self.depth - 1,
+                "name": f"block_{i}",
+            }
+            options["attention_dropout"] = self.dropout * self.equation
             x = block(*fields, causal=True, attention=self.attention, **options)(x)
         x = nn.LayerNorm(dtype=jnp.float32, name="final_norm")(x[:, -1])
         return nn.Dense(self.num_classes, name="head")(x)

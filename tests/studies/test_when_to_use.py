@@ -27,7 +27,7 @@ def test_missing_data_is_named_before_any_run(tmp_path):
 
 @pytest.mark.slow
 def test_peoples_labels_train_and_ed_goes_on_top_of_the_best_cheap_rival(tmp_path, monkeypatch):
-    """The given labels are the true ones turned round, so a model that learns them fails the test."""
+    """The given labels are the true ones turned round, so to learn them is to fail the test."""
     rng = np.random.default_rng(0)
     for split in ("train", "test"):
         y = np.arange(200) % 2
