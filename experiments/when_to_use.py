@@ -7,12 +7,14 @@
 The same command resumes, and --config.KEY=VALUE changes every run. docs/results.md has the outcome.
 """
 
+import collections
+import csv
 import pathlib
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ed_jax import InputError
+from ed_jax.core.errors import InputError, check_choice
 
 from . import command
 
@@ -99,11 +101,13 @@ def summary(row: dict[str, Any], baseline: dict[str, Any], rival: dict[str, Any]
 def main(argv: command.Argv = None) -> None:
     """Runs the command."""
     parser = command.Parser("when_to_use", __doc__)
-    parser.add_argument("--only", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
+    parser.add_argument("--only", nargs="*", default=list(PROBLEMS), help=" ".join(PROBLEMS))
     parser.add_argument("--cifar10", help="a folder of train_*.npz and test_*.npz")
     parser.add_argument("--worst", help="an .npz file")
     parser.add_argument("--workdir", default="runs/when_to_use", help="default: %(default)s")
     flags, overrides = parser.parse_with_overrides(argv)
+    for name in flags.only:
+        check_choice("--only", name, tuple(PROBLEMS))
     for name, needed in (("cifar10", flags.cifar10), ("cifar10n", flags.cifar10 and flags.worst)):
         if name in flags.only and not needed:
             raise InputError(f"{name} needs its data: see --help, or leave it out by --only.")
@@ -128,7 +132,38 @@ def main(argv: command.Argv = None) -> None:
         both["title"] = f"ED on top of {cheap['title']}"
         lines.append(summary(both, rows["baseline"], cheap))
         storage.write_own(storage.as_path(root), {f"{name}.csv": tables.to_csv(lines)})
-        print(f"Written to {root / name}.csv")
+    print(tables.markdown(_table(root)))
+
+
+def _table(root: pathlib.Path) -> list[list[str]]:
+    """A column for each problem whose CSV file is there. The log loss is in brackets."""
+    cells, costs = collections.defaultdict[str, dict[str, str]](dict), dict[str, str]()
+    names = [name for name in PROBLEMS if (root / f"{name}.csv").exists()]
+    for name in names:
+        text = (root / f"{name}.csv").read_text("utf-8")
+        baseline, *rows, both = csv.DictReader(text.splitlines())
+        cells["baseline"][name] = "{:.1f} ({:.2f})".format(*_floats(baseline, "test", "log_loss"))
+        for row in rows:
+            loss = " ({:.2f})".format(*_floats(row, "log_loss"))
+            cells[row["method"]][name] = (
+                _gap(row, "less_baseline") + loss + "*" * bool(row["edges"])
+            )
+            costs.setdefault(row["method"], "{:.1f}×".format(*_floats(row, "step_flops")))
+        cells["ED less the best rival"][name] = f"{_gap(rows[0], 'less_rival')}, {rows[0]['rival']}"
+        cells["ED on top of the best cheap one"][name] = (
+            f"{_gap(both, 'less_rival')}, {both['rival']}"
+        )
+    order = sorted(cells, key=lambda method: ("the best" in method, method.startswith("ED")))
+    lines = [[x, costs.get(x, ""), *(cells[x].get(name, "") for name in names)] for x in order]
+    return [["Method", "FLOPs", *names], *lines]
+
+
+def _floats(row: dict[str, str], *columns: str) -> list[float]:
+    return [float(row[column]) for column in columns]
+
+
+def _gap(row: dict[str, str], column: str) -> str:
+    return "{:+.1f} ± {:.1f}".format(*_floats(row, column, f"{column}_95"))
 
 
 def _best(rows: dict[str, Any], names: set[str]) -> str:

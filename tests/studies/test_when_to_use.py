@@ -6,6 +6,7 @@ import types
 import numpy as np
 import pytest
 import scipy.special
+from helpers import ROOT
 
 from ed_jax import InputError
 from ed_jax.tasks.classification import Classification
@@ -23,6 +24,19 @@ def test_missing_data_is_named_before_any_run(tmp_path):
     with pytest.raises(InputError, match="cifar10n needs"):
         when_to_use.main(["--only", "mlp", "cifar10n", "--cifar10=x", f"--workdir={tmp_path}/w"])
     assert not list(tmp_path.iterdir())
+
+
+def test_the_table_in_the_docs_is_that_of_the_committed_runs(capsys):
+    def cells(text):
+        rows = (line.split("|")[1:-1] for line in text.splitlines() if line.startswith("|"))
+        return [[cell.strip(" *") for cell in row] for row in rows]
+
+    when_to_use.main(["--only", f"--workdir={ROOT}/docs/results/when_to_use"])
+    printed, shown = (
+        cells(capsys.readouterr().out)[2:],
+        cells((ROOT / "docs/results.md").read_text()),
+    )
+    assert len(printed) > 10 and all(row in shown for row in printed)
 
 
 @pytest.mark.slow
