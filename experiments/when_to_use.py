@@ -189,7 +189,7 @@ def _runs(folder: pathlib.Path, row: dict[str, Any]) -> list[Any]:
 def _relabelled(cifar10: str, worst: str, folder: pathlib.Path) -> str:
     """People's labels for training, and so for validation. The test's stay clean."""
     if not (path := folder / "cifar10n.npz").exists():
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for split in ("train", "test"):
             shards = [
                 np.load(file) for file in sorted(pathlib.Path(cifar10).glob(f"{split}_*.npz"))
@@ -197,7 +197,8 @@ def _relabelled(cifar10: str, worst: str, folder: pathlib.Path) -> str:
             arrays[f"x_{split}"] = np.concatenate([shard["images"] for shard in shards])
             arrays[f"y_{split}"] = np.concatenate([shard["labels"] for shard in shards])
         folder.mkdir(parents=True, exist_ok=True)
-        np.savez(path, **arrays | {"y_train": np.load(worst)["worst"]})
+        arrays["y_train"] = np.load(worst)["worst"]
+        np.savez(path, **arrays)
     return str(path)
 
 

@@ -83,7 +83,10 @@ def test_granulated_kendall_by_hand():
     predictor, gap = [1, 2, 3, 11, 12, 13], [3, 2, 1, 13, 11, 12]
     score = measures.granulated_kendall(predictor, gap, settings)
     assert score.value == pytest.approx((1 - 2 / 3) / 2)
-    assert (score.low, score.high) == pytest.approx((0, 1 / 3))
+    assert math.isnan(score.low)  # Six models are too few for an interval.
+    twice = [(*row, copy) for copy in "xy" for row in settings]  # Along that axis, τ counts as 0.
+    score = measures.granulated_kendall(predictor * 2, gap * 2, twice)
+    assert tuple(score) == pytest.approx((1 / 9, 0, 2 / 9))
 
 
 def test_undefined_scores():

@@ -148,14 +148,14 @@ def first_search(method: Method, run: SupervisedRun, baseline: epath.Path | None
     rates = [] if run.parts.replaces(RATE) else [Axis(RATE, rate, rate / 1000, rate * 1000)]
     if method.key == RATE:
         return Search(rates)
-    span = method.span
+    if method.key == STEPS:  # A shorter run, whose schedule is as much shorter.
+        steps = config.train.steps or 1
+        least = min(config.optimizer.warmup_steps + 1, steps)
+        return Search([Axis(STEPS, max(steps // 2, least), least, steps, 2, whole=True), *rates])
+    span: Any = method.span
     if method.logged:
         start = _balance(run, method.logged, baseline)
         span = start, start / 1000, start * 1000, 10
-    elif method.key == STEPS:  # A shorter run, whose schedule is as much shorter.
-        steps = config.train.steps or 1
-        least = min(config.optimizer.warmup_steps + 1, steps)
-        span = max(steps // 2, least), least, steps, 2
     elif not span:  # Over a run, decay alone shrinks a weight by about exp(−decay × rate × steps).
         rate /= 1 - config.optimizer.b1 if config.optimizer.name == "sgd" else 1
         folds = 0.1 if config.model.pretrained or config.init_from else 10

@@ -156,7 +156,7 @@ class Runner:
                 yield from (train(*own, beside=1) for own in waiting)
                 return
             context = functools.partial(signals.context_that_also_stops, stop)
-            futures = [threads.submit(context().run, train, *own) for own in waiting]
+            futures = [threads.submit(context().run, train, i, job, run) for i, job, run in waiting]
             yield from (future.result() for future in concurrent.futures.as_completed(futures))
         finally:
             stop.set()

@@ -18,12 +18,13 @@ class Axis(NamedTuple):
     low: float
     high: float
     step: float = 3.0
+    whole: bool = False
 
     def moved(self, value: float, steps: float) -> float:
         if not steps:
             return value
-        rounded = type(self.start)(float(f"{value * self.step**steps:.2g}"))  # Steps are whole.
-        return min(max(rounded, self.low), self.high)
+        value = min(max(float(f"{value * self.step**steps:.2g}"), self.low), self.high)
+        return round(value) if self.whole else value
 
 
 @dataclasses.dataclass

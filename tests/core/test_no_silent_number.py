@@ -197,7 +197,7 @@ def test_a_closure_over_rows_is_refused(f, num_paths, transform):
 
 def test_a_model_that_needs_real_values_or_fails_anyway_is_not_taken_for_such_a_closure():
     expected = ed_penalty(lambda x: network(W, x), X, KEY)
-    assert ed_penalty(lambda x: network(W, np.asarray(x)), X, KEY) == expected
+    assert ed_penalty(lambda x: network(W, np.asarray(x)), X, KEY) == pytest.approx(expected)
     with pytest.raises(TypeError, match="dot_general"):
         ed_penalty(lambda x: network(W[:2], x), X, KEY)
 

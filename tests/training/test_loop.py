@@ -299,8 +299,8 @@ def test_an_interrupted_extension_is_not_taken_for_finished(copy, monkeypatch):
     ("module", "name", "call", "saved"),
     [
         (scores, "_metrics", 2, 6),
-        (measure, "_read", 1, 6),
-        (measure, "_read", 5, 12),
+        (measure, "read_examples", 1, 6),
+        (measure, "read_examples", 5, 12),
         (scores.Scorer, "on_tests", 1, 12),
     ],
 )

@@ -50,7 +50,8 @@ def test_ten_checkpoints_compile_once_and_agree_with_the_run(run, tmp_path):
             tmp_path, f"--workdir={run}", "--all_checkpoints", "--config.measure.chunk_size=99",
             "--memory_limit=1",
         )  # fmt: skip
-    assert 1 <= names.count("jit(_run)") <= 3  # To draw paths, to probe, and to evaluate.
+    # To draw paths, to probe and to evaluate; and three for the report on the last checkpoint.
+    assert 1 <= names.count("jit(_run)") <= 6
     assert [row["step"] for row in found] == list(range(1, 11))
     assert len({row["ed"] for row in found}) == 10
     logged = {row["step"]: row["ed"] for row in read_metrics(run) if "ed" in row}
