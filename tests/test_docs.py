@@ -45,7 +45,7 @@ def test_the_guide_to_measuring(tmp_path):
     names = run("docs/measure.md")
     assert (tmp_path / "report.html").exists() and names["page"].readings[0].paths
     assert names["sure"].stderr <= 0.02 * names["sure"].mean
-    assert names["by_layer"]["logits"].mean == pytest.approx(names["result"].mean, rel=1e-3)
+    assert float(names["by_layer"]["logits"]) == pytest.approx(float(names["result"]), rel=1e-3)
 
 
 def test_the_example_of_a_run(one_device):

@@ -12,8 +12,8 @@ import pytest
 from helpers import finish, flags, snapshot, start, wait_for
 
 from ed_jax import InputError, studies, training
+from ed_jax.studies.budget import Budget
 from ed_jax.studies.comparison_report import overview
-from ed_jax.studies.contest import Contest
 from ed_jax.studies.methods import choose_methods
 from ed_jax.training.train import prepare
 from experiments import cli
@@ -252,7 +252,7 @@ def test_folds_test_every_row_once_and_a_users_own_method_is_tuned_and_reported(
 
 @pytest.mark.thorough
 def test_few_minutes_keep_one_fold(tmp_path, monkeypatch):
-    monkeypatch.setattr(Contest, "step_seconds", lambda self, runs: [6.0])  # 10 minutes a run.
+    monkeypatch.setattr(Budget, "seconds_for", lambda self, runs: 600 * sum(runs.values()))
     own = config(**{"data.path": write_table(tmp_path / "a.csv")})
     found = studies.compare(own, workdir=tmp_path / "c", rivals=(), minutes=200, trials=2, seeds=2)
     assert (found["folds"], found["runs"], found["examples"]["test"]) == (1, 8, 30)
