@@ -22,7 +22,7 @@ test-more: install
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "thorough and not slow" --quick-compile
 
 test-slow: install
-	$(BIN)/python -m pytest -n 2 -m "slow or optimized"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "slow or optimized"
 
 test-device: install
 	$(BIN)/python tests/device.py
