@@ -118,7 +118,7 @@ def test_an_unknown_game_gets_a_suggestion(tmp_path):
         (policy, "act", 3, "before the first step"),
         (update, "update", 2, "Saved step 1"),
         (play, "episode_returns", 1, "Saved step 2"),
-        (measure, "_read", 1, "Saved step 2"),
+        (measure, "read_examples", 1, "Saved step 2"),
         (play, "random_policy", 2, "Saved step 2"),
     ],
 )

@@ -138,7 +138,7 @@ def test_a_killed_sweep_repeats_no_finished_run_and_gives_the_same_table(tmp_pat
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     finish(launch(whole))
     process = launch(killed)
-    wait_for(lambda: len(list(killed.glob("runs/*/metrics.jsonl"))) > 5, process)
+    wait_for(lambda: len(list(killed.glob("runs/*/results.json"))) >= 5, process)
     process.kill()
     finish(process, -signal.SIGKILL)
     done = {path.parent: snapshot(path.parent) for path in killed.glob("runs/*/results.json")}

@@ -45,7 +45,7 @@ def test_peoples_labels_train_and_ed_goes_on_top_of_the_best_cheap_rival(tmp_pat
     rng = np.random.default_rng(0)
     for split in ("train", "test"):
         y = np.arange(200) % 2
-        x = rng.integers(60, size=(200, 4, 4, 3)) + 150 * y[:, None, None, None]
+        x = rng.integers(60, size=(200, 6, 6, 3)) + 150 * y[:, None, None, None]
         np.savez(tmp_path / f"{split}_0.npz", images=x.astype(np.uint8), labels=y)
     np.savez(tmp_path / "worst.npz", worst=1 - y)
     keys = {"model.name": "mlp", "model.width": 8, "train.steps": 40, "train.batch_size": 32}

@@ -13,6 +13,7 @@ from compiling import compilations
 from helpers import TINY, snapshot, tiny_config, write_photos
 
 from ed_jax import EDConfig, InputError, measure_ed, training
+from ed_jax.analysis.correlation import PREDICTORS
 from ed_jax.core.tracing import Program
 from ed_jax.runs.log import read_metrics
 from ed_jax.studies import design, presets, report
@@ -155,9 +156,9 @@ def test_a_correlation_study_and_measuring_its_folder(tmp_path, capsys):
         return scipy.stats.pearsonr([float(row[key]) for row in rows], gaps).statistic
 
     cells = {line.split("|")[1].strip(): line.split("|")[2] for line in text.split("\n")[2:-1]}
-    assert cells["ED of logits"].startswith(f" {r('ed_raw'):.2f} [")
+    assert cells["ED of logits"].strip() == f"{r('ed_raw'):.2f}"  # Four models get no interval.
     best = max((1e-5, 1e-4, 1e-3), key=lambda radius: r(f"sharpness_{radius:g}"))
-    assert f"sharpness, ρ={best:g}" in cells and len(cells) == 12
+    assert f"sharpness, ρ={best:g}" in cells and len(cells) == 2 + len(PREDICTORS)
     assert (tmp_path / "study/study_plain.png").exists()
 
     found = measured(tmp_path, f"--workdir={tmp_path / 'study'}", "--predictors")
