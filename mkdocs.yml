@@ -1,6 +1,7 @@
 site_name: ed_jax
 theme: readthedocs
 hooks: [docs/hooks.py]
+extra_css: [tables.css]
 exclude_docs: "*.py\n__pycache__/"
 use_directory_urls: false
 

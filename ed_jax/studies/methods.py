@@ -129,7 +129,7 @@ def _why_not_half_batch(base: SupervisedRun) -> str:
 
 
 def _why_not(method: Method, base: SupervisedRun) -> str:
-    if base.parts.replaces(method.key):
+    if base.parts.replaces(RATE if method.key == STEPS else method.key):
         return "your own optimizer has its own settings"
     if method.key == "train.label_smoothing":
         plain = type(base.task).training_targets is Task.training_targets
