@@ -9,6 +9,7 @@ from helpers import ROOT
 @pytest.mark.slow
 @pytest.mark.download
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+@pytest.mark.optimized
 def test_a_notebook_runs(path, tmp_path, monkeypatch):
     def pictures():
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -58,6 +58,7 @@ def test_what_cannot_be_planned_gets_one_line(target, count, message, monkeypatc
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_imagenet_step_compiles_for_eight_h100s(tmp_path):
     if not importlib.util.find_spec("jax_cuda13_plugin"):
         pytest.skip("needs the plan extra")
@@ -91,6 +92,7 @@ print(json.dumps(plan.describe(program)))
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_on_h100s_both_passes_take_cudnn_and_keep_their_rows_in_place():
     if not importlib.util.find_spec("jax_cuda13_plugin"):
         pytest.skip("needs the plan extra")

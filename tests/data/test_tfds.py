@@ -107,6 +107,7 @@ def write_imagenet_archives(photos, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["tfds", "folders"])
+@pytest.mark.optimized
 def test_the_imagenet_recipe_trains_evaluates_and_resumes(large_data, tmp_path, form):
     photos = {
         p.stem: p.read_bytes() for p in sorted(large_data("imagenet_sample").glob("images/*"))

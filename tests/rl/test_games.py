@@ -28,6 +28,7 @@ def configured(name, overrides):
 
 
 @pytest.mark.parametrize("weight", [0.0, 0.03])
+@pytest.mark.optimized
 def test_ppo_solves_cartpole(weight, tmp_path):
     config = configured("cartpole_ppo", {"ed.weight": weight})
     results = rl.train_and_evaluate(config, tmp_path, progress=False)

@@ -167,6 +167,7 @@ def test_mnist1d_is_its_authors_and_leaves_the_global_generators_alone():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "least", "most"), [("mlp", 0.65, 0.71), ("cnn", 0.94, 1)])
+@pytest.mark.optimized
 def test_mnist1d_reaches_its_published_accuracies(name, least, most, tmp_path):
     finish(start([f"--config=mnist1d_{name}", f"--workdir={tmp_path}", "--config.eval.every=0"]))
     assert least <= json.loads((tmp_path / "results.json").read_text())["test_accuracy"] <= most

@@ -75,6 +75,7 @@ def test_hosts_with_caches_of_their_own_use_none(tmp_path):
     assert not list(tmp_path.glob("[ab]/*"))
 
 
+@pytest.mark.optimized
 def test_the_whole_vit_s_is_killed_on_two_hosts_and_resumes(tmp_path):
     keys = {"data.name": "synthetic", "train.batch_size": 4, "train.steps": 5, "log.every": 1}
     keys |= {"checkpoint.every": 2, "eval.train_examples": 4, "measure.num_paths": 0}
