@@ -146,7 +146,8 @@ def test_a_method_reaches_the_baselines_rate_however_far_it_lies():
         return -abs(math.log(r / 1e-4)) + 1e-3 * math.log(w)
 
     assert searched(merit, WEIGHT, RATE, trials=4, hint=1e-4).best == (10, 1e-4)
-    assert searched(lambda w, r: r, WEIGHT, RATE, hint=1e-4).best[1] > 0.01  # It is not held there.
+    free = searched(lambda w, r: r - abs(math.log(w)), WEIGHT, RATE, trials=5, hint=1e-4)
+    assert free.best == (1, 0.03)  # It is not held there.
 
 
 def test_the_search_retreats_from_divergence_and_keeps_its_bounds():
