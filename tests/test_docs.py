@@ -27,12 +27,14 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.thorough
 def test_the_readme_prints_what_it_says(tmp_path, capsys, one_device):
     run("README.md")
     assert f"```text\n{capsys.readouterr().out}```" in (ROOT / "README.md").read_text()
     assert (tmp_path / "report.html").exists()
 
 
+@pytest.mark.thorough
 def test_the_guide_to_the_penalty():
     names = run("docs/penalty.md")
     arguments = [names[k] for k in ("params", "x", "y", "key")]
@@ -48,6 +50,7 @@ def test_the_guide_to_measuring(tmp_path):
     assert float(names["by_layer"]["logits"]) == pytest.approx(float(names["result"]), rel=1e-3)
 
 
+@pytest.mark.thorough
 def test_the_example_of_a_run(one_device):
     names = run("docs/runs.md")
     assert names["results"]["test_accuracy"] > 0.8

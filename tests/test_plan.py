@@ -18,6 +18,7 @@ from ed_jax.config.load import resolve
 from ed_jax.training import sharding
 
 
+@pytest.mark.thorough
 def test_it_plans_for_the_devices_at_hand():
     found = plan.plan(tiny_config(), None, 2, print)
     weights = 4 * (65 * 16 + 17 * 10) / 2**20

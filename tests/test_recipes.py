@@ -45,6 +45,7 @@ def test_the_penalty_lowers_the_measured_ed(title, monkeypatch):
     assert 0 < penalised.mean < 0.9 * plain.mean
 
 
+@pytest.mark.thorough
 def test_the_paths_leave_the_state_of_an_nnx_model_alone():
     keys = jax.random.split(jax.random.key(0), 1)
     names = run(RECIPES["NNX with BatchNorm and dropout"], keys=keys)

@@ -115,6 +115,7 @@ def test_tables_and_arrays_do_not_stand_in_for_each_other(tmp_path):
     np.testing.assert_array_equal(run.predict(gaps.convert_dtypes()), run.predict(gaps))
 
 
+@pytest.mark.thorough
 def test_texts_come_as_lists_or_frames_and_pairs_stay_pairs(tmp_path):
     pairs = pd.DataFrame({"premise": ["good", "bad"] * 20, "hypothesis": ["bad", "good 1"] * 20})
     pairs.assign(label=Y[:40]).to_csv(tmp_path / "a.csv", index=False)

@@ -60,6 +60,7 @@ def test_photos_give_the_same_predictions_after_export(photos, tmp_path):
         np.testing.assert_allclose(exported.predict(inputs), written, atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_evaluation_matches_classes_by_name(photos, tmp_path, capsys):
     other = write_photos(tmp_path / "other", ("bee", "cat"), count=3)
     (other / "cat").rename(other / "CAT")
@@ -144,6 +145,7 @@ def test_arrays_stream_in_every_layout(tmp_path):
         np.testing.assert_allclose([float(row["probability"]) for row in rows], expected, atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_texts_and_their_tags(tmp_path):
     lines = [
         f"{text} {i},{tags}" for i in range(20) for text, tags in (("good", "a;b"), ("bad", "c"))

@@ -186,6 +186,7 @@ def test_measuring_with_padding_counts_every_kept_position_alike(measurer):
         measurer(tagger, W, X, key(), where=where & False, context=MASK, config=MEASURING)
 
 
+@pytest.mark.thorough
 def test_the_standard_error_of_a_masked_estimate_is_its_spread_over_keys():
     config = dataclasses.replace(MEASURING, num_paths=40)
     estimate = functools.partial(estimate_ed, tagger, W, X, where=MASK, config=config)

@@ -56,6 +56,7 @@ def test_chunks_bound_the_batch_and_do_not_change_the_result(chunk_size):
     np.testing.assert_allclose(result.per_path, expected.per_path, rtol=1e-4)
 
 
+@pytest.mark.thorough
 def test_ten_times_the_paths_need_no_more_memory_than_their_results():
     def peak(num_paths):
         config = EDConfig.for_measuring(num_paths=num_paths)
@@ -68,6 +69,7 @@ def test_ten_times_the_paths_need_no_more_memory_than_their_results():
     assert peak(4000) <= 1.2 * peak(400)
 
 
+@pytest.mark.thorough
 def test_standard_error_agrees_with_the_spread_over_keys():
     results = [estimate_ed(network, PARAMS, DATA, key(i), config=CONFIG) for i in range(200)]
     spread = np.std([result.mean for result in results], ddof=1)

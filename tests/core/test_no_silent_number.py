@@ -86,7 +86,7 @@ def ensemble(w, x):
     return (jax.nn.softmax(network(w, x)) + jax.nn.softmax(x @ w)) / 2
 
 
-@pytest.mark.thorough_except("ensemble", "sigmoid")
+@pytest.mark.thorough_except("sigmoid")
 @pytest.mark.parametrize(
     ("model", "output"),
     [
@@ -107,6 +107,7 @@ def test_probabilities_are_not_activated_again(model, output):
     assert np.isfinite(estimate_ed(model, W, X, KEY, config=RAW).mean)
 
 
+@pytest.mark.thorough
 def test_logits_that_look_like_probabilities_are_let_through():
     def flat_head(x):  # A zero kernel, and a bias of 1 / C.
         return jnp.tanh(x) @ jnp.zeros((5, 10)) + jnp.full((1, 10), 0.1)
@@ -227,6 +228,7 @@ def test_training_mode_is_caught_by_behaviour(measurer, mode):
         measurer(lambda _, h: h, VARIABLES(), X, KEY, config=MEASURING, embed=model)
 
 
+@pytest.mark.thorough
 def test_training_mode_under_jit_in_one_output_and_beside_masked_classes():
     def model(variables, x):
         noisy = jnp.concatenate([in_mode("dropout", variables, x), 0 * x[:, :1] - 1e9], axis=1)

@@ -168,6 +168,7 @@ def test_many_positions_inside_shard_map(monkeypatch):
     assert_close(jax.jit(found)(put(mesh, w), put(mesh, X, "data")), expected)
 
 
+@pytest.mark.thorough
 def test_an_estimate_inside_shard_map():
     def estimate(x):
         return estimate_ed(network, PARAMS, x, key(), config=MEASURING).per_path

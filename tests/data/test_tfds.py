@@ -106,9 +106,9 @@ def write_imagenet_archives(photos, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["tfds", "folders"])
+@pytest.mark.parametrize(("form", "depth"), [("tfds", 12), ("folders", 1)])
 @pytest.mark.optimized
-def test_the_imagenet_recipe_trains_evaluates_and_resumes(large_data, tmp_path, form):
+def test_the_imagenet_recipe_trains_evaluates_and_resumes(large_data, tmp_path, form, depth):
     photos = {
         p.stem: p.read_bytes() for p in sorted(large_data("imagenet_sample").glob("images/*"))
     }
@@ -125,7 +125,7 @@ def test_the_imagenet_recipe_trains_evaluates_and_resumes(large_data, tmp_path, 
                 (data / split / wnid / f"{wnid}_1.JPEG").write_bytes(photos[wnid])
     overrides = {
         "data.path": data, "data.train_split": "train[:17]", "train.batch_size": 4,
-        "measure.num_paths": 2, "measure.num_nodes": 4, "measure.degree": 3,
+        "measure.num_paths": 2, "measure.num_nodes": 4, "measure.degree": 3, "model.depth": depth,
     }  # fmt: skip
     run = tmp_path / "run"
     arguments = ["--config=configs/imagenet_vits.py", f"--workdir={run}", *flags(overrides)]
@@ -134,7 +134,7 @@ def test_the_imagenet_recipe_trains_evaluates_and_resumes(large_data, tmp_path, 
 
     results = json.loads((run / "results.json").read_text())
     assert logged_steps(run) == [2, 3] and results["test_examples"] == 13
-    assert results["parameters"] == 21_974_632 + 385 * 384 and results["ed"] > 0
+    assert results["parameters"] == 22_122_472 - (12 - depth) * 1_774_464 and results["ed"] > 0
     assert json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["ed_penalty"] > 0
     before, after = training.load_run(run, 2), training.load_run(run, 3)
     assert after.class_names == tuple(photos)

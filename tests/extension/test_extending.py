@@ -46,6 +46,7 @@ def test_a_study_chooses_the_lower_error(tmp_path):
     assert row["chosen"] == "optimizer.learning_rate=0.03" and 0 < row["test_mae_mean"] < 0.5
 
 
+@pytest.mark.thorough
 def test_a_named_model_is_imported_to_train_and_never_to_open(tmp_path, monkeypatch):
     source = "import pathlib\npathlib.Path('imported').touch()\nfrom my_model import factory\n"
     (tmp_path / "named_model.py").write_text(source)

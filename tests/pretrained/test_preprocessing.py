@@ -109,6 +109,7 @@ def head(**keys):
     return np.asarray(trainer.first_state().variables["params"]["head"]["kernel"])
 
 
+@pytest.mark.thorough
 def test_a_head_carries_over_by_class_name(tmp_path):
     labels = {"id2label": {"0": "Cat", "1": "owl", "2": "ant, emmet"}}
     source = write(tmp_path / "vit", "vit_tiny", config=labels)

@@ -64,6 +64,7 @@ def test_a_bert_classifier(bert):
     check("bert_tiny", "logits", jax.jit(bert.apply)(bert.variables, bert.preprocess(TEXTS)))
 
 
+@pytest.mark.thorough
 def test_a_path_between_sentences_of_two_lengths(bert):
     apply = functools.partial(jax.jit(bert.apply), bert.variables)
     short, long = "bad", "a good long text"

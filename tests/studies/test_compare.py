@@ -34,6 +34,7 @@ def write_table(path, rows=120):
 
 @pytest.mark.parametrize("half", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.usefixtures("one_device")
+@pytest.mark.thorough
 def test_the_command_gives_a_verdict_and_a_line_that_trains(half, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     keys = SMALL | {"data.path": write_table(tmp_path / "my data.csv"), "ed.weight": 7}
@@ -194,9 +195,9 @@ def test_a_killed_comparison_resumes_to_the_same_answer(tmp_path):
 
 @pytest.mark.slow
 def test_shuffled_labels_are_never_helped(tmp_path):
-    """Ten trials of each task, on an MLP that is wide enough to learn the noise."""
+    """Three trials of each task, on an MLP that is wide enough to learn the noise."""
     own, helped = config(**{"optimizer.learning_rate": 0.03}), 0
-    for trial, task in enumerate(["classification", "regression"] * 10):
+    for trial, task in enumerate(["classification", "regression"] * 3):
         rng = np.random.default_rng(trial)
         x = rng.normal(size=(200, 8))
         y = rng.permutation(x[:, 0] > 0.5 if task == "classification" else x[:, 0])

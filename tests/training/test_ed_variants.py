@@ -166,6 +166,7 @@ class Halves(nn.Module):
         return self.classify(self.embed(x, train))
 
 
+@pytest.mark.thorough
 def test_embed_and_classify_put_the_paths_in_a_hidden_layer(tmp_path):
     x, y = np.random.default_rng(0).normal(size=(16, 7)).astype("f4"), np.arange(16) % 5
     keys = PLAIN | {"ed.nodes": "uniform", "ed.pairs": "my_parts:mirrored", "train.steps": 1}

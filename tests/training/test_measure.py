@@ -43,6 +43,7 @@ def measured(tmp_path, *arguments):
     return json.loads((tmp_path / "out/measurements.json").read_text())
 
 
+@pytest.mark.thorough
 def test_ten_checkpoints_compile_once_and_agree_with_the_run(run, tmp_path):
     before = snapshot(run)
     jax.clear_caches()
@@ -63,6 +64,7 @@ def test_ten_checkpoints_compile_once_and_agree_with_the_run(run, tmp_path):
     assert snapshot(run) == before
 
 
+@pytest.mark.thorough
 def test_a_target_standard_error(run, tmp_path, capsys):
     (row,) = measured(tmp_path, f"--workdir={run}", "--target_relative_stderr=0.05")
     assert row["ed_stderr"] <= 0.05 * row["ed"] and len(row["per_path"]) > 16
@@ -100,6 +102,7 @@ def test_a_memory_limit_is_met_by_chunking(monkeypatch):
         per_path(memory_limit=1000)
 
 
+@pytest.mark.thorough
 def test_pretrained_weights_on_photos(tmp_path, capsys):
     vit = f"--pretrained={checkpoints.write(tmp_path / 'vit', 'vit_tiny')}"
     photos = write_photos(tmp_path / "photos")

@@ -100,6 +100,7 @@ def test_differentiating_in_turn_gives_the_same_update(overrides):
         assert_same((state.variables, metrics), one_step(overrides), atol=2e-5)
 
 
+@pytest.mark.thorough
 def test_own_anchors_give_unanchored_ed_on_any_devices_and_microbatches():
     keys = {
         "ed.weight": 2,

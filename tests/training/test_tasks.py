@@ -71,6 +71,7 @@ def test_regression_reports_in_the_targets_own_units_and_is_measured(tmp_path, c
     assert f"{results['test_rmse']:.4g}" in printed and f"{results['ed']:.4g}" in printed
 
 
+@pytest.mark.thorough
 def test_several_labels_are_learnt_from_a_source(tmp_path):
     data = {"train": list(zip(X[:180], TAGS[:180], strict=True)), "test": (X[180:], TAGS[180:])}
     config = tiny_config(QUICK | {"train.label_smoothing": 0.05, "data.stratify": True})

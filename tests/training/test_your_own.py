@@ -180,6 +180,7 @@ def test_an_optimizer_without_state_takes_the_place_of_the_keys(tmp_path):
     assert "learning_rate" not in read_metrics(tmp_path)[-1]
 
 
+@pytest.mark.thorough
 def test_sources_and_named_classes_give_the_run_that_arrays_give(tmp_path):
     names = np.array(["ant", "bee", "cat"], object)[Y]
     pairs = [(x.astype(float), int(y)) for x, y in zip(X, Y, strict=True)]
@@ -334,6 +335,7 @@ def test_a_study_does_not_recall_the_runs_of_other_code(tmp_path):
         studies.run_study(config, tmp_path, model=Linen(activation=nn.tanh), data=(X, Y))
 
 
+@pytest.mark.thorough
 def test_a_study_that_varies_the_measurement_trains_once_and_reports_each(tmp_path):
     grid = {"measure.output": ["softmax", "raw"], "eval.train_examples": [48, 96]}
     config = studies.study_config(
