@@ -129,6 +129,7 @@ def _why_not_half_batch(base: SupervisedRun) -> str:
 
 
 def _why_not(method: Method, base: SupervisedRun) -> str:
+    # Early stopping shortens the rate's schedule too.
     if base.parts.replaces(RATE if method.key == STEPS else method.key):
         return "your own optimizer has its own settings"
     if method.key == "train.label_smoothing":

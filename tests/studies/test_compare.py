@@ -195,9 +195,9 @@ def test_a_killed_comparison_resumes_to_the_same_answer(tmp_path):
 
 @pytest.mark.slow
 def test_shuffled_labels_are_never_helped(tmp_path):
-    """Three trials of each task, on an MLP that is wide enough to learn the noise."""
+    """Ten trials of each task, on an MLP that is wide enough to learn the noise."""
     own, helped = config(**{"optimizer.learning_rate": 0.03}), 0
-    for trial, task in enumerate(["classification", "regression"] * 3):
+    for trial, task in enumerate(["classification", "regression"] * 10):
         rng = np.random.default_rng(trial)
         x = rng.normal(size=(200, 8))
         y = rng.permutation(x[:, 0] > 0.5 if task == "classification" else x[:, 0])

@@ -22,13 +22,6 @@ QUICK = {
     "train.batch_size": 8, "optimizer.warmup_steps": 0, "measure.num_paths": 4,
     "measure.num_nodes": 4, "measure.degree": 3, "log.every": 1,
 }  # fmt: skip
-PART = """
-from configs.studies import {study}
-def get_config():
-    config = {study}.get_config()
-    config.variants = config.variants[::{every}]
-    return config
-"""
 
 
 def config_of(name, overrides):
@@ -159,14 +152,13 @@ def test_clip_on_real_photos_with_every_shift(tiny_clip, large_data, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("study", "every", "expected"),
+    ("study", "expected"),
     [
-        ("clip", 1, "Absent test sets, without which"),
-        ("correlation_clip", 7, "CLIP with mixup: 4 models"),
+        ("clip", "Absent test sets, without which"),
+        ("correlation_clip", "CLIP with mixup: 27 models"),
     ],
 )
-def test_the_clip_studies(study, every, expected, tiny_clip, tmp_path, capsys):
-    (file := tmp_path / "part.py").write_text(PART.format(study=study, every=every))
+def test_the_clip_studies(study, expected, tiny_clip, tmp_path, capsys):
     overrides = tiny_clip | {
         "data.path": write_photos(tmp_path / "photos", count=8), "data.class_names": "",
         "data.num_classes": 0, "eval.interpolation_steps": 0, "measure.examples": 8, "seeds": 0,
@@ -174,7 +166,7 @@ def test_the_clip_studies(study, every, expected, tiny_clip, tmp_path, capsys):
     }  # fmt: skip
     del overrides["optimizer.learning_rate"]
     flags = [f"--config.{key}={value}" for key, value in overrides.items()]
-    sweep.main([f"--config={file}", f"--workdir={tmp_path / 'study'}", *flags])
+    sweep.main([f"--config={study}", f"--workdir={tmp_path / 'study'}", *flags])
     assert expected in capsys.readouterr().out
 
 
