@@ -38,14 +38,15 @@ class Problem(NamedTuple):
 
 
 _1D, _ALL = {"data.test_examples": 20_000}, ("weight_decay", *MORE)
+_CIFAR = {"data.train_examples": 2500, "train.batch_size": 64, "train.steps": 1000}
 PROBLEMS = {
     "cnn_1000": Problem("mnist1d_cnn", _1D | {"data.train_examples": 1000}, _ALL, 20),
     "cnn_4000": Problem("mnist1d_cnn", _1D, _ALL, 8),
     "cnn_noisy": Problem("mnist1d_cnn", _1D | {"data.label_noise": 0.3}, _ALL, 12, noisy=True),
     "mlp": Problem("mnist1d_mlp", _1D, _ALL, 8),
     "digits": Problem("digits_vit", {}, MORE, 5, trials=8),
-    "cifar10": Problem("cifar10_vit_small", {}, USUAL, 3, trials=6),
-    "cifar10n": Problem("cifar10_vit_small", {}, USUAL, 3, trials=6, noisy=True),
+    "cifar10": Problem("cifar10_vit_small", _CIFAR, USUAL, 5, trials=6),
+    "cifar10n": Problem("cifar10_vit_small", _CIFAR, USUAL, 5, trials=6, noisy=True),
 }
 
 
