@@ -58,6 +58,15 @@ def robust_loss(context: Any) -> Any:
     return ((1 - np.e ** (0.7 * log_likelihood)) / 0.7).mean()
 
 
+def data_keys(name: str, cifar10: str, worst: str, root: pathlib.Path) -> dict[str, Any]:
+    """The keys that say where a problem's data is, if it comes from outside."""
+    if not name.startswith("cifar10"):
+        return {}
+    if not cifar10 or (name == "cifar10n" and not worst):
+        raise InputError(f"{name} needs its data: see --help, or leave it out.")
+    return {"data.path": _relabelled(cifar10, worst, root) if name == "cifar10n" else cifar10}
+
+
 def tuned(name: str, folder: pathlib.Path, keys: dict[str, Any], **options: Any) -> dict[str, Any]:
     """The rows of a comparison by method. All get more trials while one's choice is at an edge."""
     from ed_jax import studies, training
@@ -109,19 +118,15 @@ def main(argv: command.Argv = None) -> None:
     flags, overrides = parser.parse_with_overrides(argv)
     for name in flags.only:
         check_choice("--only", name, tuple(PROBLEMS))
-    for name, needed in (("cifar10", flags.cifar10), ("cifar10n", flags.cifar10 and flags.worst)):
-        if name in flags.only and not needed:
-            raise InputError(f"{name} needs its data: see --help, or leave it out by --only.")
+    root = pathlib.Path(flags.workdir)
+    data = {name: data_keys(name, flags.cifar10, flags.worst, root) for name in flags.only}
     command.set_up_process(study=True)
 
     from ed_jax import storage
     from ed_jax.analysis import tables
 
-    root = pathlib.Path(flags.workdir)
     for name in flags.only:
-        keys = overrides | ({"data.path": flags.cifar10} if "cifar10" in name else {})
-        if name == "cifar10n":
-            keys["data.path"] = _relabelled(flags.cifar10, flags.worst, root)
+        keys = overrides | data[name]
         rows, rival = contest(name, root / name, keys)
         cheap = rows[_best(rows, {*CHEAP, "robust loss"})]
         options: Any = {"trials": len(cheap["trials"]), "rivals": []}

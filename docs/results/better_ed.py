@@ -1,7 +1,8 @@
 """Forms of ED that were tried against the best tuned rival, and are not in the product.
 
     python docs/results/better_ed.py cnn_1000 cnn_noisy
-    python docs/results/better_ed.py cnn_4000 mlp digits --forms "k²"
+    python docs/results/better_ed.py cnn_4000 mlp digits --forms "smoothed anchors and labels"
+    python docs/results/better_ed.py cifar10n --forms "margin form" --cifar10=DIR --worst=labels.npz
 
 Run it in a checkout, after `experiments.when_to_use`, whose runs and budgets it shares.
 """
@@ -83,17 +84,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="+", choices=when_to_use.PROBLEMS)
     parser.add_argument("--forms", nargs="+", default=[*FORMS, BOTH])
+    parser.add_argument("--cifar10")
+    parser.add_argument("--worst")
     parser.add_argument("--workdir", default="runs/when_to_use", type=pathlib.Path)
     flags = parser.parse_args()
     command.set_up_process(study=True)
     for name in flags.problems:
         folder = flags.workdir / name
-        rows, rival = when_to_use.contest(name, folder, {})
+        data = when_to_use.data_keys(name, flags.cifar10, flags.worst, flags.workdir)
+        rows, rival = when_to_use.contest(name, folder, data)
         options: Any = {"rivals": [], "trials": len(rows["ed"]["trials"])}
         forms = {form: FORMS[form] for form in flags.forms if form != BOTH}
-        found = when_to_use.tuned(name, folder, {}, methods=forms, **options)
+        found = when_to_use.tuned(name, folder, data, methods=forms, **options)
         if BOTH in flags.forms:
-            keys = {"train.label_smoothing": 0.6}
+            keys = data | {"train.label_smoothing": 0.6}
             found[BOTH] = when_to_use.tuned(
                 name, folder, keys, methods={BOTH: smoothed}, **options
             )[BOTH]
