@@ -88,11 +88,9 @@ def sentence(found: Found) -> str:
         text += f" Any gain is under {gain}{points}, and any loss under {loss}."
         least = _number(found["least_margin"], score, "", width)
         if found["limited_by"] == "seeds":
-            text += (
-                " More seeds would narrow that"
-                + f", to about ±{least}" * (found["least_margin"] > 0)
-                + "."
-            )
+            # The examples' share is an estimate, which few seeds can put at 0.
+            text += " More seeds would narrow that"
+            text += f", at best to ±{least}." if least.strip("0.") else "."
         else:
             text += " It would take more data, not more seeds, to narrow that much."
     if rival:

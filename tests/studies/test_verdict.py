@@ -8,7 +8,7 @@ import scipy.spatial
 import scipy.stats
 
 from ed_jax import InputError
-from ed_jax.studies import statistics
+from ed_jax.studies import comparison_report, statistics
 from ed_jax.studies.budget import Budget
 from ed_jax.studies.search import Axis, Search
 from ed_jax.studies.verdict import Arm, judge, needs_seeds
@@ -245,3 +245,13 @@ def test_under_cross_validation_equal_methods_get_a_verdict_in_at_most_6_of_100(
 def test_under_cross_validation_a_real_gain_is_found():
     rng, columns = np.random.default_rng(0), {"baseline": [0, 4, 5], "ed": [0, 1, 2, 3]}
     assert [cross_validated(rng, columns, 0.5)[0] for _ in range(10)].count("helps") >= 9
+
+
+@pytest.mark.parametrize(
+    ("least", "end"), [(0.0, "that."), (0.0003, "that."), (0.012, "that, at best to ±1.2.")]
+)
+def test_more_seeds_are_never_said_to_leave_no_doubt(least, end):
+    found = {"score": "accuracy", "rows": [{}, {"step_time": 2.0}], "best_rival": None}
+    found |= {"verdict": "unclear", "reason": "", "lower_is_better": False, "limited_by": "seeds"}
+    found |= {"difference": {"mean": 0.013, "interval": [-0.033, 0.059]}, "least_margin": least}
+    assert comparison_report.sentence(found).endswith(f"More seeds would narrow {end}")
