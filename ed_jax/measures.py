@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import scipy.stats
+import scipy  # It imports `stats`, which takes a second, on first use.
 from jax.typing import ArrayLike
 
 from ed_jax.core.errors import InputError, check_choice, check_integer
