@@ -76,6 +76,8 @@ def tuned(name: str, folder: pathlib.Path, keys: dict[str, Any], **options: Any)
     least = options.pop("trials", problem.trials)
     for trials in range(least, MOST_TRIALS + 1):
         found = studies.compare(config, workdir=folder, trials=trials, seeds=2, **options)
+        if lost := [row["method"] for row in found["rows"] if not row["folders"]]:
+            raise FloatingPointError(f"Every trial of {lost[0]} diverged on {name}.")
         if not any(row["at_edge"] for row in found["rows"]):
             break
     found = studies.compare(config, workdir=folder, trials=trials, seeds=problem.seeds, **options)

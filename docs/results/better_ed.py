@@ -65,7 +65,7 @@ def over_margin(context: Any) -> jax.Array:
     options["outputs"] = centred(context.outputs)
     ed = ed_jax.ed_penalty(lambda x: centred(context.f(x)), context.inputs, context.key, **options)
     top = jax.lax.top_k(context.outputs, 2)[0]
-    return ed / (top[:, 0] - top[:, 1]).mean()
+    return ed / jnp.maximum((top[:, 0] - top[:, 1]).mean(), 1e-6)  # A ViT's head starts at 0.
 
 
 FORMS = {
@@ -79,7 +79,7 @@ FORMS = {
 BOTH = "smoothed anchors and labels"
 
 
-def main() -> None:
+def main(argv: command.Argv) -> None:
     """Writes a CSV file for each problem."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="+", choices=when_to_use.PROBLEMS)
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--cifar10")
     parser.add_argument("--worst")
     parser.add_argument("--workdir", default="runs/when_to_use", type=pathlib.Path)
-    flags = parser.parse_args()
+    flags = parser.parse_args(argv)
     command.set_up_process(study=True)
     for name in flags.problems:
         folder = flags.workdir / name
@@ -108,4 +108,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command.run(main)

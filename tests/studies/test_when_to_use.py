@@ -67,3 +67,12 @@ def test_peoples_labels_train_and_ed_goes_on_top_of_the_best_cheap_rival(tmp_pat
     assert float(both["less_rival"]) == pytest.approx(
         float(both["test"]) - float(rival["test"]), abs=0.02
     )
+
+
+@pytest.mark.thorough
+def test_a_method_that_always_diverges_is_named(tmp_path, one_device):
+    keys = {"model.name": "mlp", "model.width": 4, "model.depth": 1, "train.steps": 8}
+    keys |= {"optimizer.warmup_steps": 1}
+    methods = {"broken": lambda context: context.outputs.sum() * np.nan}
+    with pytest.raises(FloatingPointError, match="broken diverged on digits"):
+        when_to_use.tuned("digits", tmp_path, keys, methods=methods, rivals=[], trials=1)
