@@ -196,17 +196,16 @@ def _runs(folder: pathlib.Path, row: dict[str, Any]) -> list[Any]:
 
 def _relabelled(cifar10: str, worst: str, folder: pathlib.Path) -> str:
     """People's labels for training, and so for validation. The test's stay clean."""
-    if not (path := folder / "cifar10n.npz").exists():
-        arrays: dict[str, Any] = {}
-        for split in ("train", "test"):
-            shards = [
-                np.load(file) for file in sorted(pathlib.Path(cifar10).glob(f"{split}_*.npz"))
-            ]
-            arrays[f"x_{split}"] = np.concatenate([shard["images"] for shard in shards])
-            arrays[f"y_{split}"] = np.concatenate([shard["labels"] for shard in shards])
-        folder.mkdir(parents=True, exist_ok=True)
-        arrays["y_train"] = np.load(worst)["worst"]
-        np.savez(path, **arrays)
+    arrays: dict[str, Any] = {}
+    for split in ("train", "test"):
+        shards = [np.load(file) for file in sorted(pathlib.Path(cifar10).glob(f"{split}_*.npz"))]
+        if not shards:
+            raise InputError(f"--cifar10={cifar10} has no {split}_*.npz; name their folder.")
+        arrays[f"x_{split}"] = np.concatenate([shard["images"] for shard in shards])
+        arrays[f"y_{split}"] = np.concatenate([shard["labels"] for shard in shards])
+    arrays["y_train"] = np.load(worst)["worst"]
+    folder.mkdir(parents=True, exist_ok=True)
+    np.savez(path := folder / "cifar10n.npz", **arrays)  # Anew, as the files may have changed.
     return str(path)
 
 
