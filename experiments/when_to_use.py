@@ -196,16 +196,21 @@ def _runs(folder: pathlib.Path, row: dict[str, Any]) -> list[Any]:
 
 def _relabelled(cifar10: str, worst: str, folder: pathlib.Path) -> str:
     """People's labels for training, and so for validation. The test's stay clean."""
+    from ed_jax import storage
+    from ed_jax.data.readers.arrays import open_archive, open_npz
+
     arrays: dict[str, Any] = {}
     for split in ("train", "test"):
-        shards = [np.load(file) for file in sorted(pathlib.Path(cifar10).glob(f"{split}_*.npz"))]
-        if not shards:
+        if not (shards := list(storage.as_path(cifar10).glob(f"{split}_*.npz"))):
             raise InputError(f"--cifar10={cifar10} has no {split}_*.npz; name their folder.")
-        arrays[f"x_{split}"] = np.concatenate([shard["images"] for shard in shards])
-        arrays[f"y_{split}"] = np.concatenate([shard["labels"] for shard in shards])
-    arrays["y_train"] = np.load(worst)["worst"]
-    folder.mkdir(parents=True, exist_ok=True)
-    np.savez(path := folder / "cifar10n.npz", **arrays)  # Anew, as the files may have changed.
+        catalog = open_npz(shards, cifar10)
+        source: Any = catalog.open(catalog.splits[0])
+        arrays |= {f"x_{split}": source.inputs, f"y_{split}": source.labels}
+    with open_archive(storage.as_path(worst)) as labels:
+        arrays["y_train"] = labels["worst"]
+    # It is written anew, as those files may have changed.
+    with storage.replacing_own(path := storage.as_path(folder / "cifar10n.npz")) as file:
+        np.savez(file, **arrays)
     return str(path)
 
 

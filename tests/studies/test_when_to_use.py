@@ -76,3 +76,17 @@ def test_a_method_that_always_diverges_is_named(tmp_path, one_device):
     methods = {"broken": lambda context: context.outputs.sum() * np.nan}
     with pytest.raises(FloatingPointError, match="broken diverged on digits"):
         when_to_use.tuned("digits", tmp_path, keys, methods=methods, rivals=[], trials=1)
+
+
+def test_relabelling_takes_shards_in_their_order_and_spares_a_users_file(tmp_path):
+    for name, value in (("train_2", 2), ("train_10", 10), ("test_0", 0)):
+        np.savez(tmp_path / name, images=np.full((2, 6, 6, 3), value, np.uint8), labels=[0, 1])
+    np.savez(worst := tmp_path / "cifar10n.npz", worst=[1, 1, 0, 0])
+    with pytest.raises(InputError, match="would be lost"):
+        when_to_use.data_keys("cifar10n", str(tmp_path), str(worst), tmp_path)
+    for labels in ([1, 1, 0, 0], [0, 1, 1, 0]):
+        np.savez(worst, worst=labels)
+        keys = when_to_use.data_keys("cifar10n", str(tmp_path), str(worst), tmp_path / "out")
+        written = np.load(keys["data.path"])
+        assert written["x_train"][:, 0, 0, 0].tolist() == [2, 2, 10, 10]
+        assert written["y_train"].tolist() == labels
