@@ -22,7 +22,7 @@ test-more: install
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "thorough and not slow" --quick-compile
 
 test-slow: install
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "slow and not optimized" --quick-compile
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "(thorough or slow) and not optimized" --quick-compile
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m optimized
 
 test-device: install

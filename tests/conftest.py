@@ -6,6 +6,7 @@ With `JAX_PLATFORMS=cuda,cpu` they run on the GPU instead. Implicit rank promoti
 import gc
 import os
 import pathlib
+import runpy
 import socket
 import types
 
@@ -15,7 +16,12 @@ import pytest
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-gc.set_threshold(200_000, 20, 100)  # Tracing makes many objects, and JAX's caches keep them.
+
+TESTS = pathlib.Path(__file__).parent
+runpy.run_path(str(TESTS / "startup/sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(TESTS / "startup"), os.environ.get("PYTHONPATH")])
+)
 
 
 def pytest_addoption(parser):
@@ -46,10 +52,9 @@ def pytest_sessionfinish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """One cache for this process, its peers and the commands they start."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla"
+def compilation_cache(pytestconfig):
+    """One cache for all processes, and for the next run. `--cache-clear` empties it."""
+    folder = pytestconfig.cache.mkdir("xla")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", str(folder))

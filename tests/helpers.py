@@ -82,13 +82,13 @@ def finish(process, status=0, timeout=900):
     return output
 
 
-def wait_for(condition, *processes, timeout=600):
+def wait_for(condition, *processes, timeout=600, every=0.02):
     deadline = time.monotonic() + timeout
     while not condition():
         for process in processes:
             assert process.poll() is None, process.communicate()[0]
         assert time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(every)
 
 
 def logged_steps(workdir):

@@ -124,7 +124,7 @@ def test_killed_at_ten_random_moments_a_run_ends_bit_identical(tmp_path):
         target = 50 * kill + rng.randrange(10, 40)
         wait_for(lambda target=target: max(logged_steps(killed), default=0) > target, process)
         if kill % 2:
-            wait_for(saving, process)
+            wait_for(saving, process, every=0.002)
         time.sleep(rng.uniform(0, 0.02 if kill % 2 else 0.2))
         os.killpg(process.pid, signal.SIGKILL)
         finish(process, -signal.SIGKILL)

@@ -1,5 +1,6 @@
 """Faults that only many hosts, many cores or a restart would meet."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("moment", ["save", "evaluation", "compilation"])
 def test_a_signal_at_any_moment_saves_on_both_hosts(tmp_path, moment):
     keys = {"train.steps": 200, "checkpoint.every": 50, "eval.every": 50, "measure.num_paths": 0}
-    env = {"SIGNAL_DURING": moment, "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
+    env = {"SIGNAL_DURING": moment, "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{ROOT / 'tests'}"}
     arguments = tiny_flags(keys | {"ed.weight": 0})
     hosts = start_hosts(arguments, [tmp_path] * 2, 1, [env] * 2, module="signalled")
     outputs = [finish(host, 128 + signal.SIGTERM) for host in hosts]
