@@ -96,12 +96,14 @@ def test_where_ed_must_win_it_helps(form, runs, tmp_path, one_device):
         optimizer=optax.adam(1e-2),
         trials=2,
         seeds=3,
-        rivals=["weight_decay"],
+        rivals=["weight_decay", "early_stopping"],
         form=form,
     )
     assert found["verdict"] == "helps" and found["difference"]["interval"][1] < 0
     assert found["runs"] == len(list(tmp_path.glob("*/*/results.json"))) == runs
-    assert len(found["rows"]) == 2 and "weight_decay is left out" in found["notes"][-1]
+    assert len(found["rows"]) == 2
+    for rival in "weight_decay", "early_stopping":
+        assert any(f"{rival} is left out: your own optimizer" in note for note in found["notes"])
 
 
 @pytest.mark.parametrize(

@@ -47,10 +47,10 @@ def test_a_killed_run_resumes_in_a_bucket_and_ends_as_on_a_disk(bucket, tmp_path
 
 
 def test_a_second_run_is_refused_while_the_first_holds_the_lease(bucket):
-    arguments = tiny_flags({"train.steps": 10**7, "checkpoint.every": 0, "eval.every": 0})
+    arguments = tiny_flags({"train.steps": 10**7, "checkpoint.every": 500, "eval.every": 0})
     first = train(bucket, [*arguments, "--config.log.every=1000"], "gs://bucket/run")
     try:
-        wait_for(lambda: bucket.objects.get("run/metrics.jsonl"), first)
+        wait_for(lambda: any("checkpoints/500/" in name for name in list(bucket.objects)), first)
         assert "Another run is using" in finish(train(bucket, arguments, "gs://bucket/run"), 2)
     finally:
         first.terminate()

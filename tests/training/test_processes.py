@@ -63,7 +63,9 @@ def test_a_signal_to_one_host_saves_on_both_and_they_resume(tmp_path, number):
 
 
 def test_hosts_that_see_different_folders_are_refused(tmp_path):
-    for host in start_hosts(tiny_flags(), [tmp_path / "a", tmp_path / "b"]):
+    for host in start_hosts(
+        tiny_flags(), [tmp_path / "a", tmp_path / "b"], module="tests.impatient"
+    ):
         assert "is not the folder that process 0 sees" in finish(host, status=2)
 
 
