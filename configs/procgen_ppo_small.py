@@ -2,7 +2,7 @@
 
     ed-jax train --config=procgen_ppo_small
 
-docs/results.md has the speed and the return to expect on StarPilot.
+docs/results.md has the return to expect on StarPilot.
 """
 
 from ed_jax import rl

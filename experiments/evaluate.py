@@ -3,7 +3,8 @@
     ed-jax evaluate --workdir=runs/A --data=OTHER_PHOTOS
 
 Classes are matched by name. Set how the data is read as --config.data.KEY=VALUE.
-See docs/runs.md.
+Without --data it scores the run's own test split, and refuses if that data has changed.
+The scores go to evaluation.json. Past 2,000 classes there is no confusion matrix.
 """
 
 from . import command

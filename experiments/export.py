@@ -2,7 +2,13 @@
 
     ed-jax export --workdir=runs/A --out=my_model
 
-A model that began as Hugging Face weights goes back into their layout. See docs/runs.md.
+It needs the `pretrained` extra, and writes model.safetensors, config.json and ed_jax.json.
+
+- A timm ResNet loads with timm.create_model("local-dir:my_model", pretrained=True).
+- A pretrained ViT, BERT or CLIP loads with transformers' from_pretrained. CLIP's text tower is the
+  source's, which must be at hand, and head.safetensors acts on the normalised image features.
+- Anything else loads with safetensors.numpy.load_file, by the variables' paths joined with dots.
+  Regression's values are standardised, by `dataset.encoding.targets`.
 """
 
 from . import command

@@ -3,6 +3,9 @@
     ed-jax plan --config=imagenet_vits --target=h100 --devices=8
 
 It needs no GPU and no data. Any config key can be set as --config.KEY=VALUE. See docs/running.md.
+
+--out gets `memory_gib`, `temporaries_gib`, `flops`, `collectives` and `library_calls`, the same
+under `without_ed`, and `ed_adds`, `fits` and `least_microbatches`.
 """
 
 import sys

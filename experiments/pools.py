@@ -160,17 +160,19 @@ def _passes(name: str) -> int:
 
 
 def _as_arrays(fashion: str, folder: pathlib.Path) -> str:
+    from ed_jax import storage
+
     def read(name: str, header: int) -> np.ndarray:
         content = gzip.decompress(pathlib.Path(fashion, f"{name}-ubyte.gz").read_bytes())
         return np.frombuffer(content, np.uint8, offset=header)
 
-    if not (path := folder / "fashion.npz").exists():
-        arrays: dict[str, Any] = {}
-        for split, name in (("train", "train"), ("test", "t10k")):
-            arrays[f"x_{split}"] = read(f"{name}-images-idx3", 16).reshape(-1, 28, 28)
-            arrays[f"y_{split}"] = read(f"{name}-labels-idx1", 8)
-        folder.mkdir(parents=True, exist_ok=True)
-        np.savez(path, **arrays)
+    arrays: dict[str, Any] = {}
+    for split, name in (("train", "train"), ("test", "t10k")):
+        arrays[f"x_{split}"] = read(f"{name}-images-idx3", 16).reshape(-1, 28, 28)
+        arrays[f"y_{split}"] = read(f"{name}-labels-idx1", 8)
+    # It is written anew, as those files may have changed.
+    with storage.replacing_own(path := storage.as_path(folder / "fashion.npz")) as file:
+        np.savez(file, **arrays)
     return str(path)
 
 

@@ -2,7 +2,13 @@
 
     ed-jax predict --workdir=runs/A --data=PHOTOS --out=predictions.csv
 
-The inputs are photos, a table, texts or an array, as the run had. See docs/runs.md.
+The inputs are what the run trained on: photos, a table, texts (also as lines of a .txt), or an
+.npy or .npz array. They stream, except a workbook, one JSON value and an array in Fortran's order.
+
+Each row is named by its `file`, `line`, `row` or `index`, and its id columns. `prediction` holds
+the class, the tags joined by `;`, or the value. Classes also get `probability`, up to 100 of them
+`probability_NAME`, and several targets `prediction_NAME`. Text that a spreadsheet would run as a
+formula gets an apostrophe.
 """
 
 import sys

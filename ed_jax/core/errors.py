@@ -23,7 +23,21 @@ MAX_GIB = 128  # For each device.
 
 
 class InputError(ValueError):
-    """A setting or a file is wrong. The message names the cause and the fix."""
+    """A setting or a file is wrong. The message names the cause and the fix.
+
+    Under `jax.jit`, a fault in traced values makes the result and its gradient NaN instead: call
+    the function once outside `jit` to read the cause. The method refuses:
+
+    - Probabilities in place of logits, known by the model's last operation or by rows that sum
+      to 1. A sigmoid's measurement also refuses values that all lie in [0, 1].
+    - Dropout, or a closure over a row for each example. The penalty traces `f` at another batch
+      size. A measurement evaluates some points twice in other rows, which must agree to 0.1% of
+      the outputs' range. That finds batch statistics too, unless `chunk_size=1`.
+    - Targets that the outputs cannot reach, pairs that are no rows, and nodes outside [0, 1].
+    - Outputs that are not finite, when measuring. The penalty is NaN.
+    - Over 10⁸ paths, 10⁵ nodes or 10⁸ nodes × degree, and over 128 GiB a device of points, or of
+      one path's outputs.
+    """
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

@@ -77,7 +77,10 @@ def compare(
       command: the line that trains with `config`, to which the report adds the chosen keys.
 
     Returns:
-      The content of `comparison.json`.
+      The content of `comparison.json`: `verdict`, `sentence`, `form`, `ed_weight`, `difference`,
+        `best_rival`, `limited_by`, `folds`, `train` and `rows`. A row has `method`, `strength`,
+        `learning_rate`, `overrides`, `choices`, `mean`, `interval`, `difference`, `verdict`,
+        `values`, `scores`, `trials`, `step_flops` and `step_time`. Shares are fractions.
     """
     if config is None and type(model) is Config:
         model, config = None, model
