@@ -73,23 +73,25 @@ def tuned(name: str, folder: pathlib.Path, keys: dict[str, Any], **options: Any)
 
     problem = PROBLEMS[name]
     config = training.override(training.load_config(problem.config), problem.keys | keys)
-    least = options.pop("trials", problem.trials)
+    least, seeds = options.pop("trials", problem.trials), options.pop("seeds", problem.seeds)
     for trials in range(least, MOST_TRIALS + 1):
         found = studies.compare(config, workdir=folder, trials=trials, seeds=2, **options)
         if lost := [row["method"] for row in found["rows"] if not row["folders"]]:
             raise FloatingPointError(f"Every trial of {lost[0]} diverged on {name}.")
         if not any(row["at_edge"] for row in found["rows"]):
             break
-    found = studies.compare(config, workdir=folder, trials=trials, seeds=problem.seeds, **options)
+    found = studies.compare(config, workdir=folder, trials=trials, seeds=seeds, **options)
     return {row["method"]: row | {"runs": _runs(folder, row)} for row in found["rows"]}
 
 
-def contest(name: str, folder: pathlib.Path, keys: dict[str, Any]) -> tuple[dict[str, Any], str]:
+def contest(
+    name: str, folder: pathlib.Path, keys: dict[str, Any], **options: Any
+) -> tuple[dict[str, Any], str]:
     """ED and its rivals on a problem, and the rival with the best validation score."""
     problem, own = PROBLEMS[name], dict[str, Any]({"ED, r = 15": PERFORMANCE})
     own |= {"robust loss": robust_loss} if problem.noisy else {}
     rivals = problem.rivals + ("early_stopping",) * problem.noisy
-    rows = tuned(name, folder, keys, rivals=rivals, methods=own)
+    rows = tuned(name, folder, keys, rivals=rivals, methods=own, **options)
     return rows, _best(rows, {*rivals, "robust loss"})
 
 
@@ -116,10 +118,13 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument("--only", nargs="*", default=list(PROBLEMS), help=" ".join(PROBLEMS))
     parser.add_argument("--cifar10", help="a folder of train_*.npz and test_*.npz")
     parser.add_argument("--worst", help="an .npz file")
+    parser.add_argument("--seeds", type=int, help="default: 5 to 20, by problem")
     parser.add_argument("--workdir", default="runs/when_to_use", help="default: %(default)s")
     flags, overrides = parser.parse_with_overrides(argv)
     for name in flags.only:
         check_choice("--only", name, tuple(PROBLEMS))
+    if flags.seeds is not None and flags.seeds < 2:
+        raise InputError(f"--seeds={flags.seeds} gives no interval; ask for 2 or more.")
     root = pathlib.Path(flags.workdir)
     data = {name: data_keys(name, flags.cifar10, flags.worst, root) for name in flags.only}
     command.set_up_process(study=True)
@@ -128,10 +133,10 @@ def main(argv: command.Argv = None) -> None:
     from ed_jax.analysis import tables
 
     for name in flags.only:
-        keys = overrides | data[name]
-        rows, rival = contest(name, root / name, keys)
+        keys, seeds = overrides | data[name], flags.seeds or PROBLEMS[name].seeds
+        rows, rival = contest(name, root / name, keys, seeds=seeds)
         cheap = rows[_best(rows, {*CHEAP, "robust loss"})]
-        options: Any = {"trials": len(cheap["trials"]), "rivals": []}
+        options: Any = {"trials": len(cheap["trials"]), "seeds": seeds, "rivals": []}
         options |= (
             {"penalties": {"robust loss": robust_loss}} if cheap is rows.get("robust loss") else {}
         )

@@ -20,9 +20,12 @@ def test_the_robust_loss_is_generalised_cross_entropy():
     assert when_to_use.robust_loss(context) == pytest.approx(np.mean(1 - right**0.7) / 0.7, 1e-5)
 
 
-def test_missing_data_is_named_before_any_run(tmp_path):
-    with pytest.raises(InputError, match="cifar10n needs"):
-        when_to_use.main(["--only", "mlp", "cifar10n", "--cifar10=x", f"--workdir={tmp_path}/w"])
+@pytest.mark.parametrize(
+    "flag, cause", [("--cifar10=x", "cifar10n needs"), ("--seeds=1", "no interval")]
+)
+def test_bad_flags_are_named_before_any_run(tmp_path, flag, cause):
+    with pytest.raises(InputError, match=cause):
+        when_to_use.main(["--only", "mlp", "cifar10n", flag, f"--workdir={tmp_path}/w"])
     assert not list(tmp_path.iterdir())
 
 
@@ -55,10 +58,11 @@ def test_peoples_labels_train_and_ed_goes_on_top_of_the_best_cheap_rival(tmp_pat
     monkeypatch.setitem(when_to_use.PROBLEMS, "cifar10n", problem)
     monkeypatch.setattr(when_to_use, "MOST_TRIALS", 1)
     data = [f"--cifar10={tmp_path}", f"--worst={tmp_path}/worst.npz"]
-    when_to_use.main(["--only", "cifar10n", *data, f"--workdir={tmp_path}/out"])
+    when_to_use.main(["--only", "cifar10n", *data, "--seeds=3", f"--workdir={tmp_path}/out"])
 
     baseline, *rows, both = csv.DictReader((tmp_path / "out/cifar10n.csv").open())
     assert float(baseline["validation"]) > 90 and float(baseline["test"]) < 10
+    assert {len(row["seeds"].split()) for row in (baseline, *rows, both)} == {3}
     cheap = [row for row in rows if not row["method"].startswith("ED")]
     rival = next(row for row in cheap if both["method"] == f"ED on top of {row['method']}")
     assert len(cheap) == 3 and float(rival["validation"]) == max(
