@@ -80,7 +80,7 @@ def compare(
       The content of `comparison.json`: `verdict`, `sentence`, `form`, `ed_weight`, `difference`,
         `best_rival`, `limited_by`, `folds`, `train` and `rows`. A row has `method`, `strength`,
         `learning_rate`, `overrides`, `choices`, `mean`, `interval`, `difference`, `verdict`,
-        `values`, `scores`, `trials`, `step_flops` and `step_time`. Shares are fractions.
+        `reason`, `values`, `scores`, `trials`, `step_flops` and `step_time`. Shares are fractions.
     """
     if config is None and type(model) is Config:
         model, config = None, model

@@ -29,7 +29,7 @@ def plan(methods: Mapping[str, Method], budget: Budget, steps: int) -> str:
         f"It takes {len(methods) * folds * (trials + seeds)} runs of {steps:,} steps. "
         f"{f'On each of {folds} folds, each' if folds > 1 else 'Each'} of "
         f"{', '.join(method.title for method in methods.values())} has {_count(trials, 'trial')}, "
-        f"and then {seeds} fresh seeds.{' The verdict may add seeds.' * more}"
+        f"and then {seeds} fresh seeds.{' The verdict may add runs.' * more}"
     )
 
 
@@ -148,7 +148,8 @@ def markdown(found: Found) -> str:
         edge = f"the best {' and '.join(row['edges'])} lay at the edge of what was tried"
         if len(row["trials"]) == found["folds"]:
             edge = "only one setting was tried, so nothing was tuned"
-        for doubt in filter(None, (edge * row["at_edge"], *row["doubt"].split("; "))):
+        reason = "" if row is rows[1] else row["reason"]  # ED's is in the sentence.
+        for doubt in filter(None, (reason, edge * row["at_edge"], *row["doubt"].split("; "))):
             doubts.setdefault(doubt, []).append(tables.escape(row["title"]))
     notes += [f"For {', '.join(names)}: {doubt}." for doubt, names in doubts.items()]
     if found["constant"] is not None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
+from ed_jax.analysis import tables
 from ed_jax.config.keys import Settings
 from ed_jax.config.load import override
 from ed_jax.data.targets import known_labels
@@ -56,6 +57,7 @@ class Contest:
         self.score = self.bases[0].report.main_score
         self.entries: dict[str, list[Entry]] = {}
         self.runs: dict[str, list[Result]] = {name: [] for name in methods}
+        self._controls: dict[tuple[str, float | None, int], Result] = {}
 
     @property
     def arms(self) -> dict[str, verdict.Arm]:
@@ -94,17 +96,33 @@ class Contest:
                 self._repeat(list(self.methods), repeat)
         self._add_seeds()
 
-    def control(self) -> list[Result]:
-        """ED's runs again with a weight too small to matter, which needs no new compilation."""
-        runs, folds = self.runs["ed"], self.budget.folds
-        if not self.budget.allows({"ed": len(runs)}):
-            self.notes.append(
-                "The budget left no runs to check whether halving the batch alone has this effect."
-            )
+    def control(self, name: str, halved: bool = False) -> list[Result]:
+        """A method's runs again without it, at its own learning rate. Empty if the budget is spent.
+
+        A choice among trials is noisy, so a method can win by its rate alone. One that has `halved`
+        the batch keeps that too, with a weight too small to matter.
+        """
+        runs, folds, arm = self.runs[name], self.budget.folds, name if halved else "baseline"
+        idle = [
+            run.choice | {"ed.weight": 1e-12} if halved else _only_the_rate(run.choice)
+            for run in runs
+        ]
+        work = [(arm, x, i % folds, 1 + i // folds) for i, x in enumerate(idle)]
+        known = self._controls | {
+            ("baseline", run.choice.get(RATE), i): run
+            for i, run in enumerate(self.runs["baseline"])
+        }
+        keys = [(arm, x.get(RATE), i) for i, x in enumerate(idle)]
+        new = {key: own for key, own in zip(keys, work, strict=True) if key not in known}
+        title = self.methods[name].title
+        check = f"whether {verdict.ALONE[halved]} alone has the effect of"
+        if new and not self.budget.allows({arm: len(new)}):
+            self.notes.append(f"The budget left no runs to check {check} {tables.escape(title)}.")
             return []
-        self.say(f"{len(runs)} more runs check whether halving the batch alone has this effect.")
-        idle = [run.choice | {"ed.weight": 1e-12} for run in runs]
-        return self._finish([("ed", x, i % folds, 1 + i // folds) for i, x in enumerate(idle)])
+        if new:
+            self.say(f"{len(new)} more runs check {check} {title}.")
+            self._controls |= zip(new, self._finish(list(new.values())), strict=True)
+        return [(known | self._controls)[key] for key in keys]
 
     def step_seconds(self, runs: Sequence[Result]) -> list[float]:
         """From each row of their logs."""
@@ -201,3 +219,7 @@ class Contest:
     def _tell_round(self, title: str) -> None:
         left = self.budget.seconds_for(self.budget.until(sum(self.budget.plan())))
         self.say(comparison_report.round_line(title, left))
+
+
+def _only_the_rate(choice: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in choice.items() if key == RATE}

@@ -14,32 +14,36 @@ from ed_jax.data import sources
 from ed_jax.data.targets import labels_of
 from ed_jax.studies import comparison_report, verdict
 from ed_jax.studies.contest import Contest
-from ed_jax.studies.methods import RATE
+from ed_jax.studies.methods import METHODS, RATE
 from ed_jax.studies.statistics import Result, doubt, validation_score
 from ed_jax.training.scores import jackknife, summarize
 from ed_jax.training.train import SupervisedRun
 
 
 def findings(contest: Contest, form: str) -> dict[str, Any]:
-    """For the half-batch form, a verdict takes further runs to confirm."""
+    """A verdict can take further runs to confirm: see `Contest.control`."""
     bases, score, arms = contest.bases, contest.score, contest.arms
     scores = list(dict.fromkeys([score, *bases[0].problem.dataset.scores]))
     lower = bases[0].task.is_error(score)
     constants = list(filter(None, (_constant(b, scores, fold) for fold, b in enumerate(bases))))
     judge = functools.partial(verdict.judge, arms, score, lower, constants)
-    decided = form == "half_batch" and judge()["verdict"] != "unclear"
-    control = contest.control() if decided else ()
+    verdicts = {name: judge((), name) for name in arms}
+    # ED and the user's own come first, as the budget may not reach all.
+    for name in sorted(arms, key=lambda name: name != "ed" and name in METHODS):
+        if verdicts[name]["verdict"] != "unclear":
+            halved = name == "ed" and form == "half_batch"
+            verdicts[name] = judge(contest.control(name, halved), name, halved)
     rows = [_tuning(contest, name) | verdict.row(arms[name], scores, len(bases)) for name in arms]
     costs = [_cost(contest, row["method"], row["overrides"]) for row in rows]
     for row, cost in zip(rows, costs, strict=True):
-        own = judge(control if row["method"] == "ed" else (), row["method"])
-        row |= {key: None if row is rows[0] else own[key] for key in ("difference", "verdict")}
+        own = {} if row is rows[0] else verdicts[row["method"]]
+        row |= {key: own.get(key) for key in ("difference", "verdict", "reason")}
         row["step_flops"], row["step_time"] = cost / costs[0]
     datasets = [base.problem.dataset for base in bases]
     sizes = {name: [len(own.splits[name]) for own in datasets] for name in datasets[0].splits}
     examples = {name: round(statistics.fmean(own)) for name, own in sizes.items()}
     blind = [(run.results or {})[f"test_{score}"] for run in constants]
-    found = judge(control) | {
+    found = verdicts["ed"] | {
         "ed_weight": rows[1]["strength"],
         "form": form,
         "score": score,

@@ -11,6 +11,7 @@ from ed_jax.studies.statistics import Result, Sample
 
 _SHARES = ("accuracy", "f1", "average_precision")
 _CLEARLY = 1.5  # Margins, or about three standard errors.
+ALONE = ("the learning rate", "halving the batch")  # What a control keeps of a method.
 
 
 class Arm(NamedTuple):
@@ -45,11 +46,12 @@ def judge(
     constants: Sequence[Result] = (),
     control: Sequence[Result] = (),
     name: str = "ed",
+    halved: bool = False,
 ) -> dict[str, Any]:
     """The verdict on an arm, and how it stands to the `best_rival`.
 
     `constants` has each fold's scores of a prediction that ignores the input. `control` has runs
-    of half-batch ED with no weight, which show what halving the batch does by itself.
+    without the method, but with its learning rate and, if it has `halved` that, its batch.
     """
     own, baseline, metric = arms[name], arms["baseline"], f"test_{score}"
 
@@ -59,6 +61,7 @@ def judge(
         return gap, better if abs(gap.mean) > margins * gap.margin else 0
 
     (gain, sign), reason = against(baseline.runs), ""
+    steadies = sign > 0 and Arm(control).diverged  # Making its rate usable is the method's doing.
     if not (some := statistics.finished(own.runs, metric)) or baseline.diverged == len(
         baseline.runs
     ):
@@ -67,8 +70,8 @@ def judge(
         reason = (
             f"some runs {'with' if sign > 0 else 'without'} it diverged, and only the rest count"
         )
-    elif sign and control and against(control)[1] != sign:
-        reason = "the change cannot be told from that of halving the batch alone"
+    elif sign and control and not steadies and against(control)[1] != sign:
+        reason = f"the change cannot be told from that of {ALONE[halved]} alone"
     elif sign > 0 and constants:
         # On labels that are noise, any regulariser gains by giving up.
         blind = [constants[run.fold]._replace(seed=run.seed) for run in own.runs]

@@ -14,7 +14,7 @@ from helpers import finish, flags, snapshot, start, wait_for
 from ed_jax import InputError, studies, training
 from ed_jax.studies.budget import Budget
 from ed_jax.studies.comparison_report import overview
-from ed_jax.studies.methods import choose_methods
+from ed_jax.studies.methods import choose_methods, first_search
 from ed_jax.training.train import prepare
 from experiments import cli
 
@@ -104,6 +104,33 @@ def test_where_ed_must_win_it_helps(form, runs, tmp_path, one_device):
     assert len(found["rows"]) == 2
     for rival in "weight_decay", "early_stopping":
         assert any(f"{rival} is left out: your own optimizer" in note for note in found["notes"])
+
+
+@pytest.mark.thorough
+def test_a_method_that_wins_by_its_learning_rate_alone_does_not_help(tmp_path, monkeypatch):
+    """The baseline is left with a poor rate, as a noisy search can leave it."""
+
+    def unlucky(method, *rest):
+        search = first_search(method, *rest)
+        if method.title != "baseline":
+            search.axes[-1] = search.axes[-1]._replace(start=0.01)
+        return search
+
+    monkeypatch.setattr("ed_jax.studies.contest.first_search", unlucky)
+    x = np.random.default_rng(0).normal(size=(800, 3)).astype(np.float32)
+    idle = {"idle": lambda context: 0 * context.outputs.sum()}
+    options = {"config": config(**{"optimizer.learning_rate": 1e-6}), "methods": idle}
+    options |= {"rivals": (), "folds": 1, "trials": 1, "seeds": 3, "score": "loss"}
+    found = studies.compare(None, (x, x[:, 0] > 0), tmp_path, **options)
+    row = found["rows"][-1]
+    assert row["difference"]["interval"][1] < 0 and row["verdict"] == "unclear"
+    assert "idle: the change cannot be told" in (tmp_path / "comparison.md").read_text()
+    assert all(row["verdict"] != "helps" for row in found["rows"])
+    # Both methods have one rate, and share its control.
+    assert found["runs"] == len(list(tmp_path.glob("*/*/results.json"))) == 3 * (1 + 3) + 3
+
+    found = studies.compare(None, (x, x[:, 0] > 0), tmp_path, runs=12, **options)
+    assert found["runs"] == 12 and any("has the effect of idle" in x for x in found["notes"])
 
 
 @pytest.mark.parametrize(
@@ -236,7 +263,8 @@ def test_folds_test_every_row_once_and_a_users_own_method_is_tuned_and_reported(
     options = {"config": own, "rivals": (), "methods": {"a $b$ | c": oracle}, "folds": 3}
     found = studies.compare(None, (x, y), tmp_path, trials=3, seeds=2, **options)
     baseline, _, mine = found["rows"]
-    assert found["examples"]["test"] == 240 and found["runs"] == 3 * 3 * (3 + 2)
+    assert found["examples"]["test"] == 240 and found["runs"] >= 3 * 3 * (3 + 2)
+    assert found["runs"] == len(list(tmp_path.glob("*/*/results.json")))
     assert [len(row["trials"]) for row in found["rows"]] == [9] * 3
     assert len({trial["strength"] for trial in mine["trials"] if not trial["fold"]}) == 3
     assert mine["verdict"] == "helps" and mine["mean"] > baseline["mean"] + 0.05

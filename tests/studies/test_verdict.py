@@ -99,11 +99,18 @@ def test_a_gain_that_rests_on_divergence_or_on_giving_up_is_unclear():
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(1, "helps"), (-1, "hurts")])
-def test_a_change_that_the_halved_batch_explains_is_unclear(gain, verdict):
+@pytest.mark.parametrize(("halved", "cause"), [(False, "learning rate"), (True, "the batch")])
+def test_a_change_that_the_control_explains_is_unclear(gain, verdict, halved, cause):
     arms = simulate(np.random.default_rng(0), gain=gain)
     assert judge(arms, "accuracy", False, control=arms["baseline"].runs)["verdict"] == verdict
-    found = judge(arms, "accuracy", False, control=arms["ed"].runs)
-    assert found["verdict"] == "unclear" and "halving the batch" in found["reason"]
+    found = judge(arms, "accuracy", False, control=arms["ed"].runs, halved=halved)
+    assert found["verdict"] == "unclear" and f"{cause} alone" in found["reason"]
+
+
+def test_a_method_helps_if_its_rate_diverges_without_it():
+    arms = simulate(np.random.default_rng(0), gain=1)
+    control = [run._replace(results=None) for run in arms["ed"].runs]
+    assert judge(arms, "accuracy", False, control=control)["verdict"] == "helps"
 
 
 def test_ties_go_to_the_lower_loss_and_doubt_is_told():
