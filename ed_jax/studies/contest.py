@@ -102,18 +102,15 @@ class Contest:
         A choice among trials is noisy, so a method can win by its rate alone. One that has `halved`
         the batch keeps that too, with a weight too small to matter.
         """
-        runs, folds, arm = self.runs[name], self.budget.folds, name if halved else "baseline"
-        idle = [
-            run.choice | {"ed.weight": 1e-12} if halved else _only_the_rate(run.choice)
-            for run in runs
-        ]
-        work = [(arm, x, i % folds, 1 + i // folds) for i, x in enumerate(idle)]
-        known = self._controls | {
-            ("baseline", run.choice.get(RATE), i): run
-            for i, run in enumerate(self.runs["baseline"])
-        }
-        keys = [(arm, x.get(RATE), i) for i, x in enumerate(idle)]
-        new = {key: own for key, own in zip(keys, work, strict=True) if key not in known}
+        arm, work = name if halved else "baseline", {}
+        for i, run in enumerate(self.runs[name]):
+            rate = {key: x for key, x in run.choice.items() if key == RATE}
+            idle = run.choice | {"ed.weight": 1e-12} if halved else rate
+            repeat, fold = divmod(i, self.budget.folds)
+            work[arm, rate.get(RATE), i] = arm, idle, fold, 1 + repeat
+        for i, run in enumerate(self.runs["baseline"]):
+            self._controls["baseline", run.choice.get(RATE), i] = run
+        new = {key: own for key, own in work.items() if key not in self._controls}
         title = self.methods[name].title
         check = f"whether {verdict.ALONE[halved]} alone has the effect of"
         if new and not self.budget.allows({arm: len(new)}):
@@ -122,7 +119,7 @@ class Contest:
         if new:
             self.say(f"{len(new)} more runs check {check} {title}.")
             self._controls |= zip(new, self._finish(list(new.values())), strict=True)
-        return [(known | self._controls)[key] for key in keys]
+        return [self._controls[key] for key in work]
 
     def step_seconds(self, runs: Sequence[Result]) -> list[float]:
         """From each row of their logs."""
@@ -219,7 +216,3 @@ class Contest:
     def _tell_round(self, title: str) -> None:
         left = self.budget.seconds_for(self.budget.until(sum(self.budget.plan())))
         self.say(comparison_report.round_line(title, left))
-
-
-def _only_the_rate(choice: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: x for key, x in choice.items() if key == RATE}

@@ -263,7 +263,14 @@ def test_folds_test_every_row_once_and_a_users_own_method_is_tuned_and_reported(
     options = {"config": own, "rivals": (), "methods": {"a $b$ | c": oracle}, "folds": 3}
     found = studies.compare(None, (x, y), tmp_path, trials=3, seeds=2, **options)
     baseline, _, mine = found["rows"]
-    assert found["examples"]["test"] == 240 and found["runs"] >= 3 * 3 * (3 + 2)
+    decided = [row for row in found["rows"][1:] if np.prod(row["difference"]["interval"]) > 0]
+    rates = {
+        (fold, choice["learning_rate"])
+        for row in (baseline, *decided)
+        for fold, choice in enumerate(row["choices"])
+    }
+    controls = 2 * (len(rates) - 3)  # Two seeds at each rate that is not the baseline's.
+    assert found["examples"]["test"] == 240 and found["runs"] == 3 * 3 * (3 + 2) + controls
     assert found["runs"] == len(list(tmp_path.glob("*/*/results.json")))
     assert [len(row["trials"]) for row in found["rows"]] == [9] * 3
     assert len({trial["strength"] for trial in mine["trials"] if not trial["fold"]}) == 3
