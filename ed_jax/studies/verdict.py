@@ -61,7 +61,8 @@ def judge(
         return gap, better if abs(gap.mean) > margins * gap.margin else 0
 
     (gain, sign), reason = against(baseline.runs), ""
-    steadies = sign > 0 and Arm(control).diverged  # Making its rate usable is the method's doing.
+    # Making its rate usable at all is the method's doing.
+    steadies = sign > 0 and not statistics.finished(control, metric)
     if not (some := statistics.finished(own.runs, metric)) or baseline.diverged == len(
         baseline.runs
     ):

@@ -111,6 +111,8 @@ def test_a_method_helps_if_its_rate_diverges_without_it():
     arms = simulate(np.random.default_rng(0), gain=1)
     control = [run._replace(results=None) for run in arms["ed"].runs]
     assert judge(arms, "accuracy", False, control=control)["verdict"] == "helps"
+    control[1:] = arms["ed"].runs[1:]  # One lost run does not excuse it from matching the rest.
+    assert "rate alone" in judge(arms, "accuracy", False, control=control)["reason"]
 
 
 def test_ties_go_to_the_lower_loss_and_doubt_is_told():
