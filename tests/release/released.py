@@ -1,4 +1,4 @@
-"""The tiny runs that stand for what users have stored.
+"""The tiny runs, and the tiny comparison, that stand for what users have stored.
 
 Run as a script in a release, it records them for `test_stored_runs.py`. It needs the `rl` extra:
 
@@ -17,7 +17,7 @@ import checkpoints
 import jax
 import numpy as np
 
-from ed_jax import rl, training
+from ed_jax import rl, storage, studies, training
 
 STORED_STEP, RESUMED_STEP = 2, 4
 _SHORT = {
@@ -35,9 +35,6 @@ RUNS = {
     }),
     "table": ("tabular", _SUPERVISED | {
         "data.path": "prices.csv", "task": "regression", "model.width": 8,
-    }),
-    "hidden_paths": ("digits_vit", _SUPERVISED | {
-        "model.width": 8, "model.depth": 2, "ed.first_block": 1, "ed.every": 2,
     }),
     "policy": ("cartpole_ppo", _SHORT | {
         "model.width": 8, "env.num_envs": 4, "ppo.rollout_length": 16, "ppo.minibatches": 2,
@@ -88,15 +85,43 @@ def outputs(name, workdir):
     return np.asarray(jax.jit(run.apply)(variables, run.preprocess(inputs))).tolist()
 
 
-def record(out):
-    out.mkdir(parents=True, exist_ok=True)
+def compare(workdir):
+    """ED against one rival on the table, with two trials and two seeds each."""
+    base, overrides = RUNS["table"]
+    config = training.override(training.load_config(base), overrides)
+    budget = {"folds": 1, "trials": 2, "seeds": 2}
+    return studies.compare(
+        config=config, workdir=workdir, rivals=["weight_decay"], progress=False, **budget
+    )
+
+
+def archive(folder, name, scratch):
+    for marker in pathlib.Path(folder).rglob("commit_success.txt"):  # Orbax notes its path.
+        marker.write_text(marker.read_text().replace(f"{scratch}/", ""))
+    for picture in pathlib.Path(folder).rglob("*.png"):
+        picture.unlink()
+    shutil.make_archive(str(name), "zip", folder)
+
+
+def record_comparison(out):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        write_inputs()
+        compare("compared")
+        report = pathlib.Path("compared/comparison.json")  # It notes its folder's path.
+        storage.write_own(
+            storage.as_path("compared"),
+            {report.name: report.read_text().replace(f"{scratch}/", "")},
+        )
+        archive("compared", out / "comparison", scratch)
+
+
+def record_runs(out):
     expected = {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         write_inputs()
         for name in RUNS:
             train(name, None)
             (made,) = pathlib.Path("runs").iterdir()
-            (made / "curves.png").unlink(missing_ok=True)
             stored = shutil.copytree(made, f"stored/{name}")
             train(name, made, RESUMED_STEP)
             expected[name] = {
@@ -105,11 +130,12 @@ def record(out):
                 "resumed": outputs(name, made),
             }
             shutil.rmtree(made)
-        for marker in pathlib.Path("stored").rglob("commit_success.txt"):  # Orbax notes its path.
-            marker.write_text(marker.read_text().replace(f"{scratch}/", ""))
-        shutil.make_archive(str(out / "runs"), "zip", "stored")
+        archive("stored", out / "runs", scratch)
     (out / "runs.json").write_text(json.dumps(expected) + "\n")
 
 
 if __name__ == "__main__":
-    record(pathlib.Path(sys.argv[1]).absolute())
+    folder = pathlib.Path(sys.argv[1]).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    record_runs(folder)
+    record_comparison(folder)

@@ -22,6 +22,8 @@ STORED = {
     for file in sorted(HERE.glob("*/runs.json"))
     for name, expected in json.loads(file.read_text()).items()
 }
+BEFORE_STRATIFYING = ("b1e4d10", "cddef98")
+COMPARISONS = [file.parent.name for file in sorted(HERE.glob("*/comparison.zip"))]
 # Playing CartPole needs the `rl` extra. Opening a policy does not.
 RESUMABLE = [
     pytest.param(*x, marks=[pytest.mark.slow] * (x[1] == "policy"))
@@ -49,7 +51,7 @@ def test_a_stored_run_is_found_by_its_command_and_goes_on_as_it_would_have(
     monkeypatch.chdir(tmp_path)
     released.write_inputs()
     # The upgrade step. A run that holds no split out needs none.
-    keys = {"data.stratify": False} if name == "text" else {}
+    keys = {"data.stratify": False} if name == "text" and release in BEFORE_STRATIFYING else {}
     shutil.unpack_archive(HERE / release / "runs.zip", "stored")
     folder = shutil.copytree(f"stored/{name}", tmp_path / "runs" / expected["folder"])
     before = snapshot(folder / "checkpoints")
@@ -84,3 +86,26 @@ def test_a_run_whose_default_has_changed_names_its_upgrade_step(tmp_path, monkey
         InputError, match=r"data\.stratify \(False there.*set .*data\.stratify as there"
     ):
         released.train("text", "stored/text")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("release", COMPARISONS)
+def test_a_stored_comparison_gives_its_report_again_without_training(
+    release, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    released.write_inputs()
+    folder = tmp_path / "compared"
+    shutil.unpack_archive(HERE / release / "comparison.zip", folder)
+    stored = json.loads((folder / "comparison.json").read_text())
+    logs = {file: file.read_bytes() for file in folder.glob("*/*/metrics.jsonl")}
+
+    again = released.compare(folder)
+
+    assert {file: file.read_bytes() for file in folder.glob("*/*/metrics.jsonl")} == logs
+    assert again["verdict"] == stored["verdict"]
+    for row, stored_row in zip(again["rows"], stored["rows"], strict=True):
+        for name in ("method", "overrides", "values"):
+            assert row[name] == stored_row[name]
+    runs = list((folder / "runs").iterdir())
+    assert runs and all(training.load_run(run).step == released.STORED_STEP for run in runs)
