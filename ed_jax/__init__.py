@@ -9,9 +9,10 @@ from ed_jax.core.bases import basis_matrix
 from ed_jax.core.config import EDConfig
 from ed_jax.core.degree import PathFit, effective_degree, fit_path, path_ed
 from ed_jax.core.errors import InputError
-from ed_jax.core.estimate import EDByClass, EDDifference, EDEstimate
 from ed_jax.core.fit import fit_coefficients
-from ed_jax.core.measure import estimate_ed, measure_ed
+from ed_jax.core.measuring.estimate import EDByClass, EDDifference, EDEstimate
+from ed_jax.core.measuring.from_source import measure_ed
+from ed_jax.core.measuring.in_memory import estimate_ed
 from ed_jax.core.nodes import sample_nodes
 from ed_jax.core.pairs import nearest_pairs, pair_examples, pairs_across_classes, pairs_within_class
 from ed_jax.core.paths import Paths, interpolate

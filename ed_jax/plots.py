@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from ed_jax.core.config import EDConfig
 from ed_jax.core.degree import effective_degree, fit_path
-from ed_jax.core.estimate import EDEstimate
+from ed_jax.core.measuring.estimate import EDEstimate
 
 Rows = Sequence[Mapping[str, Any]]
 PERCENT = ("accuracy", "f1", "matthews", "average_precision", "calibration_error", "confidence")

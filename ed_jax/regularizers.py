@@ -128,7 +128,8 @@ def sam_gradient(
     """Turns a `jax.value_and_grad` function into its sharpness-aware version.
 
     Both passes get the same arguments, and so the same batch and key. The value, with any
-    auxiliary output such as BatchNorm's statistics, is that of the unperturbed pass.
+    auxiliary output such as BatchNorm's statistics, is that of the unperturbed pass. Parameters
+    in bfloat16 or float16 keep their type, and are rounded at random so that no ascent is lost.
 
     Args:
       value_and_grad: maps `(params, *args)` to `(value, grads)`. If it accumulates over
@@ -147,9 +148,28 @@ def sam_gradient(
     def sharpness_aware(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Value, PyTree]:
         value, grads = value_and_grad(params, *args, **kwargs)
         ascent = sam_perturbation(params, grads, rho, adaptive=adaptive)
-        return value, value_and_grad(jax.tree.map(jnp.add, params, ascent), *args, **kwargs)[1]
+        return value, value_and_grad(jax.tree.map(_add, params, ascent), *args, **kwargs)[1]
 
     return sharpness_aware
+
+
+def _add(weights: jax.Array, step: jax.Array) -> jax.Array:
+    """`weights + step`, which in bfloat16 or float16 is rounded up or down at random.
+
+    Most of an ascent is below half the gap between two such weights, so rounding to the nearest
+    would drop it. The draw depends on the step alone, which keeps `sam_gradient` pure.
+    """
+    dtype = jnp.result_type(weights)
+    if dtype.itemsize >= 4:
+        return weights + step
+    exact, info = upcast(weights) + upcast(step), jnp.finfo(dtype)
+    nearest = jax.lax.reduce_precision(exact, info.nexp, info.nmant).astype(dtype)
+    error = exact - upcast(nearest)
+    neighbour = jnp.nextafter(nearest, jnp.where(error > 0, jnp.inf, -jnp.inf).astype(dtype))
+    chance = safe_divide(error, upcast(neighbour) - upcast(nearest))
+    seed = jax.lax.bitcast_convert_type(jnp.sum(upcast(step)), jnp.uint32)
+    draws = jax.random.uniform(jax.random.key(seed), exact.shape)
+    return jnp.where(draws < chance, neighbour, nearest)
 
 
 def jacobian_penalty(f: Callable[[PyTree], jax.Array], inputs: PyTree, key: jax.Array) -> jax.Array:

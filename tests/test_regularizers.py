@@ -114,3 +114,20 @@ def test_cutmix_boxes_have_the_published_areas():
     ours = jax.jit(jax.vmap(pasted))(jax.random.split(jax.random.key(0), 2000))
     pixels = np.round(np.asarray(ours) * sides.prod())
     assert scipy.stats.ks_2samp(pixels, lengths.prod(1)).pvalue > 0.01
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("mean", [0.0, 1.0])
+def test_sam_keeps_its_whole_ascent_in_narrow_parameters(dtype, mean):
+    rng = np.random.default_rng(0)
+    weights = jnp.asarray(mean + 0.04 * rng.normal(size=10**6), dtype)
+    slope = jnp.asarray(rng.normal(size=10**6), dtype)
+    # The "gradient" of the second pass is the point at which it was taken.
+    passes = iter([lambda w: slope, lambda w: w])
+    _, moved = jax.jit(sam_gradient(lambda w: (0, next(passes)(w)), 0.05))(weights)
+    step, direction = (
+        np.asarray(moved, float) - np.asarray(weights, float),
+        np.asarray(slope, float),
+    )
+    assert moved.dtype == dtype
+    assert step @ direction / np.linalg.norm(direction) == pytest.approx(0.05, rel=0.05)

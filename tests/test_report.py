@@ -163,6 +163,24 @@ def test_the_page_has_the_numbers_and_keeps_names_as_text(tmp_path):
 
 
 @pytest.mark.thorough
+def test_the_page_names_its_output_and_never_chooses_it_by_order():
+    def layered(scale, x):
+        hidden = jnp.tanh(x @ W1)
+        return {"a_hidden": hidden, "class_scores": hidden @ W2, "z_input": x}
+
+    expected = ranked(net, SMALL).per_path
+    for model in (layered, jax.jit(layered)):
+        result, page = report(model)
+        np.testing.assert_allclose(result.readings[0].estimate.per_path, expected, rtol=1e-3)
+        assert "output class_scores" in page.text
+    with pytest.raises(InputError, match="output_name="):
+        report(layered, on_host=True)
+    with pytest.raises(InputError, match="'scores', but the model returns"):
+        report(layered, output_name="scores")
+    assert "output a_hidden" in report(layered, on_host=True, output_name="a_hidden")[1].text
+
+
+@pytest.mark.thorough
 def test_a_linear_model_on_the_host_is_its_own_scale_and_its_images_are_shown():
     def linear(_, x):
         assert isinstance(x, np.ndarray)

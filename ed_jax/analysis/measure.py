@@ -24,12 +24,13 @@ from ed_jax.data.spec import DataSpec
 from ed_jax.data.tables.schema import Column
 from ed_jax.data.targets import known_labels
 from ed_jax.pretrained import Pretrained, open_pretrained
-from ed_jax.reporting.reading import Reading, Subject, explain
+from ed_jax.reporting.reading import Reading, explain
+from ed_jax.reporting.subject import Subject
 from ed_jax.runs import checkpoints
 from ed_jax.runs.folder import CONFIG_FILE, RESULTS_FILE, read_supervised
 from ed_jax.runs.log import read_metrics
 from ed_jax.tasks import start
-from ed_jax.tasks.problem import build_data_spec, build_pipeline, check_fits, is_own_data
+from ed_jax.tasks.problem import build_data_spec, build_pipeline, check_input_shape, is_own_data
 from ed_jax.training import predictors, trained
 from ed_jax.training.predictors import Measurer
 from ed_jax.training.scores import source_metrics, summarize
@@ -169,7 +170,7 @@ def _inputs(run: TrainedRun, data: MeasuredData, config: Settings) -> Unaugmente
 
 def _check(run: TrainedRun, data: MeasuredData, inputs: Unaugmented, config: Settings) -> None:
     example = example_input([data.train], inputs.pipeline)
-    check_fits(example, run.input_shape, data.train.describe(0), run.encoding)
+    check_input_shape(example, run.input_shape, data.train.describe(0), run.encoding)
     if not data.class_names and config.measure.pairs in CLASS_RULES:
         raise InputError(f"measure.pairs={config.measure.pairs} needs labels; set it to random.")
     if not data.class_names and config.measure.predictors != "off":

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -14,6 +14,13 @@ from ed_jax.core.numerics import upcast
 
 Basis = str | Callable[[jax.Array, int], ArrayLike]
 Weights = str | Callable[[jax.Array], ArrayLike]
+
+
+class Design(NamedTuple):
+    """The basis and the weights of the degrees, evaluated for one path's nodes."""
+
+    matrix: jax.Array  # [r, K + 1]: T.
+    weights: jax.Array  # [K + 1]: w.
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
@@ -64,9 +71,15 @@ def basis_matrix(alphas: ArrayLike, degree: int, *, basis: Basis = "chebyshev") 
 
 def degree_weights(degree: int, weights: Weights, dtype: DTypeLike) -> jax.Array:
     """`w_k` for `k = 0..degree`. The function gets `k` as floats."""
-    found = find_part("weights", weights, WEIGHTS)(jnp.arange(degree + 1, dtype=dtype))
-    check_returned("weights", found, (degree + 1,))
-    return jnp.asarray(found, dtype)
+    values = find_part("weights", weights, WEIGHTS)(jnp.arange(degree + 1, dtype=dtype))
+    check_returned("weights", values, (degree + 1,))
+    return jnp.asarray(values, dtype)
+
+
+def path_design(alphas: jax.Array, degree: int, basis: Basis, weights: Weights) -> Design:
+    """Evaluates the basis and the weights for one path's nodes `[r]`."""
+    matrix = basis_matrix(alphas, degree, basis=basis)
+    return Design(matrix, degree_weights(degree, weights, matrix.dtype))
 
 
 def check_enough_nodes(num_nodes: int, degree: int) -> None:

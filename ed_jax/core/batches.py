@@ -21,22 +21,6 @@ def count_examples(batch: PyTree) -> int:
     return shapes[0][0]
 
 
-def check_rows(where: Any, context: PyTree, size: int) -> None:
-    """Requires `size` rows of a boolean `where` and of every array in `context`, if given."""
-    shape, dtype = getattr(where, "shape", None), getattr(where, "dtype", None)
-    if where is not None and (not shape or shape[0] != size or dtype != np.bool_):
-        found = f"a {type(where).__name__}" if shape is None else f"{dtype}{list(shape)}"
-        raise InputError(
-            f"where must be a boolean array [{size}, ...], such as `mask == 1`, not {found}."
-        )
-    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(context)]
-    if any(shape[:1] != (size,) for shape in shapes):
-        raise InputError(
-            f"Every array of context needs {size} rows, as the inputs have; got shapes "
-            f"{shapes[:8]}. Let the model close over whatever all examples share."
-        )
-
-
 def as_array(values: Any) -> Any:
     """A list or a series as an array. Known values stay known, even under `jax.jit`."""
     if values is None or isinstance(values, jax.Array):

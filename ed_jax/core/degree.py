@@ -8,15 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ed_jax.core.bases import Basis, Weights, basis_matrix, check_enough_nodes, degree_weights
+from ed_jax.core.bases import (
+    Basis,
+    Design,
+    Weights,
+    check_enough_nodes,
+    degree_weights,
+    path_design,
+)
 from ed_jax.core.errors import InputError, check_choice, check_integer, check_number
 from ed_jax.core.fit import fit_coefficients
-from ed_jax.core.kernels import fused
-from ed_jax.core.kernels.batched import with_batched_gradient
-from ed_jax.core.kernels.jacobi import eigh_in_fixed_steps
+from ed_jax.core.kernels import tuned
 from ed_jax.core.numerics import magnitude, matmul, safe_divide, unit_scale, upcast
 from ed_jax.core.pca import Solver, library_eigh, scores_by
-from ed_jax.core.sharding import automatic
+from ed_jax.core.sharding import with_auto_sharding
 
 KERNELS = ("auto", "plain")
 
@@ -29,47 +34,32 @@ class PathFit(NamedTuple):
     fitted: jax.Array  # [r, m]: the polynomials at the nodes.
 
 
-class Terms(NamedTuple):
-    """The basis and the weights on one path, as arrays. Every route starts from these."""
-
-    design: jax.Array  # [r, K + 1]: T.
-    weights: jax.Array  # [K + 1]: w.
-
-
-class Head(NamedTuple):
-    """The plain numbers among `EDConfig`'s settings, on which compiled programs are cached."""
+class FitSettings(NamedTuple):
+    """The settings of `path_ed` that are plain values, and so can be static under `jax.jit`."""
 
     damping: float
     pca_dim: int
     normalize: bool = False
     kernel: str = "plain"
-    output: str = "raw"
-    scale_free: bool = False
 
     @classmethod
-    def of(cls, config: Any) -> "Head":
-        """Those of an `EDConfig`."""
-        return cls._make(getattr(config, name) for name in cls._fields)
-
-
-def path_terms(alphas: jax.Array, degree: int, basis: Basis, weights: Weights) -> Terms:
-    """Evaluates the basis and the weights for one path's nodes."""
-    design = basis_matrix(alphas, degree, basis=basis)
-    return Terms(design, degree_weights(degree, weights, design.dtype))
+    def from_config(cls, config: Any) -> "FitSettings":
+        """Takes them from an `EDConfig`."""
+        return cls(config.damping, config.pca_dim, config.normalize, config.kernel)
 
 
 def fit_and_ed(
-    terms: Terms, outputs: jax.Array, head: Head, solver: Solver = library_eigh
+    design: Design, outputs: jax.Array, settings: FitSettings, solver: Solver = library_eigh
 ) -> tuple[PathFit, jax.Array]:
-    """The method's plain route, from one path's outputs `[r, C]` to its fit and its ED."""
-    values = scores_by(solver, outputs, head.pca_dim)
-    coefficients = fit_coefficients(terms.design, values, damping=head.damping)
-    ed = weighted_size(coefficients, terms.weights, head.normalize)
-    return PathFit(coefficients, values, matmul(terms.design, coefficients)), ed
+    """The paper's last three steps for one path's outputs `[r, C]`: PCA, the fit, and ED."""
+    scores = scores_by(solver, outputs, settings.pca_dim)
+    coefficients = fit_coefficients(design.matrix, scores, damping=settings.damping)
+    ed = weighted_size(coefficients, design.weights, settings.normalize)
+    return PathFit(coefficients, scores, matmul(design.matrix, coefficients)), ed
 
 
 def weighted_size(coefficients: jax.Array, weights: jax.Array, normalize: bool) -> jax.Array:
-    """`effective_degree`, with the weights as an array `[K + 1]`."""
+    """`Σ_k w_k·|c_k|` for coefficients `[K + 1, m]`, divided by `m` or by `Σ |c_k|`."""
     sizes = magnitude(coefficients)
     if not normalize:
         return jnp.sum(weights[:, None] * sizes) / sizes.shape[1]
@@ -77,27 +67,23 @@ def weighted_size(coefficients: jax.Array, weights: jax.Array, normalize: bool) 
     return safe_divide(jnp.sum(weights[:, None] * sizes), jnp.sum(sizes))
 
 
-@functools.partial(jax.jit, static_argnames="head")  # Or each eager call would compile again.
-def ed_by_kernel(terms: Terms, outputs: jax.Array, head: Head) -> jax.Array:
-    """The ED of `fit_and_ed`, by a tuned route if `head.kernel` allows one and the path suits."""
+@functools.partial(jax.jit, static_argnames="settings")  # Or each eager call would compile again.
+def path_ed_from_design(design: Design, outputs: jax.Array, settings: FitSettings) -> jax.Array:
+    """`path_ed`, once the basis is evaluated. It is the ED of `fit_and_ed`, by either kernel."""
 
-    def plain(terms: Terms, outputs: jax.Array, solver: Solver = library_eigh) -> jax.Array:
-        return fit_and_ed(terms, outputs, head, solver)[1]
+    def plain(design: Design, outputs: jax.Array, solver: Solver = library_eigh) -> jax.Array:
+        return fit_and_ed(design, outputs, settings, solver)[1]
 
-    if head.kernel == "plain" or not head.pca_dim or len(outputs) > fused.MAX_NODES:
-        return plain(terms, outputs)
-    all_at_once = functools.partial(
-        fused.value_and_gradient,
-        degree_of=functools.partial(weighted_size, normalize=head.normalize),
-        pca_dim=head.pca_dim,
-        damping=head.damping,
-        normalize=head.normalize,
-    )
-    return jax.lax.platform_dependent(
-        terms,
+    if settings.kernel == "plain" or not tuned.suits(outputs, settings.pca_dim):
+        return plain(design, outputs)
+    return tuned.tuned_path_ed(
+        plain,
+        weighted_size,
+        design,
         outputs,
-        cpu=with_batched_gradient(plain, all_at_once),
-        default=functools.partial(plain, solver=eigh_in_fixed_steps),
+        pca_dim=settings.pca_dim,
+        damping=settings.damping,
+        normalize=settings.normalize,
     )
 
 
@@ -112,8 +98,8 @@ def fit_path(
 ) -> PathFit:
     """Reduces one path's outputs by PCA and fits polynomials. Arguments as for `path_ed`."""
     alphas, outputs = _checked(alphas, outputs, degree, damping, pca_dim)
-    terms = path_terms(alphas, degree, basis, "linear")
-    return fit_and_ed(terms, outputs, Head(damping, pca_dim))[0]
+    design = path_design(alphas, degree, basis, "linear")
+    return fit_and_ed(design, outputs, FitSettings(damping, pca_dim))[0]
 
 
 def effective_degree(
@@ -178,8 +164,9 @@ def path_ed(
     """
     alphas, outputs = _checked(alphas, outputs, degree, damping, pca_dim)
     check_choice("kernel", kernel, KERNELS)
-    head = Head(float(damping), int(pca_dim), bool(normalize), kernel)
-    return automatic(ed_by_kernel, path_terms(alphas, degree, basis, weights), outputs, head=head)
+    design = path_design(alphas, degree, basis, weights)
+    settings = FitSettings(float(damping), int(pca_dim), bool(normalize), kernel)
+    return with_auto_sharding(path_ed_from_design, design, outputs, settings=settings)
 
 
 def _checked(

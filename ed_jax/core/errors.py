@@ -1,7 +1,7 @@
 """The error for bad settings and bad data, and the checks that raise it.
 
 A fault in an array's values cannot raise under `jax.jit`. There it turns the result into NaN: see
-`refuse_if` and `spoiled`.
+`refuse_if` and `nan_if`.
 """
 
 import contextlib
@@ -21,6 +21,9 @@ MAX_NODES = 10**5
 MAX_DESIGN = 10**8  # The entries of one path's `T`.
 MAX_GIB = 128  # For each device.
 
+# What `refuse_if` returns: False, or under `jax.jit` a traced boolean that is true for a fault.
+Flaw = bool | jax.Array
+
 
 class InputError(ValueError):
     """A setting or a file is wrong. The message names the cause and the fix.
@@ -29,15 +32,23 @@ class InputError(ValueError):
     the function once outside `jit` to read the cause. The method refuses:
 
     - Probabilities in place of logits, known by the model's last operation or by rows that sum
-      to 1. A sigmoid's measurement also refuses values that all lie in [0, 1].
+      to 1. A sigmoid's measurement also refuses values that all lie in [0, 1], unless the model
+      ends in a linear layer.
     - Dropout, or a closure over a row for each example. The penalty traces `f` at another batch
-      size. A measurement evaluates some points twice in other rows, which must agree to 0.1% of
-      the outputs' range. That finds batch statistics too, unless `chunk_size=1`.
+      size. If it finds noise that a flag may switch off, it runs `f` once more to be sure.
+      A measurement evaluates some points twice in other rows, which must agree to 0.1% of the
+      outputs' range, or to 3% if the model may round to fewer bits than float32. That finds batch
+      statistics too, unless `chunk_size=1`.
+    - A measurement that rounding inflates, if the model cannot be run in float32.
     - Targets that the outputs cannot reach, pairs that are no rows, and nodes outside [0, 1].
     - Outputs that are not finite, when measuring. The penalty is NaN.
     - Over 10⁸ paths, 10⁵ nodes or 10⁸ nodes × degree, and over 128 GiB a device of points, or of
-      one path's outputs.
+      the outputs that are held at once.
     """
+
+
+class RoundingError(InputError):
+    """A model computes in so few bits that its ED cannot be measured."""
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
@@ -55,12 +66,12 @@ def find_part(name: str, part: Any, shipped: Mapping[str, Callable[..., Any]]) -
     return shipped[part]
 
 
-def check_returned(name: str, found: Any, shape: tuple[int, ...]) -> None:
+def check_returned(name: str, returned: Any, shape: tuple[int, ...]) -> None:
     """Requires that the function for a part of the method has returned this shape."""
-    if np.shape(found) != shape:
+    if np.shape(returned) != shape:
         raise InputError(
             f"The function for {name} must return the shape {list(shape)} here, not "
-            f"{list(np.shape(found))}. See docs/variants.md."
+            f"{list(np.shape(returned))}. See docs/variants.md."
         )
 
 
@@ -81,17 +92,24 @@ def check_number(name: str, value: Any, minimum: float = 0.0, below: float = mat
         )
 
 
-def check_fits(batch: Any, rows: int, what: str, remedy: str) -> None:
-    """Refuses `rows` rows like those of `batch`, if no devices could hold them."""
-    size = rows * sum(4 * math.prod(np.shape(x)[1:]) for x in jax.tree.leaves(batch)) / 2**30
+def numbers_per_row(batch: Any) -> int:
+    """How many numbers one row of a batch holds, over all of its arrays."""
+    return sum(math.prod(np.shape(x)[1:]) for x in jax.tree.leaves(batch))
+
+
+def check_memory(num_floats: int, what: str, remedy: str) -> None:
+    """Refuses more floats than all devices together could hold."""
+    size = 4 * num_floats / 2**30
     if size > MAX_GIB and size > MAX_GIB * jax.device_count():
         raise InputError(
             f"{what} would take {size:,.0f} GiB, and the most is {MAX_GIB} GiB a device; {remedy}."
         )
 
 
-def refuse_if(flawed: Any, message: str | Callable[[], str]) -> Any:
-    """Raises if a boolean scalar is true. If it is traced, it is returned for `spoiled`.
+def refuse_if(
+    flawed: Any, message: str | Callable[[], str], error: type[InputError] = InputError
+) -> Flaw:
+    """Raises if a boolean scalar is true. If it is traced, it is returned for `nan_if`.
 
     A `message` that needs the values is a function, which is called only if they are known.
     """
@@ -100,12 +118,13 @@ def refuse_if(flawed: Any, message: str | Callable[[], str]) -> Any:
             return False
     except jax.errors.ConcretizationTypeError:
         return flawed
-    raise InputError(message() if callable(message) else message)
+    raise error(message() if callable(message) else message)
 
 
-def spoiled(result: Any, *flaws: Any) -> Any:
+def nan_if(result: Any, *flaws: Flaw) -> Any:
     """`result`, with NaN for its floats and their gradients if any of `refuse_if`'s flaws holds."""
-    if not (traced := [flaw for flaw in flaws if flaw is not False]):
+    traced = [flaw for flaw in flaws if flaw is not False]
+    if not traced:
         return result
     factor = jnp.where(functools.reduce(jnp.logical_or, traced), jnp.nan, 1.0)
     return jax.tree.map(

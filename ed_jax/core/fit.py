@@ -1,4 +1,8 @@
-"""The damped least-squares fit of polynomials to a path's outputs."""
+"""The damped least-squares fit of polynomials to a path's outputs.
+
+On a CPU, the penalty runs a second copy of this step, in `kernels/fused.py`. If you change the
+mathematics here, change it there too, or set `kernel="plain"`.
+"""
 
 import math
 

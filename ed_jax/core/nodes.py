@@ -1,13 +1,12 @@
 """Where on a path the model is evaluated."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ed_jax.core.errors import check_integer, check_returned, find_part, refuse_if
+from ed_jax.core.errors import check_integer, check_returned, find_part
 from ed_jax.core.numerics import upcast
 
 Nodes = str | Callable[[jax.Array, int], ArrayLike]
@@ -52,12 +51,3 @@ def sample_nodes(
     check_returned("nodes", alphas, (num_nodes,))
     alphas = jnp.sort(alphas) if callable(nodes) else alphas
     return alphas.at[0].set(0.0).at[-1].set(1.0) if anchored else alphas
-
-
-def refuse_outside(alphas: jax.Array) -> Any:
-    """`refuse_if` any of these nodes lies beyond its path's ends."""
-    return refuse_if(
-        ~((alphas >= -1e-6) & (alphas <= 1 + 1e-6)).all(),
-        "Nodes must lie in [0, 1]. Map a t in [−1, 1] to (t + 1) / 2, and to go past a path's "
-        "ends, stretch α in the function for path.",
-    )

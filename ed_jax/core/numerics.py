@@ -8,9 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 PyTree = Any
+Array = jax.Array | np.ndarray
 
 
 def upcast(x: ArrayLike) -> jax.Array:

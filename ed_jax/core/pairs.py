@@ -10,14 +10,16 @@ import numpy as np
 from ed_jax.core.batches import as_array, as_batch, count_examples
 from ed_jax.core.errors import (
     MAX_PATHS,
+    Flaw,
     InputError,
     check_choice,
-    check_fits,
     check_integer,
+    check_memory,
+    numbers_per_row,
     refuse_if,
 )
 from ed_jax.core.numerics import PyTree, upcast
-from ed_jax.core.sharding import automatic
+from ed_jax.core.sharding import with_auto_sharding
 
 
 def pairs_within_class(labels: Any, key: jax.Array, num_paths: int) -> jax.Array:
@@ -42,7 +44,12 @@ def pairs_within_class(labels: Any, key: jax.Array, num_paths: int) -> jax.Array
 def pairs_across_classes(labels: Any, key: jax.Array, num_paths: int) -> jax.Array:
     """Rows for `pairs=`, which join a random example to one of any other class.
 
-    It takes what `pairs_within_class` takes, and likewise refuses labels that allow no pair.
+    Labels of a single class are an error, or under `jax.jit` give rows of −1, whose ED is NaN.
+
+    Args:
+      labels: `[n]`, numbers or names.
+      key: a PRNG key.
+      num_paths: how many pairs. They are drawn independently.
 
     Examples:
       >>> 3 in pairs_across_classes(np.array([7, 7, 7, 8]), jax.random.key(0), 1)[0].tolist()
@@ -61,14 +68,14 @@ def _by_class(labels: Any, key: jax.Array, num_paths: int, within: bool) -> jax.
     check_pairable(len(labels), num_paths)
     if isinstance(labels, np.ndarray):
         labels = np.unique(labels, return_inverse=True)[1]
-    pairs = automatic(_draw_by_class, labels, key, num_paths=num_paths, within=within)
+    pairs = with_auto_sharding(_draw_by_class, labels, key, num_paths=num_paths, within=within)
     lacking = "the same label" if within else "different labels"
     refuse_if((pairs < 0).any(), f"No two examples have {lacking}; pass more examples.")
     return pairs
 
 
 def _draw_by_class(labels: jax.Array, key: jax.Array, num_paths: int, within: bool) -> jax.Array:
-    """It draws places in the sorted labels, where each class is a range."""
+    """Draws places in the sorted labels, where each class is one range."""
     order = jnp.argsort(labels)
     ranked = jnp.asarray(labels)[order]
     starts, ends = (jnp.searchsorted(ranked, ranked, side) for side in ("left", "right"))
@@ -97,7 +104,7 @@ def nearest_pairs(inputs: PyTree, key: jax.Array, num_paths: int) -> jax.Array:
     """
     inputs = as_batch(inputs)
     check_pairable(count_examples(inputs), num_paths)
-    pairs = automatic(_draw_nearest, inputs, key, num_paths=num_paths)
+    pairs = with_auto_sharding(_draw_nearest, inputs, key, num_paths=num_paths)
     refuse_if((pairs < 0).any(), "The examples are all equal, or hold NaN; pass some that differ.")
     return pairs
 
@@ -136,9 +143,10 @@ def pair_examples(
     """
     check_choice("pairing", pairing, ("random", "adjacent"))
     check_pairable(count_examples(batch), num_paths)
-    check_fits(batch, 2 * num_paths, "The paths' ends", "lower num_paths")
-    settings: dict[str, Any] = {"num_paths": num_paths, "pairing": pairing}
-    return automatic(_pair, batch, key, like=(batch, batch), rows=num_paths, **settings)
+    check_memory(2 * num_paths * numbers_per_row(batch), "The paths' ends", "lower num_paths")
+    return with_auto_sharding(
+        _pair, batch, key, like=(batch, batch), rows=num_paths, num_paths=num_paths, pairing=pairing
+    )
 
 
 def _pair(batch: PyTree, key: jax.Array, num_paths: int, pairing: str) -> tuple[PyTree, PyTree]:
@@ -173,8 +181,8 @@ def check_pairable(num_examples: int, num_paths: int) -> None:
     check_integer("num_paths", num_paths, 1, MAX_PATHS)
 
 
-def checked_pairs(pairs: Any, num_examples: int) -> tuple[Any, Any]:
-    """A user's `pairs=` as an array, and `refuse_if` one of them is no row of the data."""
+def checked_pairs(pairs: Any, num_examples: int) -> tuple[Any, Flaw]:
+    """Returns a user's `pairs=` as an array. It refuses one that is no row of the data."""
     pairs = as_array(pairs)
     if pairs.shape[1:] != (2,) or not len(pairs) or not jnp.issubdtype(pairs.dtype, jnp.integer):
         raise InputError(
@@ -195,8 +203,8 @@ def checked_pairs(pairs: Any, num_examples: int) -> tuple[Any, Any]:
 
 def take_pairs(batch: PyTree, pairs: Any) -> tuple[PyTree, PyTree]:
     """The first and the second example of each pair, as two batches."""
-    check_fits(batch, 2 * len(pairs), "The paths' ends", "lower num_paths")
-    return automatic(_gather, batch, pairs, like=(batch, batch), rows=len(pairs))
+    check_memory(2 * len(pairs) * numbers_per_row(batch), "The paths' ends", "lower num_paths")
+    return with_auto_sharding(_gather, batch, pairs, like=(batch, batch), rows=len(pairs))
 
 
 def _gather(batch: PyTree, pairs: jax.Array) -> tuple[PyTree, PyTree]:

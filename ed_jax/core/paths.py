@@ -1,4 +1,4 @@
-"""Paths between data points, and a model's outputs along them."""
+"""Paths between data points, and the points along them."""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ed_jax.core.errors import InputError, check_fits, check_returned, find_part, refuse_if
+from ed_jax.core.errors import InputError, check_memory, check_returned, find_part, numbers_per_row
 from ed_jax.core.numerics import PyTree, upcast
-from ed_jax.core.sharding import automatic
+from ed_jax.core.sharding import with_auto_sharding
 
 Path = str | Callable[[PyTree, PyTree, jax.Array], PyTree]
 
@@ -51,6 +51,7 @@ def interpolate(x1: PyTree, x2: PyTree, alphas: jax.Array) -> PyTree:
             )
         a, b = upcast(a)[None], upcast(b)[None]
         t = jnp.reshape(jnp.asarray(alphas, a.dtype), (-1,) + (1,) * (a.ndim - 1))
+        # Each half is measured from its own end, which makes both ends exact.
         return jnp.where(t < 0.5, b + t * (a - b), a - (1 - t) * (a - b)).astype(dtype)
 
     return jax.tree.map(line, x1, x2)
@@ -59,53 +60,43 @@ def interpolate(x1: PyTree, x2: PyTree, alphas: jax.Array) -> PyTree:
 PATHS = {"line": interpolate}
 
 
-def outputs_along(
-    f: Callable[..., Any], paths: Paths, path: Path = "line", context: PyTree = None
-) -> Any:
-    """Calls `f` once, on the points of all paths in turn, except those that anchors stand in for.
+def path_function(path: Path) -> Callable[..., PyTree]:
+    """The function for `EDConfig.path`.
 
-    `context` has a row for each path. If it is given, `f` also gets that row for each point.
+    A user's is wrapped in a new object each time, so that no cache keeps what it once closed over.
     """
-    alphas = paths.alphas if paths.y1 is None else paths.alphas[:, 1:-1]
-    ends = paths.x1, context
-    check_fits(ends, alphas.size, "The paths' points", "lower num_paths or num_nodes")
-    arrays = paths.x1, paths.x2, alphas, context
-    points, context = automatic(_points, *arrays, like=ends, rows=alphas.size, path=_function(path))
-    return f(points) if context is None else f(points, context)
-
-
-def _function(path: Path) -> Callable[..., PyTree]:
-    """A user's is a new object each time, so that no cache keeps what it once closed over."""
     return functools.partial(path) if callable(path) else find_part("path", path, PATHS)
+
+
+def points_along(paths: Paths, path: Path = "line", context: PyTree = None) -> tuple[PyTree, ...]:
+    """The model's arguments: one batch with the points of each path in turn.
+
+    The ends that anchors stand in for are left out. `context` has a row for each path. If it is
+    given, a second argument repeats that row for each of the path's points.
+    """
+    first = 0 if paths.y2 is None else 1
+    last = None if paths.y1 is None else -1
+    alphas = paths.alphas[:, first:last]
+    ends = paths.x1, context
+    check_memory(
+        alphas.size * numbers_per_row(ends), "The paths' points", "lower num_paths or num_nodes"
+    )
+    arrays = paths.x1, paths.x2, alphas, context
+    points, context = with_auto_sharding(
+        _points, *arrays, like=ends, rows=alphas.size, path=path_function(path)
+    )
+    return (points,) if context is None else (points, context)
 
 
 def _points(
     x1: PyTree, x2: PyTree, alphas: jax.Array, context: PyTree, path: Callable[..., PyTree]
 ) -> tuple[PyTree, PyTree]:
-    def flat(x: jax.Array) -> jax.Array:
-        check_returned("path", jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (count, *x.shape[2:]))
+    num_nodes = alphas.shape[1]
+
+    def as_one_batch(x: jax.Array) -> jax.Array:
+        one_path = jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+        check_returned("path", one_path, (num_nodes, *x.shape[2:]))
         return x.reshape(alphas.size, *x.shape[2:])
 
-    count = alphas.shape[1]
-    points = jax.tree.map(flat, jax.vmap(path)(x1, x2, alphas))
-    return points, jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), context)
-
-
-def refuse_reversed(paths: Paths, path: Path) -> Any:
-    """`refuse_if` a user's path runs from `x1` to `x2`, which would swap its anchors."""
-    return callable(path) and refuse_if(
-        automatic(_is_reversed, paths.x1, paths.x2, path=_function(path)),
-        "The function for path gives x1 at α = 0, where the anchor of x2 stands. It must give x1 "
-        "at α = 1, as α·x1 + (1 − α)·x2 does; swap the two.",
-    )
-
-
-def _is_reversed(x1: PyTree, x2: PyTree, path: Callable[..., PyTree]) -> jax.Array:
-    """The first path tells."""
-    x1, x2 = jax.tree.map(lambda x: x[0], (x1, x2))
-    found = path(x1, x2, jnp.array([0.0, 1.0]))
-    if [x.shape[1:] for x in jax.tree.leaves(found)] != [x.shape for x in jax.tree.leaves(x1)]:
-        return jnp.array(False)  # It leads into another space.
-    leaves = (map(upcast, jax.tree.leaves(tree)) for tree in (found, x1, x2))
-    along = [jnp.sum((x[1] - x[0]) * (a - b)) for x, a, b in zip(*leaves, strict=True)]
-    return jnp.stack(along).sum() < 0
+    points = jax.tree.map(as_one_batch, jax.vmap(path)(x1, x2, alphas))
+    return points, jax.tree.map(lambda x: jnp.repeat(x, num_nodes, axis=0), context)

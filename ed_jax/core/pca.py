@@ -1,4 +1,8 @@
-"""Principal components of one path's outputs, with a true and finite gradient."""
+"""Principal components of one path's outputs, with a true and finite gradient.
+
+On a CPU, the penalty runs a second copy of this step, in `kernels/fused.py`. If you change the
+mathematics here, change it there too, or set `kernel="plain"`.
+"""
 
 import functools
 from collections.abc import Callable

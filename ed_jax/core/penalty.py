@@ -1,34 +1,31 @@
-"""ED as a differentiable penalty on a batch, and the ramp of its weight."""
+"""ED as a differentiable penalty on a batch, and the ramp of its weight.
+
+`ed_penalty` draws paths with `sample_paths`, runs the model along them, and takes the mean of
+`_ed_at_one_position`, which activates the outputs, anchors them, and ends in `degree.py`.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from ed_jax.core.anchors import as_anchors, from_outputs, refuse_unreachable, with_anchors
-from ed_jax.core.batches import as_array, as_batch, check_rows, count_examples
+from ed_jax.core.anchors import anchors_from_outputs, as_anchors, with_anchors
+from ed_jax.core.bases import Design, path_design
+from ed_jax.core.batches import as_array, as_batch, count_examples
+from ed_jax.core.checks import arguments as check_arguments
+from ed_jax.core.checks import model as check_model
 from ed_jax.core.config import EDConfig
-from ed_jax.core.degree import Head, Terms, ed_by_kernel, path_terms
-from ed_jax.core.errors import InputError, check_fits, check_number, refuse_if, spoiled
-from ed_jax.core.inspection import call_inspected
+from ed_jax.core.degree import FitSettings, path_ed_from_design
+from ed_jax.core.errors import Flaw, check_number, nan_if
 from ed_jax.core.kernels.positions import scalar_over_positions
-from ed_jax.core.nodes import refuse_outside, sample_nodes
+from ed_jax.core.nodes import sample_nodes
 from ed_jax.core.numerics import PyTree, upcast
-from ed_jax.core.outputs import (
-    SUM_TOLERANCE,
-    activate,
-    activated_twice,
-    are_probabilities,
-    by_path,
-    kept_positions,
-)
+from ed_jax.core.outputs import activate, by_path, kept_positions
 from ed_jax.core.pairs import checked_pairs, pair_examples, take_pairs
-from ed_jax.core.paths import Paths, outputs_along, refuse_reversed
-from ed_jax.core.sharding import automatic
+from ed_jax.core.paths import Paths, points_along
+from ed_jax.core.sharding import with_auto_sharding
 
 
 def ed_penalty(
@@ -38,7 +35,7 @@ def ed_penalty(
     *,
     targets: ArrayLike | None = None,
     outputs: ArrayLike | None = None,
-    where: Any = None,
+    where: ArrayLike | None = None,
     context: PyTree = None,
     pairs: ArrayLike | None = None,
     config: EDConfig = EDConfig(),
@@ -56,7 +53,8 @@ def ed_penalty(
         anchor the paths: they stand in for the outputs at both ends, so `f` sees `r − 2` points
         a path, not `r`.
       outputs: `f(inputs)`, if your loss has it already, to anchor the paths in place of `targets`.
-        That saves as much, and needs no labels. The gradient flows through them.
+        That saves as much, and needs no labels. The gradient flows through them. With `context`
+        they stand in at `x1` only, because the outputs at `x2` belong to another context.
       where: boolean `[B, ...]`. Only positions that are true at both ends count. Targets at the
         others may be anything. With none left, the penalty is 0.
       context: a pytree with one row for each example, which is not blended: a mask, a time step.
@@ -76,23 +74,35 @@ def ed_penalty(
       >>> bool(penalty(lambda x: x**3) > penalty(lambda x: x))
       True
     """
-    inputs, targets = as_batch(inputs), as_array(targets)
-    where, context = as_batch((where, context), floats=False)
-    size = count_examples(inputs)
-    check_rows(where, context, size)
-    if outputs is not None and targets is not None:
-        raise InputError("Paths are anchored at targets or at outputs; pass only one of them.")
-    anchors = targets if outputs is None else from_outputs(outputs, where, size, config.output)
-    rows = inputs, where, context
-    paths = sample_paths(rows, key, targets=anchors, pairs=pairs, config=config, pairing=pairing)
-    (x1, where1, context), (x2, where2, _) = paths.x1, paths.x2
-    kept = None if where is None else where1 & where2
-    given = [] if targets is None else [(targets, where)]
-    eds = _eds(f, paths._replace(x1=x1, x2=x2), kept, context, config, given, size)
-    flawed = outputs is not None and _refuse_probabilities(
-        jnp.asarray(outputs), where, size, config
+    inputs, labels, own_outputs = as_batch(inputs), as_array(targets), as_array(outputs)
+    mask, context = as_batch((where, context), floats=False)
+    batch_size = count_examples(inputs)
+    check_arguments.check_batch(batch_size, labels, own_outputs, mask, context)
+
+    # Pair the examples, and draw the nodes. Each example's mask and context travel with it.
+    anchors = labels
+    if own_outputs is not None:
+        anchors = anchors_from_outputs(own_outputs, mask, config.output)
+    examples = inputs, mask, context
+    paths = sample_paths(
+        examples, key, targets=anchors, pairs=pairs, config=config, pairing=pairing
     )
-    return spoiled(automatic(_mean, eds, kept), flawed)
+    (x1, mask1, path_context), (x2, mask2, _) = paths.x1, paths.x2
+    paths = paths._replace(x1=x1, x2=x2)
+    kept = None if mask is None else mask1 & mask2
+    if own_outputs is not None and context is not None:
+        paths = paths._replace(y2=None)  # The model runs at x2 again, with the path's context.
+
+    # Run the model along the paths.
+    points = points_along(paths, config.path, path_context)
+    path_outputs = f(*points)
+    flaws = _check_model(f, points, path_outputs, paths, kept, config, batch_size)
+    shape = path_outputs.shape[1:]
+    flaws.append(check_arguments.refuse_bad_anchors(labels, own_outputs, mask, shape, config))
+
+    # Fit each path, and take the mean. A flaw is a fault that could not raise under `jax.jit`.
+    eds = _ed_of_paths(paths, path_outputs, kept, config)
+    return nan_if(with_auto_sharding(_mean_where, eds, kept), *flaws)
 
 
 def sample_paths(
@@ -109,37 +119,29 @@ def sample_paths(
     Drawn apart from their evaluation, paths can be split over microbatches by `jax.tree.map`, or
     have their ends embedded. They remember their `config`.
     """
-    inputs, targets = as_batch(inputs), as_array(targets)
-    size = count_examples(inputs)
-    if targets is not None and targets.shape[:1] != (size,):
-        raise InputError(
-            f"targets must be integer labels or values with one row for each of the {size} "
-            f"examples, not {targets.dtype}{list(targets.shape)}."
-        )
-    if targets is not None and config.num_nodes < 3:
-        raise InputError("Anchors take up both of 2 nodes; set num_nodes to at least 3.")
-    rows, outside = (None, False) if pairs is None else checked_pairs(pairs, size)
-    count = (config.num_paths or size // 2) if rows is None else len(rows)
-    remedy = "lower num_paths or num_nodes"
-    check_fits(np.empty((0, config.num_nodes)), count, "The paths' nodes", remedy)
+    inputs, anchors = as_batch(inputs), as_array(targets)
+    batch_size = count_examples(inputs)
+    rows, rows_outside = (None, False) if pairs is None else checked_pairs(pairs, batch_size)
+    num_paths = (config.num_paths or batch_size // 2) if rows is None else len(rows)
+    check_arguments.check_sampling(batch_size, anchors, num_paths, config.num_nodes)
 
     pair_key, node_key = jax.random.split(key)
     if rows is None:
-        (x1, y1), (x2, y2) = pair_examples((inputs, targets), pair_key, count, pairing=pairing)
+        (x1, y1), (x2, y2) = pair_examples((inputs, anchors), pair_key, num_paths, pairing=pairing)
     else:
-        (x1, y1), (x2, y2) = take_pairs((inputs, targets), rows)
-    draw = functools.partial(
-        sample_nodes, num_nodes=config.num_nodes, nodes=config.nodes, anchored=targets is not None
+        (x1, y1), (x2, y2) = take_pairs((inputs, anchors), rows)
+    draw_nodes = functools.partial(
+        sample_nodes, num_nodes=config.num_nodes, nodes=config.nodes, anchored=anchors is not None
     )
-    alphas = jax.vmap(draw)(jax.random.split(node_key, count))
-    return Paths(spoiled(alphas, outside), x1, x2, y1, y2, config)
+    alphas = jax.vmap(draw_nodes)(jax.random.split(node_key, num_paths))
+    return Paths(nan_if(alphas, rows_outside), x1, x2, y1, y2, config)
 
 
 def paths_ed(
     f: Callable[..., jax.Array],
     paths: Paths,
     *,
-    where: Any = None,
+    where: ArrayLike | None = None,
     context: PyTree = None,
     config: EDConfig | None = None,
 ) -> jax.Array:
@@ -149,97 +151,96 @@ def paths_ed(
     `config` is by default the one that the paths were drawn for.
     """
     config = config or paths.config or EDConfig()
-    count, num_nodes = paths.alphas.shape
-    if num_nodes != config.num_nodes:
-        raise InputError(
-            f"The paths have {num_nodes} nodes, and the config has num_nodes={config.num_nodes} "
-            f"and degree={config.degree}; pass the config that they were drawn for."
-        )
-    if (paths.y1 is None) != (paths.y2 is None):
-        raise InputError("A path is anchored at both ends or at neither; set both y1 and y2.")
-    check_rows(where, context, count)
-    given = [] if paths.y1 is None else [(paths.y1, where), (paths.y2, where)]
-    loose = bool(given) and refuse_if(
-        ((paths.alphas[:, 0] != 0) | (paths.alphas[:, -1] != 1)).any(),
-        "Targets stand in for the outputs at α = 0 and 1, but the paths' first and last nodes lie "
-        "elsewhere. Draw them with sample_paths(targets=...) or sample_nodes(anchored=True).",
-    )
-    return spoiled(_eds(f, paths, where, context, config, given, 2 * count), loose)
+    check_arguments.check_paths(paths, where, context, config)
+    loose_anchors = check_arguments.refuse_loose_anchors(paths)
+
+    points = points_along(paths, config.path, context)
+    outputs = f(*points)
+    flaws = _check_model(f, points, outputs, paths, where, config, 2 * len(paths.alphas))
+    shape = outputs.shape[1:]
+    for targets in (paths.y1, paths.y2):
+        flaws.append(check_arguments.refuse_bad_anchors(targets, None, where, shape, config))
+    return nan_if(_ed_of_paths(paths, outputs, where, config), loose_anchors, *flaws)
 
 
-def _eds(
-    f: Callable[..., jax.Array],
-    paths: Paths,
-    where: Any,
-    context: PyTree,
-    config: EDConfig,
-    given: list[tuple[Any, Any]],
-    batch_size: int,
+def _ed_of_paths(
+    paths: Paths, outputs: jax.Array, where: ArrayLike | None, config: EDConfig
 ) -> jax.Array:
-    """Runs the model and the head. `given` has the user's targets and their masks, to check."""
-    if config.scale_free:
-        raise InputError("The ranking form is for measuring; give the penalty an EDConfig().")
-    values, layer = outputs_along(
-        lambda *points: call_inspected(f, points, config.output, batch_size),
-        paths,
-        config.path,
-        context,
-    )
-    shape, anchors = values.shape[1:] or (1,), None if paths.y1 is None else (paths.y2, paths.y1)
-    flaws = [
-        refuse_outside(paths.alphas),
-        anchors is not None and refuse_reversed(paths, config.path),
-        layer != "affine" and _refuse_probabilities(values, where, len(paths.alphas), config),
-        *(refuse_unreachable(targets, mask, shape, config.output) for targets, mask in given),
-    ]
+    """The ED `[P, ...]` of each path and position, from the model's outputs at all points."""
     alphas = upcast(paths.alphas)
-    alphas = alphas.astype(jnp.result_type(alphas, values))
-    terms = jax.vmap(lambda a: path_terms(a, config.degree, config.basis, config.weights))(alphas)
-    return spoiled(automatic(_head, terms, values, anchors, where, head=Head.of(config)), *flaws)
+    alphas = alphas.astype(jnp.result_type(alphas, outputs))
+    designs = jax.vmap(lambda a: path_design(a, config.degree, config.basis, config.weights))(
+        alphas
+    )
+    return with_auto_sharding(
+        _ed_at_every_position,
+        designs,
+        outputs,
+        (paths.y2, paths.y1),  # α rises along a path, so it starts at x2 and ends at x1.
+        where,
+        output=config.output,
+        settings=FitSettings.from_config(config),
+    )
 
 
-def _head(terms: Terms, values: jax.Array, anchors: Any, where: Any, head: Head) -> jax.Array:
-    outputs = by_path(values, len(terms.design))
+def _ed_at_every_position(
+    designs: Design,
+    outputs: jax.Array,
+    anchors: PyTree,
+    where: jax.Array | None,
+    output: str,
+    settings: FitSettings,
+) -> jax.Array:
+    outputs = by_path(outputs, len(designs.matrix))  # [P, n, ..., C]
     shape = outputs.shape[2:]
-    anchors = jax.tree.map(lambda y: as_anchors(y, shape, head.output), anchors)
+    anchors = jax.tree.map(lambda targets: as_anchors(targets, shape, output), anchors)
     kept = None if where is None else kept_positions(where, shape[:-1])
-
-    def one_path(terms: Terms, outputs: jax.Array, anchors: Any, kept: Any) -> jax.Array:
-        if kept is not None:  # Before any arithmetic, so that a NaN reaches no gradient.
-            outputs, anchors = jax.tree.map(
-                lambda x: jnp.where(kept, x, jnp.zeros_like(x)), (outputs, anchors)
-            )
-        outputs = activate(outputs, head.output).astype(terms.design.dtype)
-        ed = ed_by_kernel(terms, with_anchors(outputs, *anchors) if anchors else outputs, head)
-        return ed if kept is None else jnp.where(kept, ed, 0)
-
-    return scalar_over_positions(one_path, terms, outputs, anchors, kept)
+    ed = functools.partial(_ed_at_one_position, output=output, settings=settings)
+    # This is `jax.vmap` over paths and positions, in less memory.
+    return scalar_over_positions(ed, designs, outputs, anchors, kept)
 
 
-def _mean(eds: jax.Array, where: Any) -> jax.Array:
+def _ed_at_one_position(
+    design: Design,
+    outputs: jax.Array,
+    anchors: PyTree,
+    kept: jax.Array | None,
+    output: str,
+    settings: FitSettings,
+) -> jax.Array:
+    """The method for one path at one position, from the model's outputs `[n, C]` there."""
+    if kept is not None:  # Padding may hold NaN, which must not reach the gradient.
+        outputs, anchors = jax.tree.map(
+            lambda x: jnp.where(kept, x, jnp.zeros_like(x)), (outputs, anchors)
+        )
+    outputs = activate(outputs, output).astype(design.matrix.dtype)
+    outputs = with_anchors(outputs, *anchors)  # [r, C]
+    ed = path_ed_from_design(design, outputs, settings)
+    return ed if kept is None else jnp.where(kept, ed, 0)
+
+
+def _mean_where(eds: jax.Array, where: jax.Array | None) -> jax.Array:
     if where is None:
         return eds.mean()
     return eds.sum() / jnp.maximum(kept_positions(where, eds.shape[1:]).sum(), 1)
 
 
-def _refuse_probabilities(values: jax.Array, where: Any, count: int, config: EDConfig) -> Any:
-    return config.output == "softmax" and refuse_if(
-        automatic(_look_like_probabilities, jax.lax.stop_gradient(values), where, count=count),
-        activated_twice(config.output),
-    )
-
-
-def _look_like_probabilities(values: jax.Array, where: Any, count: int) -> jax.Array:
-    """It reads one kept position of each of `count` paths, which is slight for a language model."""
-    outputs = by_path(values, count)
-    where = jnp.ones(count, bool) if where is None else where
-    kept = kept_positions(where, outputs.shape[2:-1]).reshape(count, -1)
-    outputs = outputs.reshape(*outputs.shape[:2], kept.shape[1], outputs.shape[-1])
-    rows = jnp.take_along_axis(outputs, kept.argmax(axis=1)[:, None, None, None], axis=2)[:, :, 0]
-    used = kept.any(axis=1)
-    # A few rows of logits can come near a distribution by chance.
-    tolerance = jnp.where(used.sum() * rows.shape[1] < 8, 1e-5, SUM_TOLERANCE)
-    return used.any() & are_probabilities(rows, tolerance).all(where=used[:, None])
+def _check_model(
+    f: Callable[..., jax.Array],
+    points: tuple[PyTree, ...],
+    outputs: jax.Array,
+    paths: Paths,
+    where: ArrayLike | None,
+    config: EDConfig,
+    batch_size: int,
+) -> list[Flaw]:
+    """Refuses a model, or a function of the config, that would give a wrong number."""
+    return [
+        *check_arguments.refuse_bad_parts(paths, config),
+        *check_model.refuse_misuse(
+            f, points, outputs, where, len(paths.alphas), batch_size, config.output
+        ),
+    ]
 
 
 def ramp_schedule(weight: ArrayLike, ramp_steps: int) -> Callable[[ArrayLike], jax.Array]:

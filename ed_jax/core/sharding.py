@@ -13,10 +13,10 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 
-def automatic(
-    step: Callable[..., Any], *arrays: Any, like: Any = None, rows: int = 1, **settings: Any
+def with_auto_sharding(
+    step: Callable[..., Any], *arrays: Any, like: Any = None, rows: int = 1, **static: Any
 ) -> Any:
-    """`step(*arrays, **settings)`, with any Explicit axes turned to Auto while it runs.
+    """`step(*arrays, **static)`, with any Explicit axes turned to Auto while it runs.
 
     The results are replicated, unless they mirror the pytree `like`, with `rows` rows. Each is then
     sharded as its model is, except along rows that do not divide evenly.
@@ -27,7 +27,7 @@ def automatic(
     ]
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
-        return step(*arrays, **settings)
+        return step(*arrays, **static)
 
     def spec(x: Any) -> PartitionSpec:
         first, *others = _sharding(x).spec or (None,)
@@ -35,7 +35,7 @@ def automatic(
         return PartitionSpec(None if rows % ways else first, *others)
 
     specs, tree = jax.tree.flatten(PartitionSpec() if like is None else jax.tree.map(spec, like))
-    return _run(step, tuple(settings.items()), mesh, tuple(specs), tree, arrays)
+    return _run(step, tuple(static.items()), mesh, tuple(specs), tree, arrays)
 
 
 def _sharding(x: Any) -> NamedSharding:
@@ -45,12 +45,12 @@ def _sharding(x: Any) -> NamedSharding:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _run(
     step: Callable[..., Any],
-    settings: tuple[tuple[str, Any], ...],
+    static: tuple[tuple[str, Any], ...],
     mesh: AbstractMesh,
     specs: tuple[PartitionSpec, ...],
     tree: Any,
     arrays: tuple[Any, ...],
 ) -> Any:
     shardings = tree.unflatten([NamedSharding(mesh, spec) for spec in specs])
-    bound = functools.partial(step, **dict(settings))
+    bound = functools.partial(step, **dict(static))
     return jax.sharding.auto_axes(bound, axes=mesh.explicit_axes, out_sharding=shardings)(*arrays)

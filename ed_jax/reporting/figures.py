@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
 from ed_jax import plots
-from ed_jax.core.estimate import EDByClass
+from ed_jax.core.measuring.estimate import EDByClass
 from ed_jax.reporting.reading import Reading, ShownPath
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")

@@ -13,10 +13,12 @@ import numpy as np
 from ed_jax import storage
 from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import InputError
-from ed_jax.core.estimate import CONVERGED_TAIL, EDByClass
-from ed_jax.core.measured import Configs, ModelFn
+from ed_jax.core.measuring.configs import Configs
+from ed_jax.core.measuring.estimate import CONVERGED_TAIL, EDByClass
+from ed_jax.core.measuring.models import ModelFn
 from ed_jax.reporting import figures
-from ed_jax.reporting.reading import Reading, Subject, explain, measure
+from ed_jax.reporting.reading import Reading, explain, measure
+from ed_jax.reporting.subject import Subject
 
 MAX_DETAILED, _MAX_CURVES, _MAX_PAIRS = 4, len(figures.COLOURS), 10
 
@@ -79,8 +81,8 @@ def _ratio(reading: Reading) -> float | None:
     if not reading.linear or not reading.linear.mean > 0:
         return None
     kept = reading.linear.kept
-    own = np.nansum(reading.estimate.per_path[: len(kept)] * kept) / kept.sum()
-    return float(own / reading.linear.mean)
+    ed = np.nansum(reading.estimate.per_path[: len(kept)] * kept) / kept.sum()
+    return float(ed / reading.linear.mean)
 
 
 def _details(reading: Reading) -> dict[str, Any]:
@@ -98,7 +100,7 @@ def _details(reading: Reading) -> dict[str, Any]:
 def _highest_pairs(table: EDByClass) -> list[tuple[Any, ...]]:
     cells = np.argwhere(np.triu(table.num_paths))
     highest = cells[np.argsort(-table.mean[*cells.T], kind="stable")[:_MAX_PAIRS]]
-    return [(*table.classes[cell], *(own[*cell] for own in table[1:])) for cell in highest]
+    return [(*table.classes[cell], *(column[*cell] for column in table[1:])) for cell in highest]
 
 
 def report(
@@ -112,14 +114,15 @@ def report(
     image_shape: Sequence[int] | None = None,
     history: Sequence[Mapping[str, Any]] = (),
     title: str = "Effective degree",
+    output_name: str | None = None,
     config: Configs = EDConfig.for_measuring(),
     **options: Any,
 ) -> Report:
     """Measures a model, and explains the number on one page. See docs/reading.md.
 
     Args:
-      apply_fn: as for `measure_ed`. If it returns a dict, the page is about the entry `logits`, or
-        else the last, and has a bar for each.
+      apply_fn: as for `measure_ed`. If it returns a dict, the page is about one entry, which it
+        names, and has a bar for each.
       params: as for `measure_ed`.
       data: its `source`.
       key: a PRNG key.
@@ -128,6 +131,8 @@ def report(
       image_shape: that of an input as a picture, if the model takes it flat.
       history: rows with a `step` and an `ed`, as in a run's `metrics.jsonl`.
       title: the page's.
+      output_name: that entry. By default it is `logits`, or else the one that the model computes
+        last. A model on the host without `logits` needs it.
       config: as for `measure_ed`.
       **options: the others of `measure_ed`, such as `embed`, `where` and `on_host`.
 
@@ -139,13 +144,19 @@ def report(
     if labels is not None:
         labels = np.asarray(labels)
         fractional = labels.dtype.kind == "f" and (labels != labels.round()).any()
-        if labels.shape != (len(subject),) or fractional:
+        if labels.shape != (len(subject.examples),) or fractional:
             raise InputError(
-                f"labels need one class for each of the {len(subject):,} examples, not "
+                f"labels need one class for each of the {len(subject.examples):,} examples, not "
                 f"{labels.dtype}{list(labels.shape)}. For regression, leave them out."
             )
         labels = labels.astype({"f": int, "O": str}.get(labels.dtype.kind, labels.dtype))
-    reading, main = measure(subject, key, config, "this model")
-    shown: Any = {"class_names": class_names, "column_names": columns, "image_shape": image_shape}
-    reading = explain(reading, subject, key, main=main, labels=labels, **shown)
+    reading = explain(
+        measure(subject, key, config, "this model", output_name),
+        subject,
+        key,
+        labels=labels,
+        class_names=class_names,
+        column_names=columns,
+        image_shape=image_shape,
+    )
     return Report([reading._replace(history=history)], title)

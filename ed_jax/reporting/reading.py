@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ed_jax.core.batches import as_batch, count_examples
 from ed_jax.core.config import EDConfig
-from ed_jax.core.devices import Layout
 from ed_jax.core.errors import InputError
-from ed_jax.core.estimate import EDByClass, EDEstimate
-from ed_jax.core.measure import DEFAULT_CHUNK_SIZE, estimate_ed, measure_ed, read_examples
-from ed_jax.core.measured import Configs, Group, Measured, ModelFn, Named
-from ed_jax.core.outputs import activate, kept_positions
-from ed_jax.core.tracing import wrap_static
+from ed_jax.core.measuring.configs import Configs, OutputConfigs
+from ed_jax.core.measuring.estimate import EDByClass, EDEstimate
+from ed_jax.core.measuring.from_source import measure_ed
+from ed_jax.core.measuring.in_memory import estimate_ed
+from ed_jax.core.measuring.ranking import MASKED_BELOW
+from ed_jax.core.measuring.sizes import PathOutputs
+from ed_jax.core.outputs import activate
+from ed_jax.reporting.subject import Subject
 
 SHOWN_PATHS = 3
 _MAX_END_OUTPUTS = 2**26  # Past this, the linear scale is taken on fewer paths.
@@ -46,12 +46,14 @@ class Reading(NamedTuple):
     """One model in a report.
 
     Attributes:
-      estimate: its ED, and `ranking` the same in `EDConfig.for_ranking`.
+      estimate: its ED.
+      ranking: its ED in the form of `EDConfig.for_ranking`.
       linear: the ED of a linear model with the same outputs at the ends of the first paths.
       by_class: by its labels, or else by the classes that it `predicted`.
       layers: for a model that returns a dict, each entry's ED.
       history: rows with a `step` and an `ed`.
       scores: further cells for its row of the table.
+      output_name: for a model that returns a dict, the entry that all but `layers` is about.
     """
 
     name: str
@@ -65,89 +67,41 @@ class Reading(NamedTuple):
     layers: Mapping[str, EDEstimate] = {}
     history: Sequence[Mapping[str, Any]] = ()
     scores: Mapping[str, str] = {}
+    output_name: Any = None
 
 
-@dataclasses.dataclass
-class Subject:
-    """A model and its data, with the further `options` of `measure_ed`."""
+def measure(
+    subject: Subject, key: jax.Array, config: Configs, name: str, output_name: str | None = None
+) -> Reading:
+    """Measures ED, its ranking form and each layer's ED, in one pass."""
+    names, main = subject.output_names(output_name)
+    configs = OutputConfigs(config)
+    configs.by_name(None if names == [None] else dict.fromkeys(names))  # Each needs a config.
+    main_config = configs[main]
 
-    apply_fn: ModelFn
-    params: Any
-    source: Any
-    options: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        if isinstance(self.source, dict) or hasattr(self.source, "shape"):
-            batch = as_batch(self.source, floats=self.options.get("embed") is None)
-            self.source = jax.tree.map(np.asarray, batch)
-
-    def __len__(self) -> int:
-        return count_examples(self.source) if isinstance(self.source, dict) else len(self.source)
-
-    def inputs(self, rows: np.ndarray) -> Any:
-        return read_examples(self.source, rows, self.options.get("transform"))
-
-    def rows_of(self, option: str, rows: np.ndarray) -> Any:
-        """Of `where` or `context`."""
-        given = as_batch(self.options.get(option), floats=False)
-        return jax.tree.map(lambda x: np.asarray(x)[rows], given)
-
-    def outputs(self, pairs: np.ndarray, alphas: np.ndarray, path: Any = "line") -> Named:
-        """Each of the model's outputs `[P, r, ..., C]` at the same nodes of some paths."""
-        options, config = self.options, EDConfig(output="raw", path=path)
-        host, chunk = options.get("on_host", False), options.get("chunk_size", DEFAULT_CHUNK_SIZE)
-        precision = options.get("precision", "highest")
-        model = Measured(self.apply_fn, options.get("embed"), config, precision, host)
-        params = self.params if host else wrap_static(self.params)
-        layout = None if host else Layout.of(params, options.get("devices"))
-        size, parts, program = min(max(chunk // len(alphas), 1), len(pairs)), [], None
-
-        def f(params: Any, group: Group) -> Named:
-            return model.outputs(params, group, chunk)
-
-        with jax.set_mesh(layout and layout.ambient):
-            params = layout.put(params) if layout and layout.copies else params
-            for start in range(0, len(pairs), size):
-                own = np.resize(pairs[start : start + size], (size, 2))
-                ends = ((self.inputs(i), None, self.rows_of("context", i)) for i in own.T)
-                group = Group.between(np.tile(alphas.astype(np.float32), (size, 1)), *ends)
-                group = layout.put(group) if layout else group
-                program = program or (layout.program(f, params, group, False) if layout else f)
-                parts.append(jax.device_get(program(params, group)))
-
-        def joined(*groups: np.ndarray) -> np.ndarray:
-            shape = groups[0].shape[2:] or (1,)
-            x = np.stack(groups).reshape(len(groups), len(groups[0]), size, -1, *shape)
-            x = x.swapaxes(1, 2).reshape(len(groups) * size, -1, *shape)
-            return x[: len(pairs), : len(alphas)].astype(np.promote_types(x.dtype, np.float32))
-
-        return jax.tree.map(joined, *parts)
-
-
-def measure(subject: Subject, key: jax.Array, config: Configs, name: str) -> tuple[Reading, Any]:
-    """The estimates, from one pass, and which of the model's outputs they are of."""
-    names = list(subject.outputs(np.zeros((1, 2), int), np.zeros(1)))
-    main = "logits" if "logits" in names else names[-1]
-    if isinstance(config, Mapping) and set(config) != set(names):
-        raise InputError(f"config has the names {list(config)}, but the model returns {names}.")
-    own = config[main] if isinstance(config, Mapping) else config
-    if not isinstance(own, EDConfig):
-        raise InputError("config takes an EDConfig, or a dict with one for each output.")
-    forms = {"ED": (main, own), "ranking": (main, own.ranking_beside(own.output))}
-    for layer in names if len(names) > 1 else ():
-        form = config[layer] if isinstance(config, Mapping) else own.ranking_beside("raw")
-        forms[f"layer {layer}"] = layer, form
+    # Each form is one of the model's outputs under one config.
+    sources = {"ED": main, "ranking": main}
+    forms = {"ED": main_config, "ranking": main_config.ranking_beside(main_config.output)}
+    layers = names if len(names) > 1 else []
+    for layer in layers:
+        sources[f"layer {layer}"] = layer
+        given = isinstance(config, Mapping)
+        forms[f"layer {layer}"] = configs[layer] if given else main_config.ranking_beside("raw")
 
     def apply_fn(*arguments: Any) -> dict[str, Any]:
-        found = subject.apply_fn(*arguments)
-        return {form: found if x is None else found[x] for form, (x, _) in forms.items()}
+        outputs = subject.apply_fn(*arguments)
+        return {form: outputs if x is None else outputs[x] for form, x in sources.items()}
 
-    configs = {form: own for form, (_, own) in forms.items()}
-    found = measure_ed(
-        apply_fn, subject.params, subject.source, key, config=configs, **subject.options
+    estimates = measure_ed(
+        apply_fn, subject.params, subject.source, key, config=forms, **subject.options
     )
-    layers = {str(forms[form][0]): found[form] for form in list(forms)[2:]}
-    return Reading(name, found["ED"], found["ranking"], layers=layers), main
+    return Reading(
+        name,
+        estimates["ED"],
+        estimates["ranking"],
+        layers={str(layer): estimates[f"layer {layer}"] for layer in layers},
+        output_name=main,
+    )
 
 
 def explain(
@@ -155,7 +109,6 @@ def explain(
     subject: Subject,
     key: jax.Array,
     *,
-    main: Any = None,
     labels: Any = None,
     class_names: Sequence[str] = (),
     column_names: Sequence[str] = (),
@@ -163,44 +116,43 @@ def explain(
 ) -> Reading:
     """Adds the linear scale, the classes and the most complex paths to a model's estimates."""
     estimate, config = reading.estimate, reading.estimate.config
-    pairs, worst = np.asarray(estimate.pairs), estimate.most_complex(SHOWN_PATHS)
-    count = max(config.degree + 1, 96)
-    alphas = np.sin(np.linspace(0, np.pi / 2, count)) ** 2
-    along = subject.outputs(pairs[worst], alphas, config.path)[main]
-    width, room = along.shape[-1], max(_MAX_END_OUTPUTS // (2 * along[0, 0].size), 2)
-    ends = subject.outputs(pairs[:room], np.array([1.0, 0.0]))[main]
-    where = subject.rows_of("where", pairs[:room].ravel())
-    linear = _linear_ed(ends, where, key, config, subject.options.get("chunk_size"))
+    pairs, most_complex = np.asarray(estimate.pairs), estimate.most_complex(SHOWN_PATHS)
+    alphas = np.sin(np.linspace(0, np.pi / 2, max(config.degree + 1, 96))) ** 2
+    along = subject.outputs(reading.output_name, config, most_complex, pairs, alphas)
+    width = along.values.shape[-1]
+
+    affordable = max(_MAX_END_OUTPUTS // (2 * along.values[0, 0].size), 2)
+    first_paths = np.arange(min(affordable, len(pairs)))
+    straight = dataclasses.replace(config, path="line")
+    ends = subject.outputs(reading.output_name, straight, first_paths, pairs, [1.0, 0.0])
 
     names = [str(name) for name in class_names]
-    classes, predicted = None if labels is None else labels[pairs], False
-    if classes is None and config.output == "softmax" and ends.shape[:-1] == pairs.shape:
-        classes, predicted = ends.argmax(-1) if width > 1 else (ends[..., 0] > 0) * 1, True
+    classes = None if labels is None else labels[pairs]  # [P, 2]
+    one_class_each = ends.values.shape[:-1] == pairs.shape
+    predicted = labels is None and config.output == "softmax" and one_class_each
+    if predicted:
+        classes = ends.values.argmax(-1) if width > 1 else (ends.values[..., 0] > 0).astype(int)
     by_class = None
     if classes is not None:
-        values = np.unique(classes)
-        if names and values.dtype.kind in "iub" and not 0 <= values[0] <= values[-1] < len(names):
-            raise InputError(f"class_names has {len(names)} names, and a class is {values[-1]}.")
-        compact = estimate._replace(pairs=np.arange(pairs.size).reshape(-1, 2))
-        by_class = compact.by_class(classes.ravel())
-        if names and values.dtype.kind in "iub":
-            by_class = by_class._replace(classes=np.array(names)[values.astype(int)])
-            classes = np.array(names)[classes.astype(int)]
+        by_class, classes = _by_class(estimate, classes, names)
 
     paths = []
-    for number, raw in zip(worst, along, strict=True):
-        rows, kept = pairs[number, ::-1], subject.rows_of("where", pairs[number])
-        values = np.asarray(activate(raw, "raw" if config.scale_free else config.output))
-        change = np.abs(np.diff(values, axis=0)).sum(axis=(0, -1))
-        if kept is not None:
-            change = change * kept_positions(kept, change.shape).all(axis=0)
-        values = values.reshape(count, -1, width)[:, change.argmax()]
-        own = () if classes is None else [str(x) for x in classes[number, ::-1]]
-        shown = _examples(subject.inputs(rows), image_shape, column_names)
-        ed = float(estimate.per_path[number])
-        paths.append(ShownPath(ed, (int(rows[0]), int(rows[1])), alphas, values, own, *shown))
+    for number, values, kept in zip(most_complex, along.values, along.kept, strict=True):
+        rows = pairs[number, ::-1]  # From the example at α = 0 to that at α = 1.
+        pictures, columns = _examples(subject.examples.read(rows).inputs, image_shape, column_names)
+        paths.append(
+            ShownPath(
+                ed=float(estimate.per_path[number]),
+                rows=(int(rows[0]), int(rows[1])),
+                alphas=alphas,
+                outputs=_most_varied_position(values, kept, config),
+                classes=() if classes is None else [str(x) for x in classes[number, ::-1]],
+                pictures=pictures,
+                columns=columns,
+            )
+        )
     return reading._replace(
-        linear=linear,
+        linear=_linear_ed(ends, key, straight, subject.chunk_size),
         paths=paths,
         by_class=by_class,
         predicted=predicted,
@@ -208,16 +160,45 @@ def explain(
     )
 
 
-def _linear_ed(ends: np.ndarray, where: Any, key: jax.Array, config: EDConfig, chunk: Any) -> Any:
+def _by_class(
+    estimate: EDEstimate, classes: np.ndarray, names: Sequence[str]
+) -> tuple[EDByClass, np.ndarray]:
+    """ED by the classes `[P, 2]` of the paths' ends, and those classes by name if they have any."""
+    ends_as_examples = estimate._replace(pairs=np.arange(classes.size).reshape(-1, 2))
+    table = ends_as_examples.by_class(classes.ravel())
+    if not names or classes.dtype.kind not in "iub":
+        return table, classes
+    if not 0 <= classes.min() <= classes.max() < len(names):
+        raise InputError(f"class_names has {len(names)} names, and a class is {classes.max()}.")
+    named = np.array(names)
+    return table._replace(classes=named[table.classes.astype(int)]), named[classes.astype(int)]
+
+
+def _most_varied_position(values: np.ndarray, kept: np.ndarray, config: EDConfig) -> np.ndarray:
+    """What is fitted `[r, C]`, at the kept position where a path's outputs change most."""
+    values = values.reshape(len(values), -1, values.shape[-1])
+    if config.scale_free:
+        values = np.where(values < MASKED_BELOW, 0, values)
+    else:
+        values = np.asarray(activate(values, config.output))
+    change = np.abs(np.diff(values, axis=0)).sum(axis=(0, 2))
+    return values[:, np.where(kept.ravel(), change, -1).argmax()]
+
+
+def _linear_ed(ends: PathOutputs, key: jax.Array, config: EDConfig, chunk_size: int) -> EDEstimate:
     """A linear model's outputs run straight from those at one end to those at the other."""
-    data = ends.reshape(-1, *ends.shape[2:]).astype(np.float32)
-    pairs, config = np.arange(len(data)).reshape(-1, 2), dataclasses.replace(config, path="line")
-
-    def model(_: Any, x: jax.Array) -> jax.Array:  # A product marks them as logits, however small.
-        return x @ jnp.eye(x.shape[-1]) if x.shape[-1] == 1 or config.output == "sigmoid" else x
-
-    options = {"pairs": pairs, "where": where, "chunk_size": chunk or DEFAULT_CHUNK_SIZE}
-    return estimate_ed(model, None, data, key, config=config, **options)
+    data = ends.values.reshape(-1, *ends.values.shape[2:]).astype(np.float32)
+    data = np.maximum(data, 10 * MASKED_BELOW)  # A line to −inf has no points.
+    return estimate_ed(
+        lambda _, outputs: outputs,
+        None,
+        data,
+        key,
+        where=np.repeat(ends.kept, 2, axis=0),
+        pairs=np.arange(len(data)).reshape(-1, 2),
+        config=config,
+        chunk_size=chunk_size,
+    )
 
 
 def _examples(inputs: Any, shape: Sequence[int] | None, names: Sequence[str]) -> tuple[Any, Any]:

@@ -18,7 +18,7 @@ from ed_jax.config.load import Config, fields_of, flatten, override, resolve, sc
 from ed_jax.config.parts import method_config, method_entries
 from ed_jax.config.ppo import PPOSettings
 from ed_jax.core.errors import InputError
-from ed_jax.core.measure import measure_ed
+from ed_jax.core.measuring.from_source import measure_ed
 from ed_jax.core.numerics import PyTree
 from ed_jax.rl import envs, play, policy, update
 from ed_jax.runs import signals

@@ -15,7 +15,7 @@ from ed_jax.config.checks import check_config
 from ed_jax.config.keys import CUSTOM, MODELS, TASKS, TOKEN_MODELS, Settings
 from ed_jax.config.load import fields_of, override
 from ed_jax.config.parts import import_function
-from ed_jax.core.anchors import refuse_unreachable
+from ed_jax.core.checks.arguments import refuse_unreachable
 from ed_jax.core.errors import InputError, check_choice
 from ed_jax.data import datasets
 from ed_jax.data.datasets import Dataset
@@ -164,7 +164,7 @@ class Problems:
         dataset = dataclasses.replace(dataset, notes=(*dataset.notes, *notes))
         for source in (test.source for test in tests.values() if test):
             other = example_input([source], pipeline)
-            check_fits(other, example.shape[1:], source.describe(0), dataset.encoding)
+            check_input_shape(other, example.shape[1:], source.describe(0), dataset.encoding)
         start = None
         if pretrained:
             start = StartingPoint.of(config, pretrained, dataset.class_names)
@@ -274,7 +274,7 @@ def build_pipeline(config: Settings) -> ImagePipeline:
     return ImagePipeline(config.data.image_size, channels=3 if colour else 0, **keys)
 
 
-def check_fits(
+def check_input_shape(
     example: np.ndarray,
     shape: tuple[int, ...],
     origin: str,

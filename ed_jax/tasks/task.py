@@ -170,7 +170,7 @@ class Task(abc.ABC):
         return self.predict(variables, points)
 
     def in_float32(self) -> Self:
-        """The same task, computed in float32. A user's own model keeps its types."""
+        """The same task, computed in float32. Measuring widens a user's own model itself."""
         return self if isinstance(self.model, Adapter) else self._cloned(dtype=jnp.dtype("float32"))
 
     def for_scan(self) -> Self:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,8 +17,10 @@ from ed_jax.config.keys import Settings
 from ed_jax.config.load import fields_of
 from ed_jax.config.parts import method_config, pairing_rule
 from ed_jax.core.config import EDConfig
-from ed_jax.core.estimate import EDEstimate
-from ed_jax.core.measure import estimate_ed, measure_ed
+from ed_jax.core.errors import RoundingError
+from ed_jax.core.measuring.estimate import EDEstimate
+from ed_jax.core.measuring.from_source import measure_ed
+from ed_jax.core.measuring.in_memory import estimate_ed
 from ed_jax.core.pairs import checked_pairs
 from ed_jax.data import sources
 from ed_jax.data.loader import Unaugmented
@@ -101,8 +104,14 @@ class Measurer:
         local = jax.tree.map(lambda x: x.addressable_data(0), variables)
         when = self._config.measure.predictors
         due = when == "always" or (when == "final" and last)
-        estimates = self.estimate(local, self.forms(rivals=due), progress=False)
-        return ed_figures(estimates) | (self.rivals(local) if due else {})
+        rivals = self.rivals(local) if due else {}
+        forms = self.forms(rivals=due)
+        try:
+            return ed_figures(self.estimate(local, forms, progress=False)) | rivals
+        except RoundingError as error:  # The model is sound, and goes on training.
+            warnings.warn(f"ED was not measured. {error}", stacklevel=1)
+            names = ["ed_residual", "ed_tail", *forms, *(f"{form}_stderr" for form in forms)]
+            return dict.fromkeys(names, math.nan) | rivals
 
     def rivals(self, variables: Variables) -> dict[str, float]:
         """Every predictor that is no form of ED, with standard errors."""

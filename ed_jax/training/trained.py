@@ -27,7 +27,7 @@ from ed_jax.runs.folder import read_supervised
 from ed_jax.runs.programs import changed, in_this_environment
 from ed_jax.tasks.build import build_task
 from ed_jax.tasks.classification import Classification
-from ed_jax.tasks.problem import Problems, build_pipeline, check_fits
+from ed_jax.tasks.problem import Problems, build_pipeline, check_input_shape
 from ed_jax.tasks.start import (
     FOLDER,
     StartingPoint,
@@ -120,7 +120,7 @@ class TrainedRun:
 
     def check(self, batch: np.ndarray, origin: str) -> None:
         """Refuses a batch of the loader's that is unlike the run's own. `origin` names it."""
-        check_fits(batch[0], self.input_shape, origin, self.encoding)
+        check_input_shape(batch[0], self.input_shape, origin, self.encoding)
         raw.check_texts(batch, self.encoding, origin)
 
     def _inputs(self, given: Any) -> Any:

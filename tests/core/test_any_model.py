@@ -16,8 +16,8 @@ from sklearn.linear_model import LogisticRegression
 
 import ed_jax
 from ed_jax import EDConfig, InputError, ed_penalty, estimate_ed
-from ed_jax.core.chunks import draw_paths
 from ed_jax.core.kernels import positions
+from ed_jax.core.measuring.groups import draw_paths
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(10, 5, 4)).astype(np.float32)  # Ten sequences of five positions.
@@ -270,7 +270,7 @@ def test_on_the_host_token_ids_and_context_keep_their_types():
 
 def test_outputs_too_large_to_hold_are_refused_before_the_model_runs():
     def huge(w, x):
-        return jnp.broadcast_to(x[:, :1, :1], (len(x), 10**5, 10**5))
+        return jnp.broadcast_to(x[:, :1, :1], (len(x), 10**6, 10**6))
 
-    with pytest.raises(InputError, match=r"GiB.*lower num_nodes"):
+    with pytest.raises(InputError, match=r"GiB.*fewer positions"):
         estimate_ed(huge, W, X, key())

@@ -12,10 +12,14 @@ import reference
 from sklearn.datasets import load_digits
 
 import ed_jax
-from ed_jax.core import degree
+from ed_jax.core import bases, degree
 from ed_jax.core.kernels import jacobi
 
 pytestmark = pytest.mark.optimized
+SECOND_COPY = (
+    "On a CPU the penalty runs a second copy of pca.py and fit.py, in core/kernels/fused.py. "
+    "If you have changed the mathematics in one, change it in the other too."
+)
 
 
 @pytest.mark.parametrize(("size", "rank"), [(1, 1), (3, 3), (4, 1), (14, 9)])
@@ -50,7 +54,8 @@ def test_values_and_gradients_match_the_steps_under_nested_vmap(nodes, degree, w
         return jax.tree.leaves(jax.jit(over_paths)(alphas, outputs))
 
     for found, expected in zip(results(fused), results(in_steps), strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
+        tolerance = 1e-3 * np.abs(expected).max()
+        np.testing.assert_allclose(found, expected, atol=tolerance, err_msg=SECOND_COPY)
 
 
 def test_second_derivatives_match_the_steps():
@@ -165,8 +170,8 @@ def test_the_accelerators_route_agrees_at_every_margin(nodes, width, anchored, n
             outputs = jax.nn.softmax(logits)
             if anchored:
                 outputs = jnp.concatenate([ends[:1], outputs[1:-1], ends[1:]])
-            terms = degree.path_terms(alphas, min(nodes - 1, 7), "chebyshev", "linear")
-            head = degree.Head(1e-6, 3, normalize)
+            terms = bases.path_design(alphas, min(nodes - 1, 7), "chebyshev", "linear")
+            head = degree.FitSettings(1e-6, 3, normalize)
             return degree.fit_and_ed(terms, outputs, head, jacobi.eigh_in_fixed_steps)[1]
 
         return jax.grad(ed)(logits)

@@ -15,7 +15,7 @@ from flax import nnx
 
 import ed_jax
 from ed_jax import EDConfig, InputError, ed_penalty, estimate_ed
-from ed_jax.core import degree
+from ed_jax.core import bases, degree
 from ed_jax.core.kernels import jacobi
 
 RNG = np.random.default_rng(0)
@@ -53,15 +53,19 @@ def test_every_route_is_finite_at_every_scale_of_logits(nodes, width):
     rng, count = np.random.default_rng([nodes, width]), min(400, 10**6 // (nodes * width))
     alphas = np.stack([reference.cosine_nodes(rng, nodes) for _ in range(count)]).astype("f4")
     logits = np.stack([alphas, 1 - alphas], -1) @ rng.normal(size=(count, 2, width)).astype("f4")
-    head = degree.Head(1e-6, 3)
+    settings = degree.FitSettings(1e-6, 3)
 
     def routes(logits, alphas):
-        terms = degree.path_terms(alphas, min(nodes - 1, 40), "chebyshev", "linear")
+        design = bases.path_design(alphas, min(nodes - 1, 40), "chebyshev", "linear")
         outputs = jax.nn.softmax(logits)
-        found = [degree.ed_by_kernel(terms, outputs, head)]
+        found = [degree.path_ed_from_design(design, outputs, settings)]
         if nodes <= 16:
-            found.append(degree.ed_by_kernel(terms, outputs, head._replace(kernel="auto")))
-            found.append(degree.fit_and_ed(terms, outputs, head, jacobi.eigh_in_fixed_steps)[1])
+            found.append(
+                degree.path_ed_from_design(design, outputs, settings._replace(kernel="auto"))
+            )
+            found.append(
+                degree.fit_and_ed(design, outputs, settings, jacobi.eigh_in_fixed_steps)[1]
+            )
         return sum(found)
 
     run = jax.jit(jax.vmap(jax.value_and_grad(routes)))
@@ -246,10 +250,13 @@ def test_fresh_noise_on_the_host_is_caught_one_point_at_a_time():
         on_host(noisy, W, X, KEY, config=MEASURING, chunk_size=1)
 
 
-def test_a_host_model_always_gets_batches_of_one_size():
-    sizes = set()
-    on_host(lambda w, x: sizes.add(len(x)) or x @ w, W, X, KEY, config=MEASURING, chunk_size=36)
-    assert sizes == {36}
+def test_a_host_model_may_fix_the_size_of_its_batch():
+    def fixed(w, x):
+        return x.reshape(36, 5) @ w
+
+    result = on_host(fixed, W, X, KEY, config=MEASURING, chunk_size=36)
+    expected = on_host(lambda w, x: x @ w, W, X, KEY, config=MEASURING)
+    np.testing.assert_allclose(result.per_path, expected.per_path, rtol=1e-4)
 
 
 def test_the_penalty_refuses_dropout_and_takes_batch_statistics_and_shared_noise():

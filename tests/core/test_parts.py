@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 import ed_jax
 from ed_jax import EDConfig, InputError, ed_penalty, estimate_ed
-from ed_jax.core import degree
+from ed_jax.core import bases, degree
 from ed_jax.core.kernels import jacobi
 
 RNG = np.random.default_rng(0)
@@ -98,8 +98,10 @@ def test_the_gradient_of_an_anchored_variant(kernel, normalize):
 
 def test_the_accelerators_route_takes_the_same_parts():
     alphas, outputs = reference.cosine_nodes(RNG, 6), RNG.normal(size=(6, 4))
-    terms = degree.path_terms(jnp.asarray(alphas), 3, cosines, PARTS["weights"])
-    _, found = degree.fit_and_ed(terms, outputs, degree.Head(1e-6, 3), jacobi.eigh_in_fixed_steps)
+    design = bases.path_design(jnp.asarray(alphas), 3, cosines, PARTS["weights"])
+    _, found = degree.fit_and_ed(
+        design, outputs, degree.FitSettings(1e-6, 3), jacobi.eigh_in_fixed_steps
+    )
     options = {"degree": 3, "basis": cosines, "weights": PARTS["weights"]}
     assert found == pytest.approx(reference.path_ed(alphas, outputs, **options), rel=1e-4)
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import ed_jax
 from ed_jax import EDConfig, ed_penalty, estimate_ed, measure_ed
 from ed_jax.core.kernels import positions
-from ed_jax.core.tracing import Program
+from ed_jax.core.measuring.programs import Program
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 

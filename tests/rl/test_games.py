@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_same, finish, flags, logged_steps, snapshot, start, wait_for
 
 from ed_jax import rl, training
-from ed_jax.core import measure
+from ed_jax.core.measuring.examples import Examples
 from ed_jax.rl import envs, play, policy, update
 from ed_jax.runs.log import read_metrics
 
@@ -119,7 +119,7 @@ def test_an_unknown_game_gets_a_suggestion(tmp_path):
         (policy, "act", 3, "before the first step"),
         (update, "update", 2, "Saved step 1"),
         (play, "episode_returns", 1, "Saved step 2"),
-        (measure, "read_examples", 1, "Saved step 2"),
+        (Examples, "read", 1, "Saved step 2"),
         (play, "random_policy", 2, "Saved step 2"),
     ],
 )

@@ -13,7 +13,7 @@ from helpers import assert_same, assert_same_run, logged_steps, snapshot, tiny_c
 from PIL import Image
 
 from ed_jax import EDConfig, InputError, estimate_ed, storage, training
-from ed_jax.core import measure
+from ed_jax.core.measuring.examples import Examples
 from ed_jax.data import loader
 from ed_jax.runs import checkpoints, lock
 from ed_jax.runs.folder import default_workdir
@@ -299,8 +299,8 @@ def test_an_interrupted_extension_is_not_taken_for_finished(copy, monkeypatch):
     ("module", "name", "call", "saved"),
     [
         (scores, "_metrics", 2, 6),
-        (measure, "read_examples", 1, 6),
-        (measure, "read_examples", 5, 12),
+        (Examples, "read", 1, 6),
+        (Examples, "read", 5, 12),
         (scores.Scorer, "on_tests", 1, 12),
     ],
 )

@@ -14,7 +14,7 @@ from helpers import TINY, snapshot, tiny_config, write_photos
 
 from ed_jax import EDConfig, InputError, measure_ed, training
 from ed_jax.analysis.correlation import PREDICTORS
-from ed_jax.core.tracing import Program
+from ed_jax.core.measuring.programs import Program
 from ed_jax.runs.log import read_metrics
 from ed_jax.studies import design, presets, report
 from ed_jax.studies.sweep import Sweep

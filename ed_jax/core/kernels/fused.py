@@ -23,7 +23,7 @@ Backward = Callable[[jax.Array], jax.Array]
 
 
 def value_and_gradient(
-    terms: Pair,
+    designs: Pair,
     outputs: jax.Array,
     degree_of: Callable[[jax.Array, jax.Array], jax.Array],
     pca_dim: int,
@@ -33,27 +33,30 @@ def value_and_gradient(
     """Each path's ED `[P]`, and its gradient in the outputs.
 
     Args:
-      terms: `T`, as `[P, r, K + 1]`, and the weights `[P, K + 1]`.
+      designs: `T`, as `[P, r, K + 1]`, and the weights `[P, K + 1]`.
       outputs: `[P, r, C]`.
       degree_of: maps one path's coefficients and weights to its ED.
       pca_dim: at least 1.
       damping: `ε`.
       normalize: whether `degree_of` ignores their scale, or is proportional to it.
     """
-    (design, weights), (_, num_nodes, width) = terms, outputs.shape
+    (design, weights), (_, num_nodes, width) = designs, outputs.shape
     keep = min(pca_dim, width, num_nodes - 1)
     scale, scores, backward = (_narrow if width < num_nodes else _wide)(outputs, keep)
     inverse = _damped_pseudoinverse(jnp.moveaxis(design, 0, -1), damping)
     of_each = jax.vmap(jax.value_and_grad(degree_of), (-1, 0), (0, -1))
-    ed, pull = of_each(_product(inverse, scores), weights)
-    gradient = backward(_product(_t(inverse), pull))
+    ed, cotangent = of_each(_product(inverse, scores), weights)
+    gradient = backward(_product(_t(inverse), cotangent))
     if normalize:
         return ed, gradient * safe_divide(1.0, scale)[:, None, None]
     return scale * ed, gradient
 
 
 def _wide(outputs: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backward]:
-    """The scale, the scores `[r, keep, P]` at unit scale, and their backward pass."""
+    """PCA from the Gram matrix of the rows, for at least as many outputs as nodes.
+
+    Returns the scale, the scores `[r, keep, P]` at unit scale, and their backward pass.
+    """
     scale, products = _scaled_gram(outputs)
     shrink = safe_divide(1.0, scale)[None, None]
     gram = _whiten(_t(_whiten(products)))
@@ -63,12 +66,12 @@ def _wide(outputs: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backward
     overlaps = _over_pairs(jnp.multiply, axes, 0)
     lengths = jnp.sqrt(overlaps[np.arange(keep), np.arange(keep)])[None]
 
-    def backward(pull: jax.Array) -> jax.Array:
-        stretches = safe_divide(_total(directions * pull), lengths)
+    def backward(cotangent: jax.Array) -> jax.Array:
+        stretches = safe_divide(_total(directions * cotangent), lengths)
         # Exact axes are orthogonal, but a short one can be mostly rounding from a long one.
         # Its stretch would then push along the long one at full size. This term takes that out.
         leaks = _product(vectors[:, :keep], overlaps * stretches)
-        turns = _to_nodes(_turns(values, vectors, _from_nodes(pull) * lengths + leaks))
+        turns = _to_nodes(_turns(values, vectors, _from_nodes(cotangent) * lengths + leaks))
         along = _outer(turns + directions * stretches, _rows(axes))
         across = shrink * _t(turns[1:])
         if len(values) <= 2 * keep:
@@ -79,17 +82,20 @@ def _wide(outputs: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backward
 
 
 def _narrow(outputs: jax.Array, keep: int) -> tuple[jax.Array, jax.Array, Backward]:
-    """The same, from the Gram matrix of the columns."""
+    """PCA from the Gram matrix of the columns, for fewer outputs than nodes.
+
+    Returns the scale, the scores `[r, keep, P]` at unit scale, and their backward pass.
+    """
     rows, scale = jax.vmap(unit_scale, out_axes=(-1, 0))(outputs[:, 1:] - outputs[:, :1])
     rows = _whiten(rows)
     values, vectors = jacobi.eigh(_product(_t(rows), rows))
     axes = vectors[:, :keep]
     scores = _product(rows, axes)
 
-    def backward(pull: jax.Array) -> jax.Array:
-        pull = _from_nodes(pull)
-        turns = _turns(values, vectors, _product(_t(rows), pull))
-        change = _product(pull + _product(rows, turns), _t(axes)) + _product(scores, _t(turns))
+    def backward(cotangent: jax.Array) -> jax.Array:
+        cotangent = _from_nodes(cotangent)
+        turns = _turns(values, vectors, _product(_t(rows), cotangent))
+        change = _product(cotangent + _product(rows, turns), _t(axes)) + _product(scores, _t(turns))
         return jnp.moveaxis(_to_nodes(change), -1, 0)
 
     return scale, _to_nodes(scores), backward
@@ -135,10 +141,10 @@ def _over_pairs(term: Callable[..., jax.Array], x: jax.Array, offset: int) -> ja
     return jnp.where(np.eye(size, dtype=bool)[..., None], 0, sums) if offset else sums
 
 
-def _turns(values: jax.Array, vectors: jax.Array, pull: jax.Array) -> jax.Array:
-    """`g`, such that a gradient `pull` in the top eigenvectors `v` is `g vᵀ` in their matrix."""
-    weights = inverse_gaps(values)[:, : pull.shape[1]]
-    return _product(vectors, weights * _product(_t(vectors), pull))
+def _turns(values: jax.Array, vectors: jax.Array, cotangent: jax.Array) -> jax.Array:
+    """`g`, such that a `cotangent` of the top eigenvectors `v` is `g vᵀ` in their matrix."""
+    weights = inverse_gaps(values)[:, : cotangent.shape[1]]
+    return _product(vectors, weights * _product(_t(vectors), cotangent))
 
 
 def _damped_pseudoinverse(design: jax.Array, damping: float) -> jax.Array:
@@ -151,10 +157,10 @@ def _damped_pseudoinverse(design: jax.Array, damping: float) -> jax.Array:
     def orthonormalize(columns: jax.Array, k: jax.Array) -> tuple[jax.Array, None]:
         column = columns[k]
         overlaps = _product(columns[:, :rows], column[:rows, None])
-        squared, own = overlaps[k], (jnp.arange(size) == k)[:, None, None]
+        squared, is_current = overlaps[k], (jnp.arange(size) == k)[:, None, None]
         later = (jnp.arange(size) > k)[:, None, None]
         shares = jnp.where(
-            own,
+            is_current,
             1 - safe_divide(1.0, jnp.sqrt(squared))[None],
             later * safe_divide(overlaps, squared[None]),
         )

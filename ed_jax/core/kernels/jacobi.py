@@ -71,20 +71,20 @@ def eigh_in_fixed_steps(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _tournament(size: int) -> _Round:
     """Rounds in which every pair of indices meets once. An index with a bye is its own partner."""
-    odd, own = size - 1 + size % 2, np.arange(size)
-    partners = (np.arange(odd)[:, None] - own) % odd
+    odd, indices = size - 1 + size % 2, np.arange(size)
+    partners = (np.arange(odd)[:, None] - indices) % odd
     if size > odd:  # The last index takes the one that would have had a bye.
         for row in partners:
-            bye = np.flatnonzero(row[:odd] == own[:odd])[0]
+            bye = np.flatnonzero(row[:odd] == indices[:odd])[0]
             row[bye], row[odd] = odd, bye
     i, j = np.triu_indices(size)
     entry = np.zeros((size, size), np.int32)
     entry[i, j] = entry[j, i] = np.arange(len(i))
-    low, high = np.minimum(own, partners), np.maximum(own, partners)
+    low, high = np.minimum(indices, partners), np.maximum(indices, partners)
     p, q = partners[:, i], partners[:, j]
     return _Round(
         partners.astype(np.int32),
-        np.sign(own - partners).astype(np.int32),
+        np.sign(indices - partners).astype(np.int32),
         np.stack([entry[low, low], entry[high, high], entry[low, high]], axis=1),
         np.stack([entry[i, q], entry[p, j], entry[p, q]], axis=1),
     )

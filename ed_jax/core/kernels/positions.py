@@ -17,38 +17,40 @@ from ed_jax.core.kernels.batched import changes, dense
 _BLOCK_SIZE, _BLOCK_SHARE = 2**20, 1 / 32
 
 
-def over_positions(f: Callable[..., Any], terms: Any, outputs: jax.Array, *rest: Any) -> Any:
-    """Maps `f(terms, outputs [n, C], *rest)` over paths and positions, to `[P, ...]`.
+def over_positions(f: Callable[..., Any], designs: Any, outputs: jax.Array, *rest: Any) -> Any:
+    """Maps `f(designs, outputs [n, C], *rest)` over paths and positions, to `[P, ...]`.
 
-    `outputs` is `[P, n, ..., C]`. The arrays in `terms` start with `[P]`, and those in `rest` with
-    `[P, ...]`.
+    `outputs` is `[P, n, ..., C]`. The arrays in `designs` start with `[P]`, and those in `rest`
+    with `[P, ...]`.
     """
     if outputs.ndim == 3:
-        return jax.vmap(f)(terms, outputs, *rest)
-    return _scan_blocks(lambda a, y, *rest: (f(a, y, *rest), None), terms, outputs, rest)[0]
+        return jax.vmap(f)(designs, outputs, *rest)
+    return _scan_blocks(lambda a, y, *rest: (f(a, y, *rest), None), designs, outputs, rest)[0]
 
 
 def scalar_over_positions(
-    f: Callable[..., jax.Array], terms: Any, outputs: jax.Array, *rest: Any
+    f: Callable[..., jax.Array], designs: Any, outputs: jax.Array, *rest: Any
 ) -> jax.Array:
-    """The same for a scalar `f`, whose gradient in the outputs takes their place in memory."""
+    """`over_positions` for a scalar `f`, whose gradient takes the outputs' place in memory."""
     plain = functools.partial(over_positions, f)
     if outputs.ndim == 3:
-        return plain(terms, outputs, *rest)
+        return plain(designs, outputs, *rest)
 
-    def jvp(at: tuple[Any, ...], change: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
-        if changes((change[0], change[2:])):
-            return jax.jvp(plain, at, dense(at, change))
-        values, gradient = _scan_blocks(jax.value_and_grad(f, 1), at[0], at[1], at[2:])
-        return values, jnp.sum(gradient.astype(values.dtype) * change[1], axis=(1, -1))
+    def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+        designs, outputs, *rest = primals
+        design_tangents, output_tangents, *other_tangents = tangents
+        if changes((design_tangents, other_tangents)):
+            return jax.jvp(plain, primals, dense(primals, tangents))
+        values, gradient = _scan_blocks(jax.value_and_grad(f, 1), designs, outputs, tuple(rest))
+        return values, jnp.sum(gradient.astype(values.dtype) * output_tangents, axis=(1, -1))
 
     tuned = jax.custom_jvp(lambda *arguments: plain(*arguments))
     tuned.defjvp(jvp, symbolic_zeros=True)
-    return tuned(terms, outputs, *rest)
+    return tuned(designs, outputs, *rest)
 
 
 def _scan_blocks(
-    f: Callable[..., Any], terms: Any, outputs: jax.Array, rest: tuple[Any, ...]
+    f: Callable[..., Any], designs: Any, outputs: jax.Array, rest: tuple[Any, ...]
 ) -> tuple[Any, jax.Array]:
     """`f` returns a result, and what is to overwrite its outputs, or None."""
     shape, positions = outputs.shape, outputs.shape[2:-1]
@@ -61,7 +63,7 @@ def _scan_blocks(
     def block(outputs: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
         take = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
         others = jax.tree.map(lambda x: take(x, axis=1), rest)
-        result, new = mapped(terms, take(outputs, axis=2), *others)
+        result, new = mapped(designs, take(outputs, axis=2), *others)
         if new is not None:
             outputs = jax.lax.dynamic_update_slice_in_dim(outputs, new, start, axis=2)
         return outputs, result

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ed_jax.core.errors import InputError, check_integer, refuse_if, spoiled
+from ed_jax.core.errors import InputError, check_integer, nan_if, refuse_if
 
 _MAX_CLASSES = 4096
 # With more of its ED than this in the top quarter of degrees, an estimate still grows with K.
@@ -81,10 +81,10 @@ class EDEstimate(NamedTuple):
             "The two estimates are of different paths, so their difference is not paired. "
             "Measure both with one key on the same data, or the second with pairs=first.pairs.",
         )
-        errors = (_errors(x.per_path, x.kept, x.mean, x.sizes) for x in (self, other))
-        stderr = _stderr(jnp.subtract(*errors), (self.kept > 0) | (other.kept > 0))
-        found = EDDifference(self.mean - other.mean, stderr, self.per_path - other.per_path)
-        return spoiled(found, unpaired)
+        first, second = (_errors(x.per_path, x.kept, x.mean, x.sizes) for x in (self, other))
+        stderr = _stderr(first - second, (self.kept > 0) | (other.kept > 0))
+        difference = EDDifference(self.mean - other.mean, stderr, self.per_path - other.per_path)
+        return nan_if(difference, unpaired)
 
     def most_complex(self, count: int = 5) -> np.ndarray:
         """The numbers of the paths with the highest ED, falling: rows of `pairs` and `spectra`."""
@@ -101,8 +101,10 @@ class EDEstimate(NamedTuple):
                 f"{pairs.max() + 1}, not the shape {list(labels.shape)}."
             )
         classes, numbers = np.unique(labels, return_inverse=True)
-        check_integer("The number of classes", size := len(classes), 1, _MAX_CLASSES)
-        cells = np.sort(numbers[pairs], axis=1) @ [size, 1]
+        size = len(classes)
+        check_integer("The number of classes", size, 1, _MAX_CLASSES)
+        low, high = np.sort(numbers[pairs], axis=1).T
+        cells = low * size + high  # Each path's place in the flattened upper triangle.
 
         def table(values: np.ndarray) -> np.ndarray:
             upper = np.bincount(cells, values, size * size).reshape(size, size)

@@ -7,15 +7,13 @@ one is never traced again, though the model that it closes over may have trained
 import dataclasses
 import functools
 import hashlib
-import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
-from ed_jax.core.errors import InputError
 from ed_jax.core.numerics import PyTree
 
 # Beside what they compute, these hold rules for transformations, which are new at every trace.
@@ -39,18 +37,19 @@ class Program:
         """Runs it compiled. Programs with the same operations share one compilation."""
         leaves = jax.tree.leaves(arguments)
         if any(isinstance(x, jax.core.Tracer) for x in (*self.consts, *leaves)):
-            return jax.jit(lambda *x: self.inline(*x))(*arguments)  # Its own rules count here.
+            # The caller may differentiate it, and then its own derivative rules count.
+            return jax.jit(lambda *x: self._inline(*x))(*arguments)
         return jax.tree.unflatten(
             jax.tree.structure(self.shapes), _run(self._key, self.consts, leaves)
         )
 
-    def inline(self, *arguments: PyTree) -> PyTree:
+    def _inline(self, *arguments: PyTree) -> PyTree:
         """Runs its operations within the current trace."""
         results = jax.core.eval_jaxpr(self.jaxpr, self.consts, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
     def lower(self, *arguments: PyTree) -> jax.stages.Lowered:
-        """As for a jitted function."""
+        """Lowers it for the compiler, as `jax.jit(f).lower` does."""
         return _run.lower(self._key, self.consts, jax.tree.leaves(arguments))
 
     @functools.cached_property
@@ -94,57 +93,11 @@ def _fingerprint(x: Any) -> Any:
         )
 
     def step(eqn: Any) -> tuple[Any, ...]:
-        ruled = eqn.primitive.name in _WITH_RULES
-        settings = [item for item in eqn.params.items() if not ruled or hasattr(item[1], "eqns")]
+        settings = list(eqn.params.items())
+        if eqn.primitive.name in _WITH_RULES:
+            settings = [(name, value) for name, value in settings if hasattr(value, "eqns")]
         return eqn.primitive, names(eqn.invars), names(eqn.outvars), _fingerprint(settings)
 
     inputs = names((*jaxpr.constvars, *jaxpr.invars))
     steps = tuple(map(step, jaxpr.eqns))
     return inputs, steps, names(jaxpr.outvars), _fingerprint(list(getattr(x, "consts", ())))
-
-
-def operations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation of a jaxpr, at any depth."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from operations(inner)
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Static:
-    value: Any
-
-
-def wrap_static(params: Any) -> Any:
-    """`params` with only numbers as leaves: those of an Equinox module's that are arrays."""
-    module = getattr(sys.modules.get("equinox"), "Module", ())
-
-    def in_module(leaf: Any) -> Any:
-        is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
-        return leaf if is_array else _Static(leaf)
-
-    def wrap(path: Any, node: Any) -> Any:
-        if isinstance(node, module):
-            return jax.tree.map(in_module, node)
-        try:
-            jax.typeof(node)
-        except TypeError:
-            raise InputError(
-                f"params{jax.tree_util.keystr(path)} is a {type(node).__name__}, which JAX cannot "
-                "trace. Pass arrays, or an NNX or Equinox module; for a model of another library, "
-                "use measure_ed(..., on_host=True)."
-            ) from None
-        return node
-
-    return jax.tree.map_with_path(wrap, params, is_leaf=lambda node: isinstance(node, module))
-
-
-def unwrap_static(params: Any) -> Any:
-    """Undoes `wrap_static`."""
-    return jax.tree.map(
-        lambda node: node.value if isinstance(node, _Static) else node,
-        params,
-        is_leaf=lambda node: isinstance(node, _Static),
-    )

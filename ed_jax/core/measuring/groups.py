@@ -1,0 +1,76 @@
+"""The paths of a measurement, which are numbered, and are evaluated a group at a time."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ed_jax.core.config import EDConfig
+from ed_jax.core.errors import InputError
+from ed_jax.core.nodes import sample_nodes
+from ed_jax.core.numerics import Array, PyTree
+from ed_jax.core.pairs import check_pairable
+from ed_jax.core.paths import Paths
+
+
+class Rows(NamedTuple):
+    """Some examples: their inputs, and their rows of `where` and `context`."""
+
+    inputs: PyTree
+    where: Any = None
+    context: PyTree = None
+
+
+class Group(NamedTuple):
+    """Paths that are evaluated together. Every array has one row for each."""
+
+    numbers: Array  # The paths' serial numbers.
+    paths: Paths
+    where: Any  # The positions that are kept at both ends.
+    context: PyTree  # That of each `x1`.
+
+    @classmethod
+    def between(cls, numbers: Array, alphas: Any, first: Rows, second: Rows) -> "Group":
+        """Joins each of the first examples to one of the second."""
+        where = None if first.where is None else first.where & second.where
+        return cls(numbers, Paths(alphas, first.inputs, second.inputs), where, first.context)
+
+    def at_nodes(self, alphas: Any) -> "Group":
+        """The same paths with other nodes `[P, n]`."""
+        return self._replace(paths=self.paths._replace(alphas=alphas))
+
+
+def count_paths(config: EDConfig, pairs: Array | None, num_examples: int) -> int:
+    """How many paths to measure: one for each of the user's `pairs`, or else `num_paths`."""
+    if pairs is not None:
+        return len(pairs)
+    if config.num_paths is None:
+        raise InputError(
+            "num_paths=None means half the batch, and a measurement has no batch. "
+            "Use EDConfig.for_measuring(), or set num_paths."
+        )
+    check_pairable(num_examples, config.num_paths)
+    return config.num_paths
+
+
+def draw_paths(
+    key: jax.Array, numbers: Array, num_examples: Any, config: EDConfig
+) -> tuple[jax.Array, jax.Array]:
+    """The nodes `[P, r]` and the pairs `[P, 2]` of the paths with these serial numbers.
+
+    A path depends on the key and its number alone, and not on how paths are grouped.
+    """
+
+    def draw(number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        node_key, first_key, second_key = jax.random.split(jax.random.fold_in(key, number), 3)
+        alphas = sample_nodes(node_key, config.num_nodes, nodes=config.nodes)
+        first = jax.random.randint(first_key, (), 0, num_examples, jnp.int32)
+        offset = jax.random.randint(second_key, (), 1, num_examples, jnp.int32)
+        return alphas, jnp.stack([first, (first + offset) % num_examples])
+
+    return jax.vmap(draw)(jnp.asarray(numbers))
+
+
+def chosen_pairs(drawn: Any, given: Any, numbers: Array) -> Any:
+    """The pairs that were drawn, or else a user's, which start again to fill up the last group."""
+    return drawn if given is None else given[numbers % len(given)]

@@ -1,0 +1,117 @@
+"""`estimate_ed`: a measurement as one pure function, of data that is held in memory."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from ed_jax.core.batches import as_batch, count_examples
+from ed_jax.core.checks.arguments import check_rows
+from ed_jax.core.config import EDConfig
+from ed_jax.core.errors import check_integer
+from ed_jax.core.measuring import probe, sizes
+from ed_jax.core.measuring.configs import ByOutput, Configs, OutputConfigs
+from ed_jax.core.measuring.groups import Group, Rows, chosen_pairs, count_paths, draw_paths
+from ed_jax.core.measuring.models import ModelFn, TracedModel
+from ed_jax.core.measuring.params import wrap_static
+from ed_jax.core.measuring.programs import Program
+from ed_jax.core.measuring.sizes import DEFAULT_CHUNK_SIZE
+from ed_jax.core.measuring.summary import summarize
+from ed_jax.core.measuring.tally import tally_group
+from ed_jax.core.numerics import PyTree
+from ed_jax.core.pairs import checked_pairs, take_pairs
+from ed_jax.core.sharding import with_auto_sharding
+
+
+def estimate_ed(
+    apply_fn: ModelFn,
+    params: Any,
+    data: PyTree,
+    key: jax.Array,
+    *,
+    where: Any = None,
+    context: PyTree = None,
+    pairs: ArrayLike | None = None,
+    config: Configs = EDConfig.for_measuring(),
+    embed: ModelFn | None = None,
+    chunk_size: int = DEFAULT_CHUNK_SIZE,
+    precision: str | None = "highest",
+) -> Any:
+    """Estimates a model's ED on random paths between the examples of `data`.
+
+    It is pure. Each call traces the model anew, and compiles only if it computes something else:
+    other weights, or a fresh lambda, cost no compilation. The ends of each path are drawn
+    independently, so the standard error is that over keys for this `data`.
+
+    Args:
+      apply_fn: `apply_fn(params, batch)` returns `[n]`, `[n, C]` or `[n, ..., C]`, or a dict of
+        such arrays, in inference mode. Each position has paths of its own.
+      params: a pytree of arrays, or an NNX or Equinox module. Sharded arrays stay sharded.
+      data: an array, a data frame, or a pytree of them, with one row for each example.
+      key: a PRNG key. With one key, different models are measured on the same paths.
+      where: boolean `[len(data), ...]`. Only positions that are true at both ends count.
+      context: a pytree with one row for each example, which is not blended. The model is called
+        as `apply_fn(params, batch, context)`, with the context of each path's `x1`.
+      pairs: integers `[P, 2]`, the rows of each path's `x1` and `x2`, in place of random ones.
+      config: the settings of the method, in which `pairs` overrules `num_paths`. For a model that
+        returns a dict it may be a dict too, whose configs agree on the paths and the nodes.
+      embed: `embed(params, batch)` maps the ends into the space where paths are drawn.
+        `apply_fn` then takes points of that space.
+      chunk_size: the most points the model sees at once, which changes the result only by
+        rounding. It sees fewer if one of its arrays would pass 512 MiB. If the outputs along a
+        path would pass that, as a language model's do, each path keeps a sample of its positions.
+      precision: the default precision of the model's own matrix products, whose rounding
+        would read as high degree. None leaves JAX's setting alone. For the same reason, a model
+        that is written for bfloat16 or float16 is run in float32.
+
+    Returns:
+      An `EDEstimate`, or a dict of them. What would be refused for its values, such as a model
+      in training mode, is NaN under `jax.jit`.
+
+    Examples:
+      >>> data = jnp.array([[0.0], [2.0]])
+      >>> config = EDConfig.for_measuring(num_paths=4, output="raw")
+      >>> result = estimate_ed(lambda w, x: w * x, 3.0, data, jax.random.key(0), config=config)
+      >>> round(float(result), 2)  # The line 3 + 3t has c_1 = 3.
+      3.0
+    """
+    model = TracedModel(apply_fn, embed, OutputConfigs(config), precision)
+    shared = model.configs.shared
+    rows = Rows(as_batch(data, floats=embed is None), *as_batch((where, context), floats=False))
+    num_examples = count_examples(rows.inputs)
+    check_integer("chunk_size", chunk_size, 1)
+    check_rows(rows.where, rows.context, num_examples)
+    given_pairs, outside = (None, False) if pairs is None else checked_pairs(pairs, num_examples)
+    num_paths = count_paths(shared, given_pairs, num_examples)
+    params = wrap_static(params)
+
+    def draw_group(rows: Rows, key: jax.Array, pairs: Any, numbers: Any) -> tuple[Group, Any]:
+        alphas, drawn_pairs = draw_paths(key, numbers, num_examples, shared)
+        ends = with_auto_sharding(chosen_pairs, drawn_pairs, pairs, numbers)
+        return Group.between(numbers, alphas, *take_pairs(rows, ends)), ends
+
+    numbers = np.arange(sizes.paths_at_once(chunk_size, shared.num_nodes, num_paths))
+    first_group, _ = jax.eval_shape(draw_group, rows, key, given_pairs, numbers)
+    survey = model.survey(params, first_group, chunk_size)
+    chunk_size = sizes.points_at_once(chunk_size, survey.numbers_per_point)
+    group_size = sizes.paths_at_once(chunk_size, shared.num_nodes, num_paths)
+
+    def measure(params: Any, rows: Rows, key: jax.Array, pairs: Any) -> tuple[Any, Any]:
+        def measure_group(start: jax.Array) -> tuple[ByOutput, jax.Array]:
+            group, ends = draw_group(rows, key, pairs, start + jnp.arange(group_size))
+            return tally_group(model, survey, chunk_size, params, group), ends
+
+        by_group = jax.lax.map(measure_group, jnp.arange(0, num_paths, group_size))
+        # The last group was filled up with further paths, which are dropped here.
+        by_path = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:num_paths], by_group)
+
+        alphas = jnp.asarray(probe.probe_nodes(model, num_paths, chunk_size))
+        probed, _ = draw_group(rows, key, pairs, jnp.arange(len(alphas)))
+        return by_path, probe.depends_on_batch(model, survey, params, probed.at_nodes(alphas))
+
+    arguments = params, rows, key, given_pairs
+    (tallies, ends), depends_on_batch = Program(measure, *arguments)(*arguments)
+    in_training = probe.refuse_training_mode(depends_on_batch)
+    return summarize(model.configs, survey, tallies, ends, outside, in_training)
