@@ -114,6 +114,12 @@ def _memory(images: int, paths: int) -> list[dict[str, Any]]:
             f"process peak {row['peak_mib']:.0f} MiB",
             flush=True,
         )
+    if sys.platform == "linux":
+        print("A data worker that reads an array in memory")
+        for mib in (1, 1024):
+            row = pipeline.worker_memory(mib)
+            rows.append(row)
+            print(f"{mib:>9,} MiB: private memory {row['worker_mib']:.0f} MiB", flush=True)
     print("estimate_ed of a small ViT, with 200 nodes and degree 40")
     for count in (paths, 10 * paths):
         row = in_fresh_process(functools.partial(estimate.estimate_memory, count))

@@ -13,7 +13,7 @@ from PIL import Image
 
 from ed_jax.benchmarks import timing
 from ed_jax.benchmarks.timing import Figures
-from ed_jax.data import loader
+from ed_jax.data import loader, workers
 from ed_jax.data.datasets import load_dataset
 from ed_jax.data.images import ImagePipeline
 from ed_jax.data.loader import Batches
@@ -59,6 +59,18 @@ def stream_epoch(root: pathlib.Path, pipeline: ImagePipeline) -> Figures:
     start = time.perf_counter()
     count = sum(len(batch["labels"].block_until_ready()) for batch in batches)
     return {"images": len(train), "images_per_second": count / (time.perf_counter() - start)}
+
+
+def worker_memory(mib: int) -> Figures:
+    """The private memory of a data worker that has read all of an array of this size, on Linux."""
+    array = np.ones((mib, 2**20), np.uint8)
+
+    def read(number: int) -> float:
+        array.max()
+        status = pathlib.Path("/proc/self/status").read_text()
+        return int(status.partition("RssAnon:")[2].split()[0]) / 2**10
+
+    return {"array_mib": mib, "worker_mib": max(workers.prefetch(read, 2, workers=1))}
 
 
 IMAGES, _BATCH = 200, 50

@@ -54,15 +54,6 @@ class Links:
                 return ranks, True
         return self.groups, False
 
-    def share_a_trend(self, labels: np.ndarray) -> bool:
-        """Whether different groups' targets move together over time, by three standard errors."""
-        assert self.times is not None
-        order = np.argsort(self.times, kind="stable")
-        groups, y = self.groups[order], labels.reshape(len(order), -1)[order, 0].astype(float)
-        y -= (np.bincount(groups, y) / np.bincount(groups))[groups]
-        products = (y[1:] * y[:-1])[groups[1:] != groups[:-1]]
-        return bool(products.sum() > 3 * np.linalg.norm(products))
-
 
 def numbered(keys: np.ndarray) -> np.ndarray:
     """Numbers equal keys alike, in the order of their first rows."""

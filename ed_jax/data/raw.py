@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
 from ed_jax import storage
@@ -142,4 +143,8 @@ def _as_table(rows: Any, columns: Sequence[schema.Column]) -> Table:
     ]
     if len(set(map(len, values))) != 1:
         raise InputError("The columns differ in length; give each a value for every row.")
-    return from_values("The input", list(map(str, names)), values, range(len(values[0])))
+    table = from_values("The input", list(map(str, names)), values, range(len(values[0])))
+    durations, arrays = [c.name for c in columns if c.unit.startswith("duration")], [*table.columns]
+    for i in (table.find(name, "the model's inputs") for name in durations):
+        arrays[i] = pa.chunked_array([pa.array(rows[list(names)[i]], from_pandas=True)])
+    return table.having(arrays)

@@ -114,7 +114,6 @@ def _linked(catalog: Catalog, name: str, source: Source, spec: DataSpec, trainin
     if spec.split == "time" and links.times is None:
         links = dataclasses.replace(links, times=rows, clock="the rows' order")
     timed = spec.split != "group" and links.by and links.times is not None
-    trend = timed and links.share_a_trend(labels_of(source))
     # Reading a streamed test set would only narrow or widen an interval.
     if spec.synthetic is None and (training or isinstance(source, ArraySource)):
         hashes = catalog.hashes(name) if catalog.hashes else input_hashes(source)
@@ -127,11 +126,11 @@ def _linked(catalog: Catalog, name: str, source: Source, spec: DataSpec, trainin
         )
     else:
         why = f"by group: {together}" if links.by else "random, as nothing links the examples"
-    return _Part(source, units, in_time, why, links.times if trend else None)
+    return _Part(source, units, in_time, why, links.times if timed else None)
 
 
 def _apart_in_time(train: _Part, held: dict[str, _Part]) -> tuple[_Part, dict[str, _Part]]:
-    """Where groups share a trend, a training row gives away the other groups' rows of its time."""
+    """If groups share a trend, a training row gives away other groups' rows of its time."""
     if train.times is None:
         return train, held
     times: Any = {name: part.times for name, part in held.items()}
@@ -139,14 +138,14 @@ def _apart_in_time(train: _Part, held: dict[str, _Part]) -> tuple[_Part, dict[st
     start = min(start, *map(max, times.values()))
     if len(early := np.flatnonzero(train.times < start)) < 2:
         raise InputError(
-            "The groups' targets share a trend, and no period is left to train on before the "
-            "held-out groups' rows; set data.split=group."
+            "The table has both ids and times, and no period is left to train on before the "
+            "held-out ids' rows. Set data.split=group to test on new ids, or time on later rows."
         )
     late = {name: part.take(np.flatnonzero(times[name] >= start)) for name, part in held.items()}
     lost = len(train.times) - len(early) + sum(len(times[k]) - len(late[k].units) for k in held)
     how = (
-        f"{train.how}. As their targets share a trend, training also ends before the held-out "
-        f"rows begin, and {lost:,} rows are not used; data.split=group uses them"
+        f"{train.how}. As they may share a trend, training also ends before the held-out rows "
+        f"begin, and {lost:,} rows are not used; data.split=group or time uses them"
     )
     return train.take(early)._replace(how=how), late
 

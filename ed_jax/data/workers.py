@@ -1,4 +1,4 @@
-"""Reading ahead through grain, in worker processes that never start a JAX backend."""
+"""Reading ahead through grain, in worker processes that share the data and use no accelerator."""
 
 import contextlib
 import functools
@@ -10,7 +10,10 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
+import jax
+
 from ed_jax.core.errors import InputError
+from ed_jax.data import sharing
 
 SHARED_MEMORY = "/dev/shm"
 # Workers hand a batch over in pieces of at most this size, or else of one example.
@@ -32,15 +35,21 @@ def prefetch(read: Callable[[int], Any], count: int, workers: int) -> Generator[
 
     if not flags.FLAGS.is_parsed():  # Grain reads flags of its own.
         flags.FLAGS.mark_as_parsed()
-    threads = 0 if workers else 1
-    steps = grain.MapDataset.range(count).map(functools.partial(_or_refusal, read))
-    dataset = steps.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=2 * threads))
-    if workers:
-        allow_open_files(_FILES_FOR_EACH * workers, f"{workers} data workers")
-        options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=1)
-        dataset = dataset.mp_prefetch(options, worker_init_fn=_start_worker)
-    with contextlib.closing(iter(dataset)) as items:
-        for item in items:
+    with contextlib.ExitStack() as stack:
+        if workers:
+            allow_open_files(_FILES_FOR_EACH * workers, f"{workers} data workers")
+            handle = stack.enter_context(sharing.shared(read))
+            steps = grain.MapDataset.range(count).map(functools.partial(_or_refusal, handle))
+            options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=1)
+            dataset = steps.to_iter_dataset(grain.ReadOptions(0, prefetch_buffer_size=0))
+            dataset = dataset.mp_prefetch(options, worker_init_fn=_start_worker)
+        else:
+            steps = grain.MapDataset.range(count).map(functools.partial(_or_refusal, read))
+            dataset = steps.to_iter_dataset(grain.ReadOptions(1, prefetch_buffer_size=2))
+        items = stack.enter_context(contextlib.closing(iter(dataset)))
+        for number, item in enumerate(items, start=1):
+            if number == workers:  # They take turns, so each has loaded the data by now.
+                handle.remove_files()
             if isinstance(item, str):
                 raise InputError(item)
             yield item
@@ -61,7 +70,7 @@ def allow_open_files(count: int, purpose: str) -> None:
         )
 
 
-def _or_refusal(read: Callable[[int], Any], number: int) -> Any:
+def _or_refusal(read: Any, number: int) -> Any:
     try:
         return read(number)
     except InputError as error:  # Grain would bury the message in a traceback.
@@ -69,6 +78,9 @@ def _or_refusal(read: Callable[[int], Any], number: int) -> Any:
 
 
 def _start_worker(index: int, count: int) -> None:
+    if multiprocessing.parent_process() is not None:
+        # This runs before the source is unpickled, whose JAX arrays would each claim a GPU.
+        jax.config.update("jax_platforms", "cpu")
     # Ctrl-C and a scheduler's SIGTERM reach workers too, which must last until the save.
     for number in (signal.SIGINT, signal.SIGTERM):
         with contextlib.suppress(ValueError):  # Free-threaded builds run workers as threads.

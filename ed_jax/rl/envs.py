@@ -27,6 +27,8 @@ class Game:
 
     Attributes:
       num_levels: how many training levels, or None for a game without levels.
+      observation_shape: as the policy sees it. An image has its channels last.
+      stacked: whether envpool gives images channels first, as it does Atari's stacked frames.
     """
 
     task: str
@@ -34,6 +36,7 @@ class Game:
     observation_shape: tuple[int, ...]
     observation_dtype: str
     num_actions: int
+    stacked: bool = False
 
     def levels(self, split: str) -> range:
         """The level seeds of `train`, `validation` or `test`."""
@@ -48,7 +51,23 @@ class Game:
             options = dict(start_level=levels.start, num_levels=len(levels), channel_first=False)
         # Envpool seeds environment i with seed + i, so nearby seeds would share episodes.
         seed = int(np.random.default_rng([_FIRST_LEVEL[split], *seeds]).integers(2**30))
-        return _envpool().make(self.task, "gymnasium", num_envs=num_envs, seed=seed, **options)
+        pool = _envpool().make(self.task, "gymnasium", num_envs=num_envs, seed=seed, **options)
+        return _ChannelsLast(pool) if self.stacked else pool
+
+
+class _ChannelsLast:
+    """Environments whose images have their channels moved from the first axis to the last."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self.close = pool, pool.close
+
+    def reset(self) -> tuple[Any, ...]:
+        observations, *rest = self._pool.reset()
+        return np.moveaxis(observations, 1, -1), *rest
+
+    def step(self, *arguments: Any) -> tuple[Any, ...]:
+        observations, *rest = self._pool.step(*arguments)
+        return np.moveaxis(observations, 1, -1), *rest
 
 
 def find_game(name: str, mode: str = "easy", num_levels: int = 200) -> Game:
@@ -72,7 +91,11 @@ def find_game(name: str, mode: str = "easy", num_levels: int = 200) -> Game:
             "choose a Procgen game, or one such as CartPole-v1."
         )
     dtype = "uint8" if observations.dtype == np.uint8 else "float32"
-    return Game(task, num_levels if procgen else None, observations.shape, dtype, int(actions.n))
+    shape = observations.shape
+    stacked = len(shape) == 3 and shape[0] < min(shape[1:])
+    if stacked:
+        shape = (*shape[1:], shape[0])
+    return Game(task, num_levels if procgen else None, shape, dtype, int(actions.n), stacked)
 
 
 def _task(name: str, mode: str, tasks: list[str]) -> str:

@@ -21,7 +21,9 @@ from ed_jax.core.errors import InputError
 from ed_jax.core.measuring.from_source import measure_ed
 from ed_jax.core.numerics import PyTree
 from ed_jax.rl import envs, play, policy, update
+from ed_jax.rl.behaviour import run_behaviour
 from ed_jax.runs import signals
+from ed_jax.runs.behaviour import Behaviour
 from ed_jax.runs.checkpoints import TrainState
 from ed_jax.runs.folder import Record
 from ed_jax.runs.log import Row
@@ -116,7 +118,10 @@ class PPORun:
         self._params = jax.eval_shape(self.first_state).variables["params"]
         self.measure = method_config(config, "measure") if config.measure.num_paths else None
         devices = mesh.devices.ravel().tolist()
-        self.record = Record(config, devices, {"game": game.task}, dataclasses.asdict(game))
+        fingerprint = {"game": game.task} | ({"the frames": "as channels"} if game.stacked else {})
+        self.record = Record(
+            config, devices, fingerprint, dataclasses.asdict(game), self._behaviour
+        )
         returns = [f"{split}_return" for split in ("train", "validation", "test")]
         self.report = Report(
             introduction=f"Game: {game.task}; each step is a rollout of {self.size:,}.",
@@ -184,6 +189,10 @@ class PPORun:
         if speeds := [row["steps_per_second"] for row in rows]:
             results["steps_per_second"] = statistics.median(speeds)
         return results
+
+    def _behaviour(self) -> Behaviour:
+        params = _local_params(self.first_state())
+        return run_behaviour(self.plan, params, self.example, self.numbers)
 
     def _row(self, row: Row, speed: float) -> Row:
         total, count = row.pop("return_sum"), row.pop("episode_count")

@@ -44,6 +44,17 @@ class _Manager(ocp.CheckpointManager):
         return False
 
 
+class _Checksums(dict[str, int]):
+    """Checksums that are computed when they are written as JSON, which is in the background."""
+
+    def __init__(self, parts: dict[str, Any]) -> None:
+        super().__init__(dict.fromkeys(parts, 0))
+        self._parts = jax.device_get(parts)  # The next step reuses the devices' buffers.
+
+    def items(self) -> Any:
+        return [(name, _checksum(name, part)) for name, part in self._parts.items()]
+
+
 class Checkpoints:
     """A run's checkpoints. An old one is deleted only once a newer one is complete."""
 
@@ -64,7 +75,7 @@ class Checkpoints:
     def save(self, step: int, state: TrainState, progress: dict[str, Any]) -> None:
         """Returns once the arrays are copied, and writes them in the background."""
         parts = {"variables": state.variables, "optimizer": _numbered(state), "progress": progress}
-        sums = {name: _checksum(name, part) for name, part in parts.items()}
+        sums = _Checksums(parts) if hosts.is_leader() else {}  # Only the leader writes JSON.
         items = ocp.args.Composite(
             variables=ocp.args.StandardSave(state.variables),
             optimizer=ocp.args.StandardSave(parts["optimizer"]),
@@ -154,7 +165,7 @@ def _checksum(name: str, part: Any) -> int:
         return zlib.crc32(json.dumps(part, sort_keys=True).encode())
     total = 0
     for x in jax.tree.leaves(part):
-        total = zlib.crc32(np.asarray(x).tobytes(), total)
+        total = zlib.crc32(np.ascontiguousarray(x).ravel().view(np.uint8).data, total)
     return total
 
 

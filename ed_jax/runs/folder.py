@@ -4,21 +4,26 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import importlib.metadata
 import json
+import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from etils import epath
 
+import ed_jax
 from ed_jax import storage
 from ed_jax.config.keys import ARCHITECTURE_KEYS, Settings, declared
 from ed_jax.config.load import Config, completed, flatten, schema_of
 from ed_jax.core.errors import InputError
-from ed_jax.runs import hosts, lock, migrate, programs
+from ed_jax.runs import hosts, lock, migrate
+from ed_jax.runs.behaviour import VERSION, Behaviour, changed_parts
 
 FORMAT_VERSION = 1
 CONFIG_FILE, RESULTS_FILE = "config.json", "results.json"
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 _NFS_SECONDS = 65  # For up to a minute, NFS may tell a host that a new file does not exist.
 
 
@@ -30,7 +35,7 @@ class Record:
       config: the resolved settings.
       fingerprint: hashes of what the settings do not say, such as the data.
       dataset: what it takes to open the run's model without its data.
-      programs: hashes of what the user's own code computes.
+      find_behaviour: runs the code on fixed inputs, for `behaviour`.
       as_given: keys that name the folder as they were given, and not as they were resolved.
       save_files: writes any further files that it takes to open the run.
     """
@@ -39,7 +44,7 @@ class Record:
     devices: Sequence[Any]
     fingerprint: Mapping[str, str]
     dataset: Mapping[str, Any]
-    programs: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    find_behaviour: Callable[[], Behaviour] = dict
     as_given: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     save_files: Callable[[epath.Path], None] | None = None
 
@@ -52,6 +57,11 @@ class Record:
     def hash(self) -> str:
         """The experiment's short name."""
         return short_hash(self.identity | dict(self.as_given))
+
+    @functools.cached_property
+    def behaviour(self) -> Behaviour:
+        """What the run's code computes. The folder's name says nothing of that."""
+        return self.find_behaviour()
 
 
 def _identity(settings: Mapping[str, Any], fingerprint: Mapping[str, str]) -> dict[str, Any]:
@@ -111,11 +121,33 @@ def _explain(different: Mapping[str, str]) -> str:
     return text
 
 
-def default_workdir(record: Record) -> tuple[epath.Path, str]:
-    """The folder under `runs/` in which the same command finds the same run.
+def changed_code(stored: Mapping[str, Any], given: Behaviour) -> list[str]:
+    """The parts of a stored run's code that compute something else now."""
+    same_device = stored.get("devices", {}).get("kind") == jax.local_devices()[0].device_kind
+    return changed_parts(stored.get("behaviour", {}), given, same_device)
 
-    If that is new, the note names an earlier run that differs only in how its data is read.
+
+def default_workdir(record: Record) -> tuple[epath.Path, str]:
+    """The folder under `runs/` in which the same command and code find the same run, and a note.
+
+    After an edit of the code that is `NAME-HASH-2`, and so on.
     """
+    first, note = _folder_by_settings(record)
+    folder, number = first, 1
+    while (folder / CONFIG_FILE).exists():
+        changed = changed_code(read_record(folder), record.behaviour)
+        if not changed:
+            return folder, ""
+        note = (
+            f"This starts anew: other code computed {folder}. It differs in {', '.join(changed)}."
+        )
+        number += 1
+        folder = first.parent / f"{first.name}-{number}"
+    return folder, note
+
+
+def _folder_by_settings(record: Record) -> tuple[epath.Path, str]:
+    """If the folder is new, the note names a run that differs only in how its data is read."""
     name, settings, note = record.config.name, flatten(record.config), ""
     folder = storage.as_path(f"runs/{name}-{record.hash}")
     for path in () if folder.exists() else sorted(folder.parent.glob(f"*/{CONFIG_FILE}")):
@@ -246,13 +278,24 @@ def check_reusable(folder: epath.Path, record: Record) -> None:
             f"{folder} cannot resume, as it trained with {retired}, which is gone. {advice}"
         )
     different = _differences(stored, record)
-    different |= {name: name for name in programs.changed(stored["programs"], record.programs)}
     if record.config.train.steps > stored["config"]["train.steps"]:
         del different["train.steps"]
     if different:
         raise InputError(
             f"{folder} holds a different experiment. It differs in {_explain(different)} {advice}"
         )
+    if changed := changed_code(stored, record.behaviour):
+        raise InputError(
+            f"{folder} holds a different experiment, which other code computed. It differs in "
+            f"{', '.join(changed)}. {advice}"
+        )
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    """The versions of Python, and of the libraries that shape a result."""
+    versions = {"ed_jax": ed_jax.__version__, "python": platform.python_version()}
+    return versions | {name: importlib.metadata.version(name) for name in _PACKAGES}
 
 
 def _write(folder: epath.Path, record: Record) -> None:
@@ -260,9 +303,9 @@ def _write(folder: epath.Path, record: Record) -> None:
     content = {
         "format_version": FORMAT_VERSION,
         "config": dataclasses.asdict(record.config),
-        "versions": programs.versions(),
+        "versions": _versions(),
         "devices": devices | {"count": len(record.devices), "processes": jax.process_count()},
-        "programs": record.programs,
+        "behaviour": {"version": VERSION, "parts": record.behaviour},
         "dataset": {"fingerprint": record.fingerprint, **record.dataset},
     }
     storage.write_json(folder / CONFIG_FILE, content)

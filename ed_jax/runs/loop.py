@@ -126,6 +126,7 @@ def follow(
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks= takes a list of functions, each fn(step, metrics).")
+    _ = run.record.behaviour  # Every host computes it, and before the state fills the devices.
     state = run.first_state(folder.is_dir() and bool(saved_steps(folder)), say)
     with contextlib.ExitStack() as stack:
         loop = _Loop(run, folder, state, callbacks, stack, lean, kept)

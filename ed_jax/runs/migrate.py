@@ -1,6 +1,7 @@
 """From what an earlier release stored to today's form. No other file knows of those releases."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,7 @@ _REMOVED = {
     "ed.first_block": 0,
     "ed.statistics": "batch",
 }
+_REPORT_SUFFIXES = (".md", ".csv", ".json", ".png")
 _FIRST_PARTS = {"path": "line", "weights": "linear"}
 
 
@@ -49,7 +51,7 @@ def upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
         key: value for key, value in stored.items() if key not in (*_REMOVED, "augment.backend")
     }
     config = first_defaults(schema_of(stored)) | kept
-    return {"programs": {}, **record, "config": config, "retired": used if penalised else {}}
+    return {**record, "config": config, "retired": used if penalised else {}}
 
 
 def upgrade_results(results: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,21 +69,26 @@ def predates_split(folder: epath.Path) -> bool:
     return False
 
 
-def adopt_reports(folder: epath.Path, name: str) -> None:
-    """Before a study runs: releases up to 0.1 did not mark the reports that they wrote."""
-    earlier = (folder / f"{name}.md").exists() and any(folder.glob("*/*/config.json"))
-    if earlier and not (folder / storage.MARKS).exists():
-        for path in folder.glob(f"{name}*.*"):
-            storage.mark_own(path)
-    for suffix in ("md", "csv", "json", "png"):
-        storage.check_own(folder / f"{name}.{suffix}")
+def keep_earlier_report(folder: epath.Path, name: str) -> None:
+    """Before a study runs: sets aside a report that today's release would not write again.
 
-
-def keep_comparison(folder: epath.Path) -> None:
-    """Releases up to 0.1 compared by other runs, so their report cannot be made again."""
-    if (path := folder / "comparison.json").exists() and b'"folds"' not in path.read_bytes():
-        files = {f"earlier_{own.name}": own.read_bytes() for own in folder.glob("comparison.*")}
-        storage.write_own(folder, files)
+    Releases up to 0.1 did not mark the reports that they wrote, and up to 0.2 `compare` had another
+    search. Any other file in a report's place must be as ed_jax wrote it.
+    """
+    files = [file for file in folder.glob(f"{name}*.*") if file.suffix in _REPORT_SUFFIXES]
+    run_folders = (path.parent.name for path in folder.glob("*/*/config.json"))
+    is_study = any(re.fullmatch("[0-9a-f]{10}", run) for run in run_folders)
+    unmarked = not (folder / storage.MARKS).exists() and (folder / f"{name}.md").exists()
+    summary = folder / "comparison.json"
+    other_search = summary in files and b'"extra_tests"' not in summary.read_bytes()
+    if is_study and (unmarked or other_search):
+        prefix = "earlier_"
+        while any((folder / f"{prefix}{file.name}").exists() for file in files):
+            prefix += "earlier_"
+        for file in files:
+            file.rename(folder / f"{prefix}{file.name}")
+    for suffix in _REPORT_SUFFIXES:
+        storage.check_own(folder / f"{name}{suffix}")
 
 
 def hashed_too(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -72,9 +72,11 @@ def stop_requests() -> Iterator[Callable[[int], int]]:
             os.kill(os.getpid(), signal.SIGTERM)
 
     def requested(step: int) -> int:
-        if not many_hosts:
-            return received[0] if received else 0
-        # `jax.distributed` catches SIGTERM itself, and has the hosts agree on a step.
+        if received and not many_hosts:
+            return received[0]
+        if not jax.distributed.is_initialized():
+            return 0
+        # `jax.distributed` has caught SIGTERM since it started, and has the hosts agree on a step.
         reached = multihost_utils.reached_preemption_sync_point(step)
         return (received[0] if received else signal.SIGTERM) if reached else 0
 

@@ -15,7 +15,7 @@ from ed_jax.core.errors import InputError, check_integer
 from ed_jax.data.datasets import Dataset
 from ed_jax.data.targets import known_labels
 from ed_jax.runs.loop import silent
-from ed_jax.runs.migrate import adopt_reports, keep_comparison
+from ed_jax.runs.migrate import keep_earlier_report
 from ed_jax.studies import comparison_report
 from ed_jax.studies.budget import LEAST_ROUNDS, ROUNDS_FOR_FOLDS, Budget, check_budget
 from ed_jax.studies.contest import Contest
@@ -78,9 +78,11 @@ def compare(
 
     Returns:
       The content of `comparison.json`: `verdict`, `sentence`, `form`, `ed_weight`, `difference`,
-        `best_rival`, `limited_by`, `folds`, `train` and `rows`. A row has `method`, `strength`,
+        `best_rival`, `limited_by`, `folds`, `extra_tests`, `train` and `rows`.
+        A row has `method`, `strength`,
         `learning_rate`, `overrides`, `choices`, `mean`, `interval`, `difference`, `verdict`,
-        `reason`, `values`, `scores`, `trials`, `step_flops` and `step_time`. Shares are fractions.
+        `reason`, `values`, `scores`, `trials`, `extra_tests`, `step_flops` and `step_time`.
+        Shares are fractions.
     """
     if config is None and type(model) is Config:
         model, config = None, model
@@ -120,8 +122,7 @@ def compare(
     budget = Budget(costs, trials, seeds, runs, minutes, len(splits))
     say: Any = functools.partial(print, flush=True) if progress else silent
     contest = Contest(splits, chosen, runner, folder, budget, say, notes)
-    adopt_reports(folder, "comparison")
-    keep_comparison(folder)
+    keep_earlier_report(folder, "comparison")
     contest.run(may_unfold=folds is None)
     found = findings(contest, form)
     found["train"] = comparison_report.training_line(found, command)

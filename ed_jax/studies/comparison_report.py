@@ -167,7 +167,22 @@ def markdown(found: Found) -> str:
     )
     text = f"{tables.markdown(table)}\n" + "".join(f"- {note}\n" for note in (method, *notes))
     train = f"\nTo train with ED's chosen λ:\n\n    {found['train']}\n" if found["train"] else ""
-    return f"{text}\n{found['sentence']}\n{train}"
+    return f"{text}{_extra_tests_table(found)}\n{tables.escape(found['sentence'])}\n{train}"
+
+
+def _extra_tests_table(comparison: Found) -> str:
+    """Each method on each of `data.extra_tests`, if there are any."""
+    if not comparison["extra_tests"]:
+        return ""
+    score = comparison["score"]
+    table = [["Extra test set", "Method", f"{title(score)} [95%]", "Difference [95%]", "Verdict"]]
+    for name in comparison["extra_tests"]:
+        for row in comparison["rows"]:
+            entry = row["extra_tests"][name]
+            outcome = f"unclear, as {entry['reason']}" if entry["reason"] else entry["verdict"]
+            cells = [_estimate(entry, score), _estimate(entry["difference"], score, "+")]
+            table.append([name, row["title"], *cells, outcome or ""])
+    return f"\n{tables.markdown(table)}"
 
 
 def figure(found: Found) -> Figure:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from ed_jax.analysis import tables
 from ed_jax.config.keys import Settings
 from ed_jax.config.load import override
 from ed_jax.data.targets import known_labels
@@ -96,8 +95,8 @@ class Contest:
                 self._repeat(list(self.methods), repeat)
         self._add_seeds()
 
-    def control(self, name: str, halved: bool = False) -> list[Result]:
-        """A method's runs again without it, at its own learning rate. Empty if the budget is spent.
+    def control(self, name: str, halved: bool = False) -> list[Result] | None:
+        """A method's runs again without it, at its own learning rate. None if the budget is spent.
 
         A choice among trials is noisy, so a method can win by its rate alone. One that has `halved`
         the batch keeps that too, with a weight too small to matter.
@@ -114,8 +113,7 @@ class Contest:
         title = self.methods[name].title
         check = f"whether {verdict.ALONE[halved]} alone has the effect of"
         if new and not self.budget.allows({arm: len(new)}):
-            self.notes.append(f"The budget left no runs to check {check} {tables.escape(title)}.")
-            return []
+            return None
         if new:
             self.say(f"{len(new)} more runs check {check} {title}.")
             self._controls |= zip(new, self._finish(list(new.values())), strict=True)

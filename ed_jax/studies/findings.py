@@ -1,7 +1,6 @@
 """From the runs of a comparison to the content of its `comparison.json`."""
 
 import collections
-import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ import numpy as np
 
 from ed_jax.data import sources
 from ed_jax.data.targets import labels_of
-from ed_jax.studies import comparison_report, verdict
+from ed_jax.studies import comparison_report, extra_tests, verdict
 from ed_jax.studies.contest import Contest
 from ed_jax.studies.methods import METHODS, RATE
 from ed_jax.studies.statistics import Result, doubt, validation_score
@@ -24,20 +23,32 @@ def findings(contest: Contest, form: str) -> dict[str, Any]:
     """A verdict can take further runs to confirm: see `Contest.control`."""
     bases, score, arms = contest.bases, contest.score, contest.arms
     scores = list(dict.fromkeys([score, *bases[0].problem.dataset.scores]))
-    lower = bases[0].task.is_error(score)
+    lower = bases[0].task.is_minimized(score)
     constants = list(filter(None, (_constant(b, scores, fold) for fold, b in enumerate(bases))))
-    judge = functools.partial(verdict.judge, arms, score, lower, constants)
-    verdicts = {name: judge((), name) for name in arms}
-    # ED and the user's own come first, as the budget may not reach all.
+    extra_sets = extra_tests.names_with_mean(bases[0].problem)
+
+    def judge(name: str, control: Sequence[Result] | None = ()) -> dict[str, Any]:
+        halved = name == "ed" and form == "half_batch"
+        on_test = verdict.judge(arms, score, lower, constants, control, name, halved)
+        on_extra_sets = {
+            title: extra_tests.judge(arms, score, lower, control, name, halved, sets, len(bases))
+            for title, sets in extra_sets.items()
+        }
+        return on_test | {"extra_tests": on_extra_sets}
+
+    verdicts = {name: judge(name) for name in arms}
+    # A verdict needs a control. The budget may not reach all, so ED and the user's own come first.
     for name in sorted(arms, key=lambda name: name != "ed" and name in METHODS):
-        if verdicts[name]["verdict"] != "unclear":
+        outcomes = [verdicts[name], *verdicts[name]["extra_tests"].values()]
+        if any(outcome["verdict"] in ("helps", "hurts") for outcome in outcomes):
             halved = name == "ed" and form == "half_batch"
-            verdicts[name] = judge(contest.control(name, halved), name, halved)
+            verdicts[name] = judge(name, contest.control(name, halved))
     rows = [_tuning(contest, name) | verdict.row(arms[name], scores, len(bases)) for name in arms]
     costs = [_cost(contest, row["method"], row["overrides"]) for row in rows]
     for row, cost in zip(rows, costs, strict=True):
         own = {} if row is rows[0] else verdicts[row["method"]]
         row |= {key: own.get(key) for key in ("difference", "verdict", "reason")}
+        row["extra_tests"] = verdicts[row["method"]]["extra_tests"]
         row["step_flops"], row["step_time"] = cost / costs[0]
     datasets = [base.problem.dataset for base in bases]
     sizes = {name: [len(own.splits[name]) for own in datasets] for name in datasets[0].splits}

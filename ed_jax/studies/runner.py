@@ -95,7 +95,7 @@ class Runner:
         """A job's result, or None if it is unfinished."""
         run = run or self.prepare(job)
         folder, score = job.parent / run.record.hash, run.report.main_score
-        if run.record.programs and (folder / CONFIG_FILE).exists():
+        if (folder / CONFIG_FILE).exists():
             check_reusable(folder, run.record)  # Its name says nothing of the code.
         results = None
         if not (folder / _DIVERGED_FILE).exists():

@@ -11,7 +11,7 @@ from ed_jax.config.load import Config, flatten, schema_of
 from ed_jax.core.errors import InputError
 from ed_jax.runs.folder import short_hash
 from ed_jax.runs.loop import Callback, Run, Say, silent
-from ed_jax.runs.migrate import adopt_reports
+from ed_jax.runs.migrate import keep_earlier_report
 from ed_jax.studies import report
 from ed_jax.studies.design import Study, Variant, build_study, describe
 from ed_jax.studies.runner import Job, Runner
@@ -87,7 +87,7 @@ class Sweep:
 
         A variant with a choice stays in one share, so that no job waits for another's trials.
         """
-        adopt_reports(self.workdir, self.study.name)
+        keep_earlier_report(self.workdir, self.study.name)
         seeds = self.study.seeds
         work = [
             (variant, part)

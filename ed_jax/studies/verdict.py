@@ -44,7 +44,7 @@ def judge(
     score: str,
     lower_is_better: bool,
     constants: Sequence[Result] = (),
-    control: Sequence[Result] = (),
+    control: Sequence[Result] | None = (),
     name: str = "ed",
     halved: bool = False,
 ) -> dict[str, Any]:
@@ -52,6 +52,7 @@ def judge(
 
     `constants` has each fold's scores of a prediction that ignores the input. `control` has runs
     without the method, but with its learning rate and, if it has `halved` that, its batch.
+    It is None if the budget left no runs for it, and then there is no verdict.
     """
     own, baseline, metric = arms[name], arms["baseline"], f"test_{score}"
 
@@ -62,7 +63,7 @@ def judge(
 
     (gain, sign), reason = against(baseline.runs), ""
     # Making its rate usable at all is the method's doing.
-    steadies = sign > 0 and not statistics.finished(control, metric)
+    steadies = sign > 0 and not statistics.finished(control or (), metric)
     if not (some := statistics.finished(own.runs, metric)) or baseline.diverged == len(
         baseline.runs
     ):
@@ -71,6 +72,8 @@ def judge(
         reason = (
             f"some runs {'with' if sign > 0 else 'without'} it diverged, and only the rest count"
         )
+    elif sign and control is None:
+        reason = f"the budget left no runs to tell the change from that of {ALONE[halved]} alone"
     elif sign and control and not steadies and against(control)[1] != sign:
         reason = f"the change cannot be told from that of {ALONE[halved]} alone"
     elif sign > 0 and constants:

@@ -25,6 +25,8 @@ class Classification(Task):
     score_names: tuple[str, ...] = ("accuracy", "loss")
     main_score, lower_is_better = "accuracy", False
     further_scores = ("balanced_accuracy", "f1", "matthews", "calibration_error")
+    minimized: tuple[str, ...] = ("calibration_error",)
+    maximized: tuple[str, ...] = ("accuracy", "balanced_accuracy", "f1", "matthews", "confidence")
     f1_class = 1  # Of two.
 
     @classmethod

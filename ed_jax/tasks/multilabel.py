@@ -19,6 +19,8 @@ class Multilabel(Task):
 
     score_names: tuple[str, ...] = ("mean_average_precision", "f1", "loss", "calibration_error")
     main_score, lower_is_better, output = "mean_average_precision", False, "sigmoid"
+    minimized: tuple[str, ...] = ("calibration_error",)
+    maximized: tuple[str, ...] = ("mean_average_precision", "f1")
 
     @classmethod
     def read_targets(cls, targets: np.ndarray, num_outputs: int) -> Targets:

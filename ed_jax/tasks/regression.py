@@ -16,6 +16,8 @@ class Regression(Task):
 
     score_names: tuple[str, ...] = ("rmse", "mae", "r2", "loss")
     main_score, lower_is_better, output = "rmse", True, "raw"
+    minimized: tuple[str, ...] = ("rmse", "mae")
+    maximized: tuple[str, ...] = ("r2",)
     scale: tuple[float, ...] = (1.0,)
 
     @classmethod

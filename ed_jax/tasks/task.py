@@ -47,7 +47,9 @@ class Task(abc.ABC):
       score_names: what is reported of each split: `loss`, and names from `metrics`.
       further_scores: those that are reported only if `eval.score` names them.
       main_score: the one by which a study chooses settings.
-      lower_is_better: for that score.
+      lower_is_better: the direction of that score, unless one of the next two names it.
+      minimized: scores for which lower is better. Those of base classes count too.
+      maximized: scores for which higher is better.
       output: what ED fits of the outputs, unless `ed.output` or `measure.output` is set.
       method: the model's method that `predict` calls.
       pixels: how `prepare` treats images, or None to leave inputs as they are.
@@ -56,6 +58,8 @@ class Task(abc.ABC):
 
     score_names: tuple[str, ...] = ("loss",)
     further_scores: tuple[str, ...] = ()
+    minimized: tuple[str, ...] = ("loss",)
+    maximized: tuple[str, ...] = ()
     main_score, lower_is_better, output, method = "loss", True, "softmax", "__call__"
     pixels: Pixels | None = None
     tokens = False
@@ -100,11 +104,19 @@ class Task(abc.ABC):
         """From the `metrics` of all of a split's examples. By default, their means."""
         return {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
 
-    def is_error(self, score: str) -> bool:
-        """Whether lower is better for one of its scores."""
+    def is_minimized(self, score: str) -> bool:
+        """Whether lower is better for one of its scores, as the task has declared."""
+        for declared in map(vars, type(self).__mro__):
+            if score in declared.get("minimized", ()):
+                return True
+            if score in declared.get("maximized", ()):
+                return False
         if score == self.main_score:
             return self.lower_is_better
-        return score.endswith(("loss", "error", "mae", "mse"))
+        raise InputError(
+            f"{type(self).__name__} does not say whether a lower or a higher {score} is better. "
+            f'Give the class minimized = ("{score}",) or maximized = ("{score}",).'
+        )
 
     def constant_outputs(self, targets: np.ndarray) -> np.ndarray | None:
         """The best outputs for a model that ignores its input, given the training targets."""

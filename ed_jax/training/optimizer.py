@@ -1,13 +1,20 @@
 """Optimisers and learning-rate schedules."""
 
 import dataclasses
+import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import optax
+import optax.contrib
 from jax.typing import ArrayLike
 
 from ed_jax.core.numerics import PyTree
+
+# Matrices that are no kernels, by the words in their own name or in their layer's.
+_OTHER_NAMES = re.compile(r"bias|scale|embed|token|(^|_)(cls|pos|positions?|positional|wpe)(_|$)")
+_OTHER_LAYERS = re.compile(r"embed|norm|^w[pt]e$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +23,8 @@ class OptimizerPlan:
 
     Attributes:
       given: a user's own, in place of all else.
-      decay_matrices: for a model whose names are unknown: decay all but vectors and embeddings.
+      decay_matrices: for a user's model, whose kernels may have any name: decay each matrix that
+        is no bias, embedding, token or table of positions.
       decay: `kernels`, or `all` parameters.
     """
 
@@ -59,8 +67,42 @@ class OptimizerPlan:
 
     def _decays(self, params: PyTree) -> PyTree:
         def decays(path: Any, x: jax.Array) -> bool:
-            matrix = x.ndim > 1 and "embed" not in jax.tree_util.keystr(path[-2:]).lower()
-            kernel = path[-1].key == "kernel" or (self.decay_matrices and matrix)
-            return kernel or self.decay == "all"
+            layer, name = ["", *(str(part.key).lower() for part in path)][-2:]
+            if self.decay == "all" or name == "kernel":
+                return True
+            # A token, or a table of positions, often has a leading axis for the batch.
+            added_to_batch = x.ndim > 2 and x.shape[0] == 1 and name != "weight"
+            other = added_to_batch or _OTHER_NAMES.search(name) or _OTHER_LAYERS.search(layer)
+            return self.decay_matrices and x.ndim > 1 and not other
 
         return jax.tree.map_with_path(decays, params)
+
+
+def training_weights(params: PyTree, opt_state: PyTree) -> PyTree:
+    """Where the gradient is taken. Only for a schedule-free optimiser is that not at `params`.
+
+    Such an optimiser steps at `y = b1·x + (1 − b1)·z`, and its result is the average `x`. A run
+    holds `x`, so that its scores, its checkpoints and its measured ED all use it.
+    """
+    return _map_schedule_free(lambda x, z, b1: b1 * x + (1 - b1) * z, params, opt_state)
+
+
+def evaluation_weights(params: PyTree, opt_state: PyTree) -> PyTree:
+    """Undoes `training_weights`."""
+    return _map_schedule_free(lambda y, z, b1: (y - (1 - b1) * z) / b1, params, opt_state)
+
+
+def _map_schedule_free(f: Callable[..., jax.Array], params: PyTree, opt_state: PyTree) -> PyTree:
+    """Applies `f(weights, z, b1)` to each parameter that a schedule-free optimiser updates."""
+
+    def is_schedule_free(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    for state in filter(is_schedule_free, jax.tree.leaves(opt_state, is_leaf=is_schedule_free)):
+
+        def convert(weights: jax.Array, z: Any, b1: Any = state.b1) -> jax.Array:
+            masked_out = isinstance(z, optax.MaskedNode)
+            return weights if masked_out else f(weights, z, b1).astype(weights.dtype)
+
+        params = jax.tree.map(convert, params, state.z)
+    return params

@@ -1,6 +1,7 @@
-"""What a user passes to the trainer in Python: checking it, and telling whether it has changed."""
+"""What a user passes to the trainer in Python: checking it, and naming it in a run's identity."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,6 @@ from ed_jax.config.keys import Settings
 from ed_jax.config.parts import named_code
 from ed_jax.core.errors import InputError, explaining
 from ed_jax.models.adapters import Adapter
-from ed_jax.runs import programs
 from ed_jax.tasks.problem import Problems
 from ed_jax.tasks.task import Task
 from ed_jax.training.penalties import Context, Function, Hyperparameters, Penalty
@@ -54,7 +54,7 @@ class Parts:
             (name, fn if isinstance(fn, Penalty) else Function(fn))
             for name, fn in sorted(penalties.items())
         )
-        self._identities: dict[Any, Any] = {}
+        self._checked: set[Any] = set()
 
     def with_penalty(self, name: str, penalty: Any) -> "Parts":
         """The same parts and one more, which share the data that has been read."""
@@ -73,45 +73,44 @@ class Parts:
 
     def identify(
         self, config: Settings, plan: StepPlan, batch: Mapping[str, Any]
-    ) -> tuple[dict[str, str], dict[str, str]]:
-        """Traces them on a batch's shapes. Returns a run's further `fingerprint` and `programs`."""
-        if (known := (plan, *batch.values())) not in self._identities:
-            self._identities[known] = self._identify(config, plan, batch)
-        return self._identities[known]
-
-    def _identify(self, config: Settings, plan: StepPlan, batch: Mapping[str, Any]) -> Any:
-        task, penalties = plan.task, dict(self.penalties)
-        fingerprint, traced = identify_model(task, batch["inputs"])
-        fingerprint |= {f"the penalty {name}": "custom" for name in penalties}
+    ) -> dict[str, str]:
+        """Checks them on a batch's shapes, and returns their entries in a run's `fingerprint`."""
+        task = plan.task
+        if (shapes := (plan, *batch.values())) not in self._checked:
+            self._check(config, plan, batch)
+            self._checked.add(shapes)
+        fingerprint = identify_model(task)
+        fingerprint |= {f"the penalty {name}": "custom" for name, _ in self.penalties}
         if config.ed.weight and task.has_hidden_paths:
             fingerprint["the paths"] = "between embed and classify"
-        if config.ed.weight and named_code(config, "ed"):
-            penalties["ed_penalty"] = dict(plan.penalties)["ed_penalty"]
-        if not (traced or penalties or self.optimizer or self.problems.task):
-            return {}, {}
-        variables, key = task.shapes(batch["inputs"]), jax.random.key(0)
-        points = jax.eval_shape(task.points, variables, batch["inputs"])
-        if traced:
-            training = task.predict_training, variables, points, key
-            traced["the model's training"] = programs.of(*training)
         if self.problems.task:
             fingerprint["the task"] = self.problems.task.__name__
+        if self.optimizer is not None:
+            fingerprint["the optimizer"] = "custom"
+        return fingerprint
+
+    def _check(self, config: Settings, plan: StepPlan, batch: Mapping[str, Any]) -> None:
+        """Traces each part, so that a mistake in it gets one line before anything is written."""
+        task, penalties = plan.task, dict(self.penalties)
+        if config.ed.weight and named_code(config, "ed"):
+            penalties["ed_penalty"] = dict(plan.penalties)["ed_penalty"]
+        if not (penalties or self.optimizer or self.problems.task):
+            return
+        variables, key = task.shapes(batch["inputs"]), jax.random.key(0)
+        if self.problems.task:
+            points = jax.eval_shape(task.points, variables, batch["inputs"])
             outputs = jax.eval_shape(task.predict, variables, points)
             with explaining("The task's loss or metrics"):
-                loss = functools.partial(_loss, task)
-                traced["the task's loss"] = programs.of(loss, outputs, batch["labels"])
+                jax.eval_shape(functools.partial(_loss, task), outputs, batch["labels"])
         if self.optimizer is not None:
-            fingerprint["the optimizer"], params = "custom", variables["params"]
+            params = variables["params"]
             with explaining("The optimizer gets only the gradient, its state and params, and"):
                 state = jax.eval_shape(self.optimizer.init, params)
-                traced["the optimizer"] = programs.of(self.optimizer.update, params, state, params)
+                jax.eval_shape(self.optimizer.update, params, state, params)
         for name, penalty in penalties.items():
             with explaining(f"The penalty {name}"):
                 value = functools.partial(_weighted, task, penalty)
-                traced[f"the penalty {name}"] = programs.of(
-                    value, variables, batch, key, jnp.int32(0)
-                )
-        return fingerprint, programs.in_this_environment(traced)
+                jax.eval_shape(value, variables, batch, key, jnp.int32(0))
 
 
 def _weighted(
@@ -126,17 +125,16 @@ def _weighted(
     return penalty.weight(Hyperparameters(0.0), step) * result
 
 
-def identify_model(task: Task, inputs: Any) -> tuple[dict[str, str], dict[str, str]]:
-    """The same for a user's model in inference mode, which is all that opening a run needs."""
-    if not isinstance(model := task.model, Adapter):
-        return {}, {}
+def identify_model(task: Task) -> dict[str, str]:
+    """A hash of the names, shapes and types of a user's model's variables."""
+    if not isinstance(task.model, Adapter):
+        return {}
     shapes = [
-        (jax.tree_util.keystr(k), x.shape, x.dtype.name)
-        for k, x in jax.tree.leaves_with_path(model.shapes)
+        (jax.tree_util.keystr(path), x.shape, x.dtype.name)
+        for path, x in jax.tree.leaves_with_path(task.model.shapes)
     ]
-    example = jax.ShapeDtypeStruct((2, *inputs.shape[1:]), inputs.dtype)
-    program = programs.of(lambda v, x: task.predict(v, task.points(v, x)), model.shapes, example)
-    return {"the model": programs.digest(shapes)}, {"the model": program}
+    text = re.sub(r"0x[0-9a-f]+", "", repr((shapes,)))  # An address differs in each process.
+    return {"the model": hashlib.sha256(text.encode()).hexdigest()[:16]}
 
 
 def _loss(task: Task, outputs: jax.Array, targets: jax.Array) -> jax.Array:

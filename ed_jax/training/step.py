@@ -24,7 +24,7 @@ from ed_jax.runs.checkpoints import TrainState
 from ed_jax.runs.log import Metrics
 from ed_jax.tasks.task import Task, Variables
 from ed_jax.training import sharding
-from ed_jax.training.optimizer import OptimizerPlan
+from ed_jax.training.optimizer import OptimizerPlan, evaluation_weights, training_weights
 from ed_jax.training.penalties import (
     Context,
     Hyperparameters,
@@ -154,12 +154,13 @@ def train_step(
             lambda x: _gradient(plan, variables, x, numbers, state.step), parts
         )
 
-    params, rho = state.variables["params"], numbers.sam_rho if plan.sam else 0
+    params = training_weights(state.variables["params"], state.opt_state)
+    rho = numbers.sam_rho if plan.sam else 0
     terms, grads = sam_gradient(value_and_grad, rho, adaptive=plan.sam == "adaptive")(params)
 
     optimizer = plan.optimizer.build(numbers.learning_rate, numbers.weight_decay)
     updates, opt_state = optimizer.update(grads, state.opt_state, params)
-    params = optax.apply_updates(params, updates)
+    params = evaluation_weights(optax.apply_updates(params, updates), opt_state)
     stored = plan.task.adapter.update_statistics(
         state.variables["batch_stats"], terms.statistics, plan.batch_norm_momentum
     )
@@ -285,11 +286,14 @@ def build_hyperparameters(config: Settings) -> Hyperparameters:
     return jax.tree.map(np.float32, values)
 
 
+def init_variables(task: Task, key: jax.Array, inputs: PyTree) -> Variables:
+    """Fresh variables. A user's factory is never traced."""
+    return task.init(key, inputs) if isinstance(task.model, Adapter) else _init(task, key, inputs)
+
+
 def init_state(plan: StepPlan, key: jax.Array, inputs: PyTree) -> TrainState:
     """The state before the first step, replicated on every device."""
-    own = isinstance(plan.task.model, Adapter)  # A user's factory is never traced.
-    variables = plan.task.init(key, inputs) if own else _init(plan.task, key, inputs)
-    return with_optimizer(plan.optimizer, plan.mesh, variables)
+    return with_optimizer(plan.optimizer, plan.mesh, init_variables(plan.task, key, inputs))
 
 
 _init = jax.jit(lambda task, key, inputs: task.init(key, inputs), static_argnums=0)

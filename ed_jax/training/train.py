@@ -29,6 +29,7 @@ from ed_jax.runs.migrate import predates_split
 from ed_jax.tasks import Task
 from ed_jax.tasks.problem import Problem
 from ed_jax.training import scanned, scores, sharding, step
+from ed_jax.training.behaviour import run_behaviour
 from ed_jax.training.own import Parts
 from ed_jax.training.penalties import Context
 from ed_jax.training.predictors import Measurer, PredictorSettings
@@ -119,14 +120,16 @@ def prepare(
     plan = step.build_plan(config, problem.task, mesh, parts.penalties, parts.optimizer)
     check_sizes(config, plan.task, problem.example, mesh.size)  # It traces the model too.
 
-    own, programs = parts.identify(config, plan, problem.batch_shapes(config.train.batch_size))
+    users_parts = parts.identify(config, plan, problem.batch_shapes(config.train.batch_size))
     start = problem.start
     record = Record(
         config,
         devices=mesh.devices.ravel().tolist(),
-        fingerprint=problem.dataset.fingerprint | (start.fingerprint() if start else {}) | own,
+        fingerprint=problem.dataset.fingerprint
+        | (start.fingerprint() if start else {})
+        | users_parts,
         dataset=problem.describe(),
-        programs=programs,
+        find_behaviour=functools.partial(run_behaviour, config, problem, plan, parts),
         as_given={key: value for key, value in flatten(given).items() if key in ARCHITECTURE_KEYS},
         save_files=start.save_description if start else None,
     )
@@ -264,7 +267,7 @@ class SupervisedRun:
             "extra_tests": [name for name, test in tests.items() if test],
             "absent_tests": self.problem.absent_tests,
             "interpolation_steps": config.eval.interpolation_steps,
-            "lower_is_better": self.task.is_error(dataset.main_score),
+            "lower_is_better": self.task.is_minimized(dataset.main_score),
             "f1_class": "f1" in dataset.scores and self._f1_class(),
         }
         metrics = ["ed"] if config.measure.num_paths else []

@@ -23,8 +23,7 @@ from ed_jax.data.readers.objects import as_inputs, columns_of
 from ed_jax.data.targets import Scaling
 from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.runs import checkpoints
-from ed_jax.runs.folder import read_supervised
-from ed_jax.runs.programs import changed, in_this_environment
+from ed_jax.runs.folder import changed_code, read_supervised
 from ed_jax.tasks.build import build_task
 from ed_jax.tasks.classification import Classification
 from ed_jax.tasks.problem import Problems, build_pipeline, check_input_shape
@@ -38,6 +37,7 @@ from ed_jax.tasks.start import (
     matching_rows,
 )
 from ed_jax.tasks.task import Task, Variables
+from ed_jax.training.behaviour import model_behaviour
 from ed_jax.training.own import identify_model
 
 _BATCH_SIZE = 64
@@ -190,9 +190,8 @@ def load_run(
     encoding = dataset.get("encoding", {})
     built = problems.build_task(resolve(config), width, example, pretrained, encoding).in_float32()
     if own:
-        shapes, programs = identify_model(built, example)
-        different = changed(record["programs"], in_this_environment(programs))
-        if different or shapes["the model"] != stored["the model"]:
+        other_shapes = identify_model(built)["the model"] != stored["the model"]
+        if other_shapes or changed_code(record, model_behaviour(built, example)):
             raise InputError(f"{folder} holds another model than the one passed; pass its own.")
     variables = checkpoints.read_variables(
         folder, step, checkpoints.placed(built.shapes(example), sharding)

@@ -152,7 +152,7 @@ def test_time_in_no_order_counts_only_when_named(tmp_path):
 @pytest.mark.parametrize("by", ["day", "store_id"])
 @pytest.mark.parametrize("late_openers", [False, True])
 @pytest.mark.parametrize("shared", [False, True])
-def test_groups_that_share_a_trend_share_no_period_either(tmp_path, by, late_openers, shared):
+def test_groups_in_time_share_no_period_whatever_their_targets(tmp_path, by, late_openers, shared):
     rng = np.random.default_rng(0)
     day, store = np.divmod(np.arange(60 * 20), 20)
     walks = rng.normal(size=(60, 20)).cumsum(axis=0)
@@ -166,9 +166,9 @@ def test_groups_that_share_a_trend_share_no_period_either(tmp_path, by, late_ope
     }
     assert apart(rows, store)
     first_held = min(day[rows[name]].min() for name in ("validation", "test"))
-    assert (day[rows["train"]].max() < first_held) == shared
-    assert (sum(map(len, rows.values())) < (day >= store * late_openers).sum()) == shared
-    assert any("share a trend" in note for note in found.notes) == shared
+    assert day[rows["train"]].max() < first_held
+    unused = (day >= store * late_openers).sum() - sum(map(len, rows.values()))
+    assert any(f"{unused:,} rows are not used" in note for note in found.notes)
 
 
 def test_groups_in_python():

@@ -90,15 +90,29 @@ def test_marks_and_units_are_remembered(tmp_path, spell, later, value):
         raw.prepare_rows({"u": [0], "w": ["3 lb"]}, encoding)
 
 
-def test_a_workbooks_fraction_is_a_percentage(tmp_path):
-    encoding = load(tmp_path, w=[f"{x:.1f}%" for x in RNG.uniform(5, 60, 120)]).encoding
-    expected = raw.prepare_rows({"u": [0, 0], "w": ["12%", "40%"]}, encoding)
+@pytest.mark.parametrize("later", [[0.4], [0.4, 25.0], ["12%", "0.4"]])
+def test_percent_signs_are_never_guessed(tmp_path, later):
+    rates = RNG.uniform(5, 60, 120).round(1)
+    signed, bare = (load(tmp_path, w=w).encoding for w in ([f"{x}%" for x in rates], rates))
+    with pytest.raises(InputError, match="whether w has percent signs"):
+        raw.prepare_rows({"u": [0] * len(later), "w": later}, signed)
+    with pytest.raises(InputError, match="whether w has percent signs"):
+        raw.prepare_rows({"u": [0], "w": ["12%"]}, bare)
     np.testing.assert_array_equal(
-        raw.prepare_rows({"u": [0, 0], "w": [12, 40]}, encoding), expected
+        raw.prepare_rows({"u": [0], "w": ["0.4%"]}, signed),
+        raw.prepare_rows({"u": [0], "w": [0.4]}, bare),
     )
-    with pytest.warns(UserWarning, match="In w, 1 is read as 100%"):
-        found = raw.prepare_rows({"u": [0, 0], "w": [0.12, 0.4]}, encoding)
-    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "ns"])
+def test_a_run_reads_the_durations_that_it_trained_on(tmp_path, unit):
+    waits = pd.to_timedelta(np.arange(120) * 7 % 120, unit="min").as_unit("us")
+    frame = pd.DataFrame({"wait": waits, "label": ["a", "b"] * 60})
+    frame.to_parquet(tmp_path / "t.parquet")
+    trained = load_dataset(DataSpec(path=str(tmp_path / "t.parquet")))
+    inputs = raw.prepare_rows(frame.assign(wait=waits.as_unit(unit)), trained.encoding)
+    stored = np.concatenate([split.inputs for split in trained.splits.values()])
+    np.testing.assert_allclose(np.sort(inputs, axis=0), np.sort(stored, axis=0), atol=1e-6)
 
 
 def test_unknown_values_are_counted_and_refused_if_they_are_most(tmp_path):
@@ -119,7 +133,8 @@ def test_unknown_values_are_counted_and_refused_if_they_are_most(tmp_path):
         ("key", RNG.integers(0, 12, 120), "standardised"),
         ("No", RNG.choice(10**6, 120, replace=False), "left out as an id"),
         ("n", np.sort(RNG.choice(200, 120, replace=False)), "left out as an id"),
-        ("n", RNG.permutation(120) + 5000, "left out as an id"),
+        ("n", np.arange(120) + 5000, "left out as an id"),
+        ("rank", RNG.permutation(120) + 1, "standardised"),
         ("price", np.sort(RNG.choice(10**6, 120, replace=False)), "standardised"),
         ("w", [f"{abs(x)}" + "-" * int(x < 0) for x in NOISE], "standardised"),
         ("w", [f"{x} mg/dl" for x in NOISE], "standardised"),
@@ -151,6 +166,7 @@ def test_a_mostly_numeric_column_is_never_left_out(tmp_path, other):
         (["a", "A", "b"] * 40, ("A", "a", "b"), "A (29)"),
         (["Cat", "Cat", "cat", "Dog"] * 30, ("Cat", "Dog"), "cat as Cat"),
         (["dog.", "ｄｏｇ"] + ["dog", "cat"] * 59, ("cat", "dog"), "dog. as dog, ｄｏｇ as dog"),
+        (["007", "012", "100"] * 40, ("007", "012", "100"), "007 (29)"),
         (["drama"] + ["Drama"] * 59 + ["Sci-Fi"] * 60, ("Drama", "Sci-Fi"), "drama as Drama"),
     ],
 )

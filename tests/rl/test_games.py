@@ -1,5 +1,6 @@
 """PPO on the real games. These need the `rl` extra and Qt."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -141,3 +142,15 @@ def test_a_stop_takes_effect_in_every_phase(owner, name, call, message, tmp_path
     assert len(calls) == call and not (tmp_path / "results.json").exists()
     assert rl.train_and_evaluate(config, tmp_path, progress=False)["step"] == 2
     assert logged_steps(tmp_path) == [2]
+
+
+def test_ataris_stacked_frames_are_channels():
+    game = envs.find_game("Pong-v5")
+    pool, raw = (
+        game.open("train", 2, 0),
+        dataclasses.replace(game, stacked=False).open("train", 2, 0),
+    )
+    assert game.observation_shape == (84, 84, 4)
+    np.testing.assert_array_equal(pool.reset()[0][..., 3], raw.reset()[0][:, 3])
+    actions = np.ones(2, int)
+    np.testing.assert_array_equal(pool.step(actions)[0][..., 0], raw.step(actions)[0][:, 0])

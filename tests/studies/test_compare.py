@@ -130,7 +130,9 @@ def test_a_method_that_wins_by_its_learning_rate_alone_does_not_help(tmp_path, m
     assert found["runs"] == len(list(tmp_path.glob("*/*/results.json"))) == 3 * (1 + 3) + 3
 
     found = studies.compare(None, (x, x[:, 0] > 0), tmp_path, runs=12, **options)
-    assert found["runs"] == 12 and any("has the effect of idle" in x for x in found["notes"])
+    row = found["rows"][-1]  # Now no runs are left for the control.
+    assert found["runs"] == 12 and row["difference"]["interval"][1] < 0
+    assert row["verdict"] == "unclear" and "the budget left no runs" in row["reason"]
 
 
 @pytest.mark.parametrize(
@@ -277,6 +279,7 @@ def test_folds_test_every_row_once_and_a_users_own_method_is_tuned_and_reported(
     assert mine["verdict"] == "helps" and mine["mean"] > baseline["mean"] + 0.05
     assert mine["strength"] >= 10 and found["best_rival"]["method"] == "a $b$ | c"
     assert r"| a \$b\$ \| c | penalty.weight=" in (tmp_path / "comparison.md").read_text()
+    assert r"the best rival, a \$b\$ \| c:" in (tmp_path / "comparison.md").read_text()
     assert not list(tmp_path.glob("*/*/curves.png"))
     assert len(list(tmp_path.glob("trials/*/checkpoints/*"))) == 3  # One a fold is read.
 
@@ -314,8 +317,12 @@ def test_unequal_classes_and_a_score_of_ones_choice(tmp_path):
 @pytest.mark.thorough
 def test_a_budget_drops_rivals_and_folds_and_an_earlier_report_is_kept(tmp_path):
     own = config(**{"data.path": write_table(tmp_path / "a.csv")})
-    (tmp_path / "c/runs/old").mkdir(parents=True)
-    for name in ("comparison.md", "comparison.json", "runs/old/config.json"):  # As 0.1 left them.
+    (tmp_path / "c/runs/0123456789").mkdir(parents=True)
+    for name in (
+        "comparison.md",
+        "comparison.json",
+        "runs/0123456789/config.json",
+    ):  # As 0.1 left them.
         (tmp_path / "c" / name).write_text("{}")
     found = studies.compare(own, workdir=tmp_path / "c", runs=9)
     assert (tmp_path / "c/earlier_comparison.md").read_text() == "{}"

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from ed_jax import InputError, storage, training
-from ed_jax.runs.migrate import adopt_reports
+from ed_jax.runs.migrate import keep_earlier_report
 from experiments import evaluate, measure, predict
 
 SMALL = {"train.steps": 40, "train.batch_size": 16, "model.width": 8, "model.depth": 1}
@@ -73,15 +73,19 @@ def test_one_file_of_the_users_stops_all_writing(tmp_path):
     assert (folder / "a.md").read_text() == "old"
 
 
-def test_a_stored_studys_reports_are_its_own(tmp_path):
+def test_a_stored_studys_report_is_set_aside_and_a_users_file_is_left(tmp_path):
     folder = storage.as_path(tmp_path)
     (folder / "study.md").write_text("old")
     with pytest.raises(InputError, match="would be lost"):
-        adopt_reports(folder, "study")
-    storage.write_json(folder / "runs/abc/config.json", {})
-    adopt_reports(folder, "study")
+        keep_earlier_report(folder, "study")
+    storage.write_json(folder / "runs/tabular-0123456789/config.json", {})  # From `train`.
+    with pytest.raises(InputError, match="would be lost"):
+        keep_earlier_report(folder, "study")
+    storage.write_json(folder / "runs/0123456789/config.json", {})
+    keep_earlier_report(folder, "study")
     storage.write_own(folder, {"study.md": "new"})
     assert (folder / "study.md").read_text() == "new"
+    assert (folder / "earlier_study.md").read_text() == "old"
 
 
 @pytest.mark.parametrize("workdir", [None, "run"])

@@ -32,6 +32,25 @@ def python(program):
     return done.stdout
 
 
+def test_a_signal_that_a_lone_distributed_process_got_while_loading_stops_it():
+    program = """
+import os, signal, socket, time
+from ed_jax.runs import hosts, signals
+with socket.socket() as probe:
+    probe.bind(("127.0.0.1", 0))
+    address = f"127.0.0.1:{probe.getsockname()[1]}"
+hosts.join_hosts(address, 1, 0)
+os.kill(os.getpid(), signal.SIGTERM)
+try:
+    with signals.stop_requests():
+        for _ in range(3000):
+            time.sleep(signals.polled(0.01))
+except signals.StopRequested as stop:
+    print("stopped by", stop.args[0])
+"""
+    assert f"stopped by {signal.SIGTERM:d}" in python(program)
+
+
 @pytest.mark.parametrize(("hard", "said"), [(4096, "[0, 1, 2, 3, 4, 5]"), (48, "ulimit -Hn")])
 def test_workers_under_a_low_limit_of_open_files(hard, said):
     program = f"""

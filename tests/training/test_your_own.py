@@ -247,7 +247,7 @@ def finished(tmp_path_factory):
     [
         (dict(model=NNX), "the model"),
         (dict(model=Linen(activation=nn.tanh)), "the model"),
-        (dict(model=Linen(rate=0.5)), "the model's training"),
+        (dict(model=Linen(rate=0.5)), "the training loss"),
         (dict(model=None), "model.name"),
         (dict(data=(X, np.roll(Y, 1))), "the data"),
         (dict(data=(X + (np.arange(240) == 7)[:, None], Y)), r"the \w+ data"),

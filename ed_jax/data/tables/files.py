@@ -155,7 +155,10 @@ def _workbook(path: epath.Path, header: Header) -> Iterator[Table]:
     with open_bytes(path) as stream:
         try:
             book = python_calamine.load_workbook(io.BytesIO(stream.read()))
-            sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+            sheets = {
+                name: book.get_sheet_by_name(name, load_merged_cells=False)
+                for name in book.sheet_names
+            }
         except python_calamine.CalamineError as error:
             raise InputError(f"Cannot read {path} ({error}); save it again.") from None
     found, first = {}, ""

@@ -201,7 +201,10 @@ def _classes(splits: Labelled, num_classes: int, texts: bool) -> Labels:
         for key, count in zip(keys, counts, strict=True):
             totals[key] += count
         for i in np.argsort(-counts, kind="stable"):
-            own = spellings.setdefault(keys[i], [keys[i] if numeric else cells[i]])
+            spelling = (
+                keys[i] if numeric and not cells[i].isdecimal() else cells[i]
+            )  # 1.0, not 007.
+            own = spellings.setdefault(keys[i], [spelling])
             # `Aa` and `AA` can be two classes, unless one is rare or new in a later file.
             word = numeric or keys[i] in TRUTH or len(set(keys[i])) > 2
             slip = word or keys[i] in known or 10 * counts[i] <= totals[keys[i]]

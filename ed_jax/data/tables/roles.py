@@ -40,12 +40,11 @@ def role_of(table: Table, index: int) -> str:
     if is_id_name(name) and (whole or wrong.any()):
         return "id"
     if not wrong.any():
-        count = len(numbers)
-        unique = whole and count == len(table) == len(np.unique(numbers))
-        # By chance, so many whole numbers in so small a range would not all differ.
-        counts = unique and count > 20 and np.ptp(numbers) < min(10 * count, count**2 / 15)
+        unique = whole and len(numbers) == len(table) == len(np.unique(numbers))
         named = (unique and _ROW_NUMBER.fullmatch(plain(name))) or _UNNAMED.fullmatch(plain(name))
-        return "row number" if counts or (named and whole and count) else "number"
+        steps = np.diff(numbers)  # A counter in the file's order may skip rows that were removed.
+        counts = unique and len(steps) >= 20 and steps.min() == np.median(steps) == 1
+        return "row number" if counts or (named and whole and len(numbers)) else "number"
     cells = table.texts(index)
     cells = cells.filter(pc.invert(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING_NUMBER))))
     if pc.mean(pc.match_substring_regex(cells[:10_000], _DATE)).as_py() > 0.9:

@@ -25,7 +25,7 @@ class Column(NamedTuple):
     Attributes:
       categories: their keys. Any other value is all zeros.
       flagged: whether one more input says that the value is missing.
-      unit: what follows its numbers, such as `kg` or `%`.
+      unit: what follows its numbers, such as `kg` or `%`; or the type of durations.
     """
 
     name: str
@@ -42,7 +42,7 @@ class Column(NamedTuple):
 
 
 def fit_numbers(table: Table, index: int, rows: np.ndarray) -> Column:
-    """From the training `rows`."""
+    """The mean and the scale of a column, in the training `rows`."""
     name, unit = table.names[index], table.unit_of(index)
     values = table.finite_numbers(index, _REMEDY, unit)[rows]
     known = values[~np.isnan(values)]
@@ -54,7 +54,7 @@ def fit_numbers(table: Table, index: int, rows: np.ndarray) -> Column:
 
 
 def fit_categories(table: Table, index: int, rows: np.ndarray) -> Column:
-    """Likewise."""
+    """The commonest categories of a column, in the training `rows`."""
     name, (keys, codes) = table.names[index], category_keys(table, index)
     seen, first, counts = np.unique(codes[rows], return_index=True, return_counts=True)
     filled = keys[seen] != ""
@@ -71,7 +71,7 @@ class Reader:
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = [column for column in columns if column.width]
-        self._rows, self._rescaled = 0, dict[str, None]()
+        self._rows = 0
         self._unknown = {column.name: collections.Counter[str]() for column in self._columns}
 
     def encode(self, table: Table, parts: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -116,15 +116,17 @@ class Reader:
             if set(keys) <= {*TRUTH, ""}:
                 return np.array([TRUTH.get(key, np.nan) for key in keys])[codes]
         values = table.finite_numbers(index, _REMEDY, column.unit)
-        if (column.unit == "%") != (table.unit_of(index) == "%"):  # A workbook holds 12% as 0.12.
-            other = values * (100 if column.unit == "%" else 0.01)
-            if np.nansum((other - column.mean) ** 2) < np.nansum((values - column.mean) ** 2):
-                self._rescaled[column.name], values = None, other
+        if (column.unit == "%") != (table.unit_of(index) == "%") and not np.isnan(values).all():
+            raise InputError(
+                f"{table.origin} and the training data differ in whether {column.name} has percent "
+                "signs, so 0.4 could be 0.4% or 40%. Write it as in training, or train with the "
+                "column in data.ignore_columns."
+            )
         return values
 
     def notes(self, origin: str) -> list[str]:
         """Names what was unknown, and refuses a column that mostly was."""
-        notes = [f"In {name}, 1 is read as 100%, which fits training." for name in self._rescaled]
+        notes = []
         for name, unknown in self._unknown.items():
             values = few([key or "(missing)" for key, _ in unknown.most_common()], 5)
             share = f"{unknown.total():,} of {self._rows:,} rows"

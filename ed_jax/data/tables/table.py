@@ -102,6 +102,8 @@ class Table:
 
     def unit_of(self, index: int) -> str:
         """What follows its numbers, such as `kg` or `%`. None if some are bare: `5k` and `800`."""
+        if pa.types.is_duration(self.columns[index].type):
+            return str(self.columns[index].type)
         for cells in self.columns[index][:100], self.columns[index]:
             if not pa.types.is_string(cells.type):
                 return ""
@@ -112,9 +114,11 @@ class Table:
         return next(iter(units), "")
 
     def finite_numbers(self, index: int, remedy: str, unit: str = "") -> np.ndarray:
-        """The same, for a column in which every cell must be a number or missing."""
+        """A column as float64, in which every cell must be a number or missing."""
         columns = list(self.columns)
-        if unit and pa.types.is_string(columns[index].type):
+        if unit.startswith("duration") and pa.types.is_duration(columns[index].type):
+            columns[index] = columns[index].cast(unit, safe=False)
+        elif unit and pa.types.is_string(columns[index].type):
             columns[index] = pc.replace_substring_regex(
                 columns[index], rf"(\d)\s?\Q{unit}\E\s*$", r"\1"
             )
