@@ -1,9 +1,11 @@
 """How far the search in `compare` falls short of a dense grid, on three cheap problems.
 
     python -m experiments.search_regret [--only cnn mlp digits] [--searches=4]
+    python -m experiments.search_regret --only --idle=120
 
 Both choose on validation data. A method's regret is the test accuracy of the grid's choice less
-that of the search's, each over fresh seeds. The same command resumes. docs/compare.md has the
+that of the search's, each over fresh seeds. --idle counts the verdicts on a method that does
+nothing, over budgets from the smallest up. The same command resumes. docs/compare.md has the
 outcome.
 """
 
@@ -24,6 +26,7 @@ PROBLEMS: dict[str, tuple[str, dict[str, Any]]] = {
     "digits": ("tabular", _DIGITS),
 }
 _ALL = {"optimizer.learning_rate": 3e-3, "ed.weight": 0.0, "measure.num_paths": 0}
+_BUDGETS = (9, 12, 15, 18, 24, 36)  # Of runs, for three methods.
 RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 STRENGTHS = {
     "ed": (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0),
@@ -74,11 +77,32 @@ def search_scores(name: str, folder: pathlib.Path, seed: int) -> dict[str, float
     return {row["method"]: row["mean"] for row in comparison["rows"]}
 
 
+def _does_nothing(context: Any) -> Any:
+    return 0 * context.outputs.sum()
+
+
+def idle_verdict(folder: pathlib.Path, number: int) -> str:
+    """The verdict on a penalty of 0. Half start at a rate so low that finding a better one wins."""
+    from ed_jax import studies, training
+
+    short = {"train.steps": 100, "optimizer.learning_rate": (3e-4, 3e-3)[number % 2]}
+    comparison = studies.compare(
+        training.override(problem_config("digits", seed=100 * number), short),
+        workdir=folder / str(number),
+        methods={"nothing": _does_nothing},
+        rivals=[],
+        runs=_BUDGETS[number // 2 % len(_BUDGETS)],
+        progress=False,
+    )
+    return comparison["rows"][-1]["verdict"]
+
+
 def main(argv: command.Argv = None) -> None:
     """Runs the command."""
     parser = command.Parser("search_regret", __doc__)
-    parser.add_argument("--only", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
+    parser.add_argument("--only", nargs="*", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--searches", type=int, default=4, help="default: %(default)s")
+    parser.add_argument("--idle", type=int, default=0, help="comparisons; default: none")
     parser.add_argument("--workdir", default="runs/search_regret", help="default: %(default)s")
     flags = parser.parse_args(argv)
     check_integer("--searches", flags.searches, 1)
@@ -99,7 +123,14 @@ def main(argv: command.Argv = None) -> None:
             each = ", ".join(f"{100 * score:.1f}" for score in scores)
             cells = [f"{100 * best:.1f}", f"{100 * regret:+.1f}", each, f"{100 * lead:+.1f}"]
             table.append([name, method, *cells])
-    print(tables.markdown(table))
+    if flags.only:
+        print(tables.markdown(table))
+    if flags.idle:
+        verdicts = [
+            idle_verdict(pathlib.Path(flags.workdir) / "idle", i) for i in range(flags.idle)
+        ]
+        count = sum(verdict != "unclear" for verdict in verdicts)
+        print(f"A method that does nothing got a verdict in {count} of {flags.idle} comparisons.")
 
 
 if __name__ == "__main__":

@@ -138,8 +138,9 @@ class Contest:
         method, (baseline, trials) = self.methods[name], self.entries["baseline"][fold]
         run = self.prepare(name, {method.key: 1.0}, fold) if method.logged else self.bases[fold]
         first = next(iter(trials.values()))
-        search = first_search(method, run, self.folder / first.folder if first.results else None)
-        search.hint = baseline.settings(baseline.best).get(RATE)
+        weights = self.folder / first.folder if first.results else None
+        search = first_search(method, run, weights, baseline.settings(baseline.best).get(RATE))
+        search.baseline = {point[0]: x for point, x in baseline.merits.items() if point}
         return search
 
     def _try(self, places: Sequence[tuple[str, int]]) -> None:

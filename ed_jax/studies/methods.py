@@ -35,7 +35,7 @@ class Method(NamedTuple):
 
     title: str
     key: str
-    span: tuple[float, ...] = ()
+    span: tuple[Any, ...] = ()
     cost: float = 1.0
     fixed: Mapping[str, Any] = {}
     logged: str = ""
@@ -143,26 +143,49 @@ def _why_not(method: Method, base: SupervisedRun) -> str:
     return ""
 
 
-def first_search(method: Method, run: SupervisedRun, baseline: epath.Path | None = None) -> Search:
-    """`run` has the method, and `baseline` is the folder of a finished run without it."""
-    config, rate = run.config, run.config.optimizer.learning_rate
-    rates = [] if run.parts.replaces(RATE) else [Axis(RATE, rate, rate / 1000, rate * 1000)]
+def first_search(
+    method: Method,
+    run: SupervisedRun,
+    baseline: epath.Path | None = None,
+    rate: float | None = None,
+) -> Search:
+    """Where the search for a method starts.
+
+    Args:
+      method: the method.
+      run: a run that has it.
+      baseline: the folder of a finished run without it.
+      rate: the baseline's best learning rate; by default the config's.
+    """
+    config, given = run.config, run.config.optimizer.learning_rate
+    rate = rate or given
+    rates = [] if run.parts.replaces(RATE) else [Axis(RATE, rate, given / 1000, given * 1000)]
     if method.key == RATE:
         return Search(rates)
     if method.key == STEPS:  # A shorter run, whose schedule is as much shorter.
         steps = config.train.steps or 1
         least = min(config.optimizer.warmup_steps + 1, steps)
-        return Search([Axis(STEPS, max(steps // 2, least), least, steps, 2, whole=True), *rates])
-    span: Any = method.span
-    if method.logged:
+        strength = Axis(STEPS, max(steps // 2, least), least, steps, step=2, whole=True)
+    elif method.logged:
         start = _balance(run, method.logged, baseline)
-        span = start, start / 1000, start * 1000, 10
-    elif not span:  # Over a run, decay alone shrinks a weight by about exp(−decay × rate × steps).
-        rate /= 1 - config.optimizer.b1 if config.optimizer.name == "sgd" else 1
-        folds = 0.1 if config.model.pretrained or config.init_from else 10
-        start = _rounded(min(folds / (config.train.steps or 1), 0.03) / rate)
-        span = start, start / 1000, float(f"{1 / rate:.2g}"), 10
-    return Search([Axis(method.key, *span), *rates])
+        strength = Axis(method.key, start, start / 1000, start * 1000, step=10)
+    elif method.span:
+        strength = Axis(method.key, *method.span)
+    else:
+        strength = _weight_decay_axis(method.key, config, rate)
+    return Search([strength, *rates])
+
+
+def _weight_decay_axis(key: str, config: Settings, rate: float) -> Axis:
+    """Over a run, decay alone shrinks a weight by about exp(−decay × rate × steps).
+
+    Whatever the rate, Adam cannot hold a weight above 1 / decay. So the start is at most 1.
+    """
+    if config.optimizer.name == "sgd":
+        rate /= 1 - config.optimizer.b1
+    exponent = 0.1 if config.model.pretrained or config.init_from else 10
+    start = _rounded(min(min(exponent / (config.train.steps or 1), 0.03) / rate, 1))
+    return Axis(key, start, start / 1000, float(f"{1 / rate:.2g}"))
 
 
 def _balance(run: SupervisedRun, penalty: str, baseline: epath.Path | None) -> float:

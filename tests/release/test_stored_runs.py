@@ -90,22 +90,21 @@ def test_a_run_whose_default_has_changed_names_its_upgrade_step(tmp_path, monkey
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("release", COMPARISONS)
-def test_a_stored_comparison_gives_its_report_again_without_training(
+def test_a_stored_comparison_keeps_its_report_and_its_runs_beside_a_new_search(
     release, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     released.write_inputs()
     folder = tmp_path / "compared"
     shutil.unpack_archive(HERE / release / "comparison.zip", folder)
-    stored = json.loads((folder / "comparison.json").read_text())
-    logs = {file: file.read_bytes() for file in folder.glob("*/*/metrics.jsonl")}
+    report = {kind: (folder / f"comparison.{kind}").read_bytes() for kind in ("md", "json")}
+    runs = snapshot(folder / "runs")
 
     again = released.compare(folder)
 
-    assert {file: file.read_bytes() for file in folder.glob("*/*/metrics.jsonl")} == logs
-    assert again["verdict"] == stored["verdict"]
-    for row, stored_row in zip(again["rows"], stored["rows"], strict=True):
-        for name in ("method", "overrides", "values"):
-            assert row[name] == stored_row[name]
-    runs = list((folder / "runs").iterdir())
-    assert runs and all(training.load_run(run).step == released.STORED_STEP for run in runs)
+    assert {kind: (folder / f"earlier_comparison.{kind}").read_bytes() for kind in report} == report
+    assert runs.items() <= snapshot(folder / "runs").items()
+    stored = json.loads(report["json"])["rows"]
+    assert [row["method"] for row in again["rows"]] == [row["method"] for row in stored]
+    for run in (run for row in stored for run in row["folders"]):
+        assert training.load_run(folder / run).step == released.STORED_STEP

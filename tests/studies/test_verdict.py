@@ -126,8 +126,8 @@ def test_ties_go_to_the_lower_loss_and_doubt_is_told():
     assert not statistics.doubt([setting(right, 2000) for right in (0.9, 0.85, 0.8)])
 
 
-def searched(merit, *axes, trials=6, hint=None):
-    search = Search(list(axes), hint=hint)
+def searched(merit, *axes, trials=6, baseline=()):
+    search = Search(list(axes), baseline=dict(baseline))
     for _ in range(trials):
         point = search.propose()
         assert point not in search.merits
@@ -150,13 +150,32 @@ def test_the_search_probes_both_ways_and_finds_strength_and_rate_together(weight
     assert 1 / 4 < search.best[0] / weight < 4 and 1 / 2 < search.best[1] / rate < 2
 
 
-def test_a_method_reaches_the_baselines_rate_however_far_it_lies():
-    def merit(w, r):
-        return -abs(math.log(r / 1e-4)) + 1e-3 * math.log(w)
+def test_one_lucky_run_among_poor_ones_is_not_chosen():
+    search = Search([RATE])
+    scores = {0.001: 0.76, 0.0013: 0.82, 0.0017: 0.76, 0.01: 0.80, 0.013: 0.81, 0.017: 0.79}
+    search.merits = {(rate,): (score,) for rate, score in scores.items()}
+    assert search.best[0] >= 0.01
 
-    assert searched(merit, WEIGHT, RATE, trials=4, hint=1e-4).best == (10, 1e-4)
-    free = searched(lambda w, r: r - abs(math.log(w)), WEIGHT, RATE, trials=5, hint=1e-4)
-    assert free.best == (1, 0.03)  # It is not held there.
+
+def test_under_noise_the_choice_beats_that_of_the_best_run():
+    rng, shortfalls = np.random.default_rng(0), []
+
+    def truth(weight):
+        return -(math.log10(weight / 3) ** 2)
+
+    for _ in range(30):
+        search = searched(lambda w: truth(w) + 0.5 * rng.normal(), WEIGHT, trials=10)
+        luckiest = max(search.merits, key=search.merits.get)
+        shortfalls.append([-truth(*search.best), -truth(*luckiest)])
+    smoothed, lucky = np.mean(shortfalls, axis=0)
+    assert smoothed < lucky
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_method_tries_the_rates_that_the_baseline_likes(sign):
+    baseline = {0.01 * 3.0**step: (-1.0 if step * sign < 0 else 0.0,) for step in range(-2, 3)}
+    search = searched(lambda w, r: 0.0, WEIGHT, RATE, trials=6, baseline=baseline)
+    assert all(sign * math.log(rate / 0.01) > 0 for _, rate in list(search.merits)[3:])
 
 
 def test_the_search_retreats_from_divergence_and_keeps_its_bounds():
