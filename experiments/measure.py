@@ -41,16 +41,16 @@ def main(argv: command.Argv = None) -> None:
     from tqdm.auto import tqdm
 
     from ed_jax import storage
-    from ed_jax.analysis import measure, report
+    from ed_jax.analysis import measurement_report, run_measurement
     from ed_jax.reporting import page
 
     overrides |= {"data.path": flags.data} if flags.data else {}
     overrides |= {"measure.predictors": "final"} if flags.predictors else {}
     folder = command.out_folder("measure", flags, overrides)
-    for file in (report.FILE, report.PAGE):
+    for file in (measurement_report.FILE, measurement_report.PAGE):
         storage.check_own(folder / file)
     folders, every = flags.workdir + flags.folders, flags.all_checkpoints
-    wanted = measure.find_models(
+    wanted = run_measurement.find_models(
         folders, flags.pretrained, overrides, all_checkpoints=every, model=flags.model
     )
     if any(key.startswith("data.") for key in overrides):  # A run has told of its own data.
@@ -67,14 +67,14 @@ def main(argv: command.Argv = None) -> None:
     for model in tqdm(wanted, unit="model", disable=len(wanted) < 2):
         name, config, data, load, log = model
         run, data = load(), data._replace(class_names=()) if flags.unlabelled else data
-        data, why = measure.matched(run, data, config)
+        data, why = run_measurement.matched(run, data, config)
         if why:
             print(f"{name} has no scores, as the data has {why}. data.class_names can name them.")
         shown = any(model is own for own in detailed)
-        one = measure.measure_model(name, run, data, config, shown, **options)
+        one = run_measurement.measure_model(name, run, data, config, shown, **options)
         found.append(one._replace(reading=one.reading._replace(history=log)))
-        report.write_records(found, folder)
-    print(report.write_report(found, folder))
+        measurement_report.write_records(found, folder)
+    print(measurement_report.write_report(found, folder))
     if target and any(m.figures["ed_stderr"] > target * m.figures["ed"] for m in found):
         print(f"The target was not met within --max_paths={flags.max_paths}.")
     print(f"Written to {folder}. Open {report.PAGE} there.")

@@ -29,7 +29,7 @@ def main(argv: command.Argv = None) -> None:
     command.set_up_process(study=True)
 
     from ed_jax import training
-    from ed_jax.studies import design, report
+    from ed_jax.studies import design, sweep_report
     from ed_jax.studies.runner import Runner
     from ed_jax.studies.sweep import Sweep
     from ed_jax.training.own import Parts
@@ -42,7 +42,7 @@ def main(argv: command.Argv = None) -> None:
     say(f"Study folder: {sweep.workdir}")
     sweep.run(shard, num_shards)
     if outcomes := sweep.outcomes():
-        say("\n" + report.write_report(study, outcomes, sweep.workdir))
+        say("\n" + sweep_report.write_report(study, outcomes, sweep.workdir))
         say(f"Written to {sweep.workdir / study.name}.md, .csv and .png")
     else:
         say(f"Share {flags.shard} is done. The last share to finish writes the table.")

@@ -27,11 +27,11 @@ from ed_jax.runs.behaviour import Behaviour
 from ed_jax.runs.checkpoints import TrainState
 from ed_jax.runs.folder import Record
 from ed_jax.runs.log import Row
-from ed_jax.runs.loop import Callback, Report, Say, Scores, Steps, launch, silent
+from ed_jax.runs.loop import Callback, Presentation, Say, Scores, Steps, launch, silent
 from ed_jax.training import sharding
+from ed_jax.training.measurer import MEASURE_SEED, ed_figures
 from ed_jax.training.optimizer import OptimizerPlan
 from ed_jax.training.penalties import Hyperparameters
-from ed_jax.training.predictors import MEASURE_SEED, ed_figures
 from ed_jax.training.scores import describe_ed
 from ed_jax.training.sizes import check_needs
 
@@ -123,7 +123,7 @@ class PPORun:
             config, devices, fingerprint, dataclasses.asdict(game), self._behaviour
         )
         returns = [f"{split}_return" for split in ("train", "validation", "test")]
-        self.report = Report(
+        self.report = Presentation(
             introduction=f"Game: {game.task}; each step is a rollout of {self.size:,}.",
             main_score="return",
             metrics=["ed", *returns] if self.measure else returns,

@@ -35,7 +35,7 @@ class Interrupted(KeyboardInterrupt):
         self.signal = signal
 
 
-class Report(NamedTuple):
+class Presentation(NamedTuple):
     """How a run is presented, and how a study reads it.
 
     Attributes:
@@ -65,7 +65,7 @@ class Run(Protocol):
     """One run, checked and ready to start. Preparing it writes nothing."""
 
     record: Record
-    report: Report
+    report: Presentation
     tested: bool  # Whether `conclude` reads test data.
 
     def first_state(self, resuming: bool = False, say: Say = ...) -> TrainState:

@@ -12,7 +12,7 @@ from ed_jax.core.errors import InputError
 from ed_jax.runs.folder import short_hash
 from ed_jax.runs.loop import Callback, Run, Say, silent
 from ed_jax.runs.migrate import keep_earlier_report
-from ed_jax.studies import report
+from ed_jax.studies import sweep_report
 from ed_jax.studies.design import Study, Variant, build_study, describe
 from ed_jax.studies.runner import Job, Runner
 from ed_jax.studies.statistics import Outcome, Result, merit, validation_score
@@ -45,9 +45,12 @@ def run_study(
     sweep.run()
     outcomes = sweep.outcomes()
     assert outcomes is not None
-    table = report.write_report(study, outcomes, sweep.workdir)
+    table = sweep_report.write_report(study, outcomes, sweep.workdir)
     say(table)
-    rows = {"rows": report.variant_rows(study, outcomes), "runs": report.run_rows(outcomes)}
+    rows = {
+        "rows": sweep_report.variant_rows(study, outcomes),
+        "runs": sweep_report.run_rows(outcomes),
+    }
     return {"table": table, **rows, "workdir": str(sweep.workdir)}
 
 

@@ -45,7 +45,7 @@ def run_behaviour(
     if parts.optimizer is not None:
         steps = behaviour.later_steps(config.train.steps or 0)
     optimizer = dataclasses.replace(plan.optimizer, steps=FIXED_STEPS)
-    rate, decay = np.float32([config.optimizer.learning_rate, config.optimizer.weight_decay])
+    rate, decay = config.optimizer.learning_rate, config.optimizer.weight_decay
     rows = behaviour.optimizer_rows(optimizer, rate, decay, variables["params"], steps)
     numbers["the optimizer"] = rows
 

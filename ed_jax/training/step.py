@@ -72,7 +72,7 @@ class Microbatch(NamedTuple):
     mixing_key: jax.Array  # One for the whole step.
 
 
-class Terms(NamedTuple):
+class LossTerms(NamedTuple):
     """The two parts of the loss, what is logged of each, and the batch's BatchNorm statistics."""
 
     task: jax.Array
@@ -88,7 +88,7 @@ def objective(
     part: Microbatch,
     numbers: Hyperparameters,
     step: jax.Array,
-) -> tuple[jax.Array, Terms]:
+) -> tuple[jax.Array, LossTerms]:
     """`task loss + Σ weight(step) · penalty(context)`, on one microbatch."""
     task = plan.task
     points = task.embed(variables, part.inputs)
@@ -120,7 +120,7 @@ def objective(
         )
         values[name] = penalty(context)
         weighted += penalty.weight(numbers, step) * values[name]
-    return task_loss + weighted, Terms(task_loss, weighted, metrics, values, statistics)
+    return task_loss + weighted, LossTerms(task_loss, weighted, metrics, values, statistics)
 
 
 def _noisy(points: PyTree, key: jax.Array, size: ArrayLike) -> PyTree:
@@ -148,7 +148,7 @@ def train_step(
     """Updates the state on one batch. `key` is the run's; the step is folded into it."""
     parts = microbatches(plan, batch, jax.random.fold_in(key, state.step))
 
-    def value_and_grad(params: PyTree) -> tuple[Terms, PyTree]:
+    def value_and_grad(params: PyTree) -> tuple[LossTerms, PyTree]:
         variables = {**state.variables, "params": params}
         return sharding.mean_over(
             lambda x: _gradient(plan, variables, x, numbers, state.step), parts
@@ -216,7 +216,7 @@ def microbatches(plan: StepPlan, batch: Batch, key: jax.Array) -> Microbatch:
     return Microbatch(inputs, targets, own | sharding.deal(draws, count, plan.mesh), *keys)
 
 
-def _gradient(plan: StepPlan, variables: Variables, *arguments: Any) -> tuple[Terms, PyTree]:
+def _gradient(plan: StepPlan, variables: Variables, *arguments: Any) -> tuple[LossTerms, PyTree]:
     """The objective's terms, and its gradient in the parameters.
 
     `plan.in_turn` finishes the task's backward pass before the penalties begin, so that they can
@@ -224,8 +224,8 @@ def _gradient(plan: StepPlan, variables: Variables, *arguments: Any) -> tuple[Te
     they need that pass, as for BatchNorm's statistics.
     """
 
-    def gradient_of(term: str, params: PyTree, plan: StepPlan = plan) -> tuple[PyTree, Terms]:
-        def loss(params: PyTree) -> tuple[jax.Array, Terms]:
+    def gradient_of(term: str, params: PyTree, plan: StepPlan = plan) -> tuple[PyTree, LossTerms]:
+        def loss(params: PyTree) -> tuple[jax.Array, LossTerms]:
             total, terms = objective(plan, {**variables, "params": params}, *arguments)
             return getattr(terms, term) if term else total, terms
 

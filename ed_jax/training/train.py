@@ -24,15 +24,15 @@ from ed_jax.runs import hosts
 from ed_jax.runs.checkpoints import TrainState
 from ed_jax.runs.folder import Record, default_workdir
 from ed_jax.runs.log import DivergedError, Row
-from ed_jax.runs.loop import Callback, Report, Say, Scores, Steps, launch, silent
+from ed_jax.runs.loop import Callback, Presentation, Say, Scores, Steps, launch, silent
 from ed_jax.runs.migrate import predates_split
 from ed_jax.tasks import Task
 from ed_jax.tasks.problem import Problem
 from ed_jax.training import scanned, scores, sharding, step
 from ed_jax.training.behaviour import run_behaviour
+from ed_jax.training.measurer import Measurer, PredictorSettings
 from ed_jax.training.own import Parts
 from ed_jax.training.penalties import Context
-from ed_jax.training.predictors import Measurer, PredictorSettings
 from ed_jax.training.sizes import check_sizes
 from ed_jax.training.trained import inherit_variables
 
@@ -256,7 +256,7 @@ class SupervisedRun:
             )
         return row | {"data_wait_fraction": share}
 
-    def _report(self) -> Report:
+    def _report(self) -> Presentation:
         config, dataset, tests = self.config, self.problem.dataset, self.problem.extra_tests
         score, rivals = (
             config.eval.score or self.task.main_score,
@@ -276,7 +276,7 @@ class SupervisedRun:
             f"test_{name}_{self.task.main_score}" for name in (*tests, "extra_mean") if tests
         ]
         shapes = self.problem.batch_shapes(config.train.batch_size)
-        return Report(
+        return Presentation(
             introduction=self._introduction(),
             main_score=dataset.main_score,
             metrics=metrics,

@@ -16,7 +16,7 @@ from ed_jax import EDConfig, InputError, measure_ed, training
 from ed_jax.analysis.correlation import PREDICTORS
 from ed_jax.core.measuring.programs import Program
 from ed_jax.runs.log import read_metrics
-from ed_jax.studies import design, presets, report
+from ed_jax.studies import design, presets, sweep_report
 from ed_jax.studies.sweep import Sweep
 from ed_jax.training.train import prepare
 from experiments import measure
@@ -150,7 +150,7 @@ def test_a_correlation_study_and_measuring_its_folder(tmp_path, capsys):
     study = design.build_study(config)
     sweep = Sweep(study, tmp_path / "study")
     sweep.run()
-    text = report.write_report(study, sweep.outcomes(), sweep.workdir)
+    text = sweep_report.write_report(study, sweep.outcomes(), sweep.workdir)
     with (tmp_path / "study/study_runs.csv").open() as file:
         rows = list(csv.DictReader(file))
     gaps = [float(row["train_accuracy"]) - float(row["test_accuracy"]) for row in rows]

@@ -11,7 +11,7 @@ from PIL import Image
 from ed_jax import InputError, storage, training
 from ed_jax.data import images
 from ed_jax.runs import checkpoints
-from ed_jax.training.predictors import Measurer
+from ed_jax.training.measurer import Measurer
 
 PLAIN = {"ed.weight": 0, "measure.num_paths": 0}
 

@@ -49,7 +49,9 @@ def read_delimited(path: epath.Path, header: headers.Header) -> Iterator[Table]:
 def _unwrapped(lines: list[str]) -> tuple[list[str], list[int]]:
     """Joins the lines of a quoted cell, as in a wrapped header. Says where each row ends."""
     opened = r"(?:^|(?<=[\t,;|]))" + '"(?:[^"]|"")*"' + r"(?=[\t,;|]|$)"
-    text = re.sub(opened, lambda cell: cell[0].replace("\n", "\0"), "\n".join(lines), flags=re.M)
+    text = re.sub(
+        opened, lambda cell: cell[0].replace("\n", "\0"), "\n".join(lines), flags=re.MULTILINE
+    )
     rows = text.split("\n")
     ends = itertools.accumulate(1 + row.count("\0") for row in rows)
     return [row.replace("\0", " ")[:100_000] for row in rows], list(ends)

@@ -31,8 +31,8 @@ from ed_jax.runs.folder import CONFIG_FILE, RESULTS_FILE, read_supervised
 from ed_jax.runs.log import read_metrics
 from ed_jax.tasks import start
 from ed_jax.tasks.problem import build_data_spec, build_pipeline, check_input_shape, is_own_data
-from ed_jax.training import predictors, trained
-from ed_jax.training.predictors import Measurer
+from ed_jax.training import trained
+from ed_jax.training.measurer import MEASURE_SEED, Measurer, ed_figures
 from ed_jax.training.scores import source_metrics, summarize
 from ed_jax.training.trained import TrainedRun
 
@@ -132,14 +132,14 @@ def measure_model(
     measurer = Measurer(config, run.task, inputs)
     forms = measurer.forms(ranking=True, rivals=config.measure.predictors != "off")
     estimates = measurer.estimate(run.variables, forms, **options)
-    figures = predictors.ed_figures(estimates)
+    figures = ed_figures(estimates)
     reading = Reading(name, estimates["ed"], estimates["ed_ranking"])
     if detailed:
         subject = Subject(run.task.above_paths, run.variables, inputs, measurer.options)
         labels: Any = known_labels(data.train) if data.class_names else None
         shown: Any = {"labels": labels if np.ndim(labels) == 1 else None}
         shown |= {"class_names": run.output_names, "column_names": _input_names(run.encoding)}
-        reading = explain(reading, subject, jax.random.key(predictors.MEASURE_SEED), **shown)
+        reading = explain(reading, subject, jax.random.key(MEASURE_SEED), **shown)
     if data.class_names:
         rows = min(config.measure.chunk_size, config.measure.batch_size)
         train = sources.sample(data.train, config.eval.train_examples)

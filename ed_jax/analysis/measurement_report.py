@@ -7,7 +7,7 @@ from etils import epath
 
 from ed_jax import plots, storage
 from ed_jax.analysis import correlation, tables
-from ed_jax.analysis.measure import Measurement
+from ed_jax.analysis.run_measurement import Measurement
 from ed_jax.core.measuring.estimate import CONVERGED_TAIL
 from ed_jax.reporting import figures
 from ed_jax.reporting.page import Report
