@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -13,11 +12,12 @@ from flax import traverse_util
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.pretrained.architectures import Architecture, ImageFormat, read_architecture
-from ed_jax.pretrained.convert import Tree
+from ed_jax.pretrained.architectures import Architecture, Family, read_architecture
 from ed_jax.pretrained.files import ModelFiles, Weights
-from ed_jax.pretrained.layouts import OPTIONAL
+from ed_jax.pretrained.images import ImageFormat
+from ed_jax.pretrained.layouts import OPTIONAL_LAYERS, Layout, Tree
 
+# These are read only if there is no tokenizer.json.
 _VOCABULARY_FILES = ("added_tokens.json", "special_tokens_map.json")
 _TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt")
 
@@ -30,13 +30,18 @@ class Pretrained:
     architecture: Architecture
 
     @property
+    def family(self) -> Family:
+        """The entry of `architectures.FAMILIES` that says how it is read and written."""
+        return self.architecture.family
+
+    @property
     def kind(self) -> str:
-        """A value of `model.name`."""
-        return self.architecture.kind
+        """The value of `model.name` for its model."""
+        return self.family.kind
 
     @property
     def model(self) -> nn.Module:
-        """With the checkpoint's own number of classes."""
+        """The Linen model, with the checkpoint's own number of classes."""
         return self.architecture.model
 
     @property
@@ -45,32 +50,40 @@ class Pretrained:
         return self.architecture.images
 
     def class_names(self, count: int) -> tuple[str, ...]:
-        """The names of its head's `count` outputs, or their numbers where it gives none."""
+        """Returns the names of its head's `count` outputs, or their numbers where it gives none."""
         settings = self.files.json("config.json")
-        listed = settings.get("label_names") or settings.get("labels") or ()
-        names = settings.get("id2label") or {str(i): name for i, name in enumerate(listed)}
+        names = settings.get("id2label")
+        if not names:
+            listed = settings.get("label_names") or settings.get("labels") or ()
+            names = {str(i): name for i, name in enumerate(listed)}
         return tuple(str(names.get(str(i), i)) for i in range(count))
 
     def variables(self) -> Tree:
-        """`params` and `batch_stats` in float32. `head` is there only if the checkpoint has one."""
-        variables = self.converted(self.architecture.convert, self.model)
-        side = self.images.image_size if self.images else 0
-        example = jnp.zeros((1, side, side, 3)) if side else jnp.zeros((1, 3, 1), jnp.int32)
-        expected = jax.eval_shape(self.model.init, jax.random.key(0), example)
-        found = traverse_util.flatten_dict(variables)
-        for path, like in traverse_util.flatten_dict(expected).items():
-            shape = np.shape(found[path]) if path in found else None
-            if shape != like.shape and (shape or path[1] not in OPTIONAL):
-                raise InputError(
-                    f"The weights of {self.files.name} do not fit its config.json: "
-                    f"{'.'.join(path[1:])} has shape {shape}, not {like.shape}. Restore the files."
-                )
+        """Reads `params` and `batch_stats` in float32. There is a `head` only if it has one."""
+        variables = self.read_weights(self.family.convert, self.family.layout(self.model))
+        self._check_shapes(variables)
         return variables
 
-    def converted(self, convert: Callable[[Weights, Any], Tree], model: nn.Module) -> Tree:
-        """The weights under the names of `model`."""
+    def _check_shapes(self, variables: Tree) -> None:
+        """Raises an error unless the variables are those of the model in `config.json`."""
+        side = self.images.image_size if self.images else 0
+        example = jnp.zeros((1, side, side, 3)) if side else jnp.zeros((1, 3, 1), jnp.int32)
+        expected_variables = jax.eval_shape(self.model.init, jax.random.key(0), example)
+        arrays = traverse_util.flatten_dict(variables)
+        for path, expected in traverse_util.flatten_dict(expected_variables).items():
+            shape = np.shape(arrays[path]) if path in arrays else None
+            optional_and_absent = not shape and path[1] in OPTIONAL_LAYERS
+            if shape != expected.shape and not optional_and_absent:
+                raise InputError(
+                    f"The weights of {self.files.name} do not fit its config.json: "
+                    f"{'.'.join(path[1:])} has shape {shape}, not {expected.shape}. "
+                    "Restore the files."
+                )
+
+    def read_weights(self, convert: Callable[[Weights, Layout], Tree], layout: Layout) -> Tree:
+        """Reads the weights, and returns `convert(weights, layout)` in float32."""
         try:
-            tree = convert(self.files.weights(), model)
+            tree = convert(self.files.weights(), layout)
         except KeyError as error:
             raise InputError(
                 f"The weights of {self.files.name} lack {error}, so they are not the {self.kind} "
@@ -85,13 +98,21 @@ class Pretrained:
                 storage.write_whole(folder / name, path.read_bytes())
 
     def settings_files(self) -> tuple[str, ...]:
-        """Only those that are read, as one never asked for is not known to be absent offline."""
-        if self.kind == "resnet":
+        """Names the files that describe the model and its preprocessing.
+
+        It names only those that are read. Offline, a file that was never asked for is not known
+        to be absent.
+        """
+        is_from_timm = self.family.transformers_class is None
+        if is_from_timm:
             return ("config.json",)
         if self.images:
-            older = self.files.find("preprocessor_config.json")
-            return "config.json", f"{'pre' * bool(older)}processor_config.json"
-        return _TEXT_FILES + (() if self.files.find("tokenizer.json") else _VOCABULARY_FILES)
+            if self.files.find("preprocessor_config.json"):
+                return "config.json", "preprocessor_config.json"
+            return "config.json", "processor_config.json"
+        if self.files.find("tokenizer.json"):
+            return _TEXT_FILES
+        return _TEXT_FILES + _VOCABULARY_FILES
 
 
 def open_pretrained(name: storage.PathLike) -> Pretrained:

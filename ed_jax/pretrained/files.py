@@ -18,6 +18,9 @@ from ed_jax.core.errors import InputError
 
 Weights = dict[str, np.ndarray]  # Under PyTorch's names, and in its layouts.
 
+# From safetensors' name for a type to NumPy's. Arrays of other types are not weights.
+_FLOAT_TYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
+
 
 def require(module: str) -> types.ModuleType:
     """Imports a module of the `pretrained` extra, or says how to install it."""
@@ -37,11 +40,12 @@ class ModelFiles:
     name: str
 
     def find(self, file: str) -> epath.Path | None:
-        """A file, downloaded if need be, or None if the model has no such file."""
+        """Returns a file's path, after downloading it if need be, or None if there is none."""
         folder = storage.as_path(self.name)
         if folder.is_dir():
             return folder / file if (folder / file).exists() else None
-        if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
+        is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name)
+        if folder.exists() or not is_hub_name:
             raise InputError(
                 f"{self.name} is neither a folder nor a Hugging Face name; give the folder that "
                 "holds config.json and model.safetensors, or a name such as timm/resnet18.a1_in1k."
@@ -49,7 +53,7 @@ class ModelFiles:
         return _download(self.name, file)
 
     def json(self, file: str) -> dict[str, Any]:
-        """A JSON file's content, which is empty if there is no such file."""
+        """Reads a JSON file's content, which is empty if there is no such file."""
         path = self.find(file)
         content = storage.read_json(path) if path else {}
         if not isinstance(content, dict):
@@ -57,12 +61,11 @@ class ModelFiles:
         return content
 
     def weight_files(self) -> list[epath.Path]:
-        """The files that hold the weights. None is a pickle."""
+        """Finds the files that hold the weights. A pickle is never among them."""
         if path := self.find("model.safetensors"):
             return [path]
-        shards = sorted(
-            set(self.json("model.safetensors.index.json").get("weight_map", {}).values())
-        )
+        shard_of_weight = self.json("model.safetensors.index.json").get("weight_map", {})
+        shards = sorted(set(shard_of_weight.values()))
         # OpenAI publishes CLIP without safetensors, but in Flax's format too.
         paths = [self.find(file) for file in shards or ["flax_model.msgpack"]]
         if None in paths:
@@ -73,7 +76,7 @@ class ModelFiles:
         return [path for path in paths if path]
 
     def weights(self) -> Weights:
-        """Every array in them, by name."""
+        """Reads every array of the weights, under its name in PyTorch."""
         weights: Weights = {}
         for path in self.weight_files():
             read = _read_flax if path.suffix == ".msgpack" else _read_safetensors
@@ -89,13 +92,17 @@ class ModelFiles:
         return weights
 
     def fingerprint(self) -> str:
-        """A hash of the weights, wherever they lie."""
-        stamps = [(os.fspath(path), path.stat()) for path in self.weight_files()]
-        return "".join(_digest(path, stat.length, stat.mtime) for path, stat in stamps)
+        """Hashes the content of the weights' files, so that it is the same wherever they lie."""
+        digests = []
+        for path in self.weight_files():
+            stat = path.stat()
+            digests.append(_digest(os.fspath(path), stat.length, stat.mtime))
+        return "".join(digests)
 
 
 @functools.cache
-def _digest(path: str, size: int, time: float) -> str:
+def _digest(path: str, size: int, modified: float) -> str:
+    """Hashes a file. `size` and `modified` only key the cache, so a changed file is read again."""
     digest = hashlib.sha256()
     with epath.Path(path).open("rb") as file:
         while block := file.read(2**24):
@@ -109,13 +116,7 @@ def _download(name: str, file: str) -> epath.Path | None:
     try:
         return epath.Path(hub.hf_hub_download(name, file))
     except Exception as error:  # The hub raises its own types, and those of its HTTP client.
-        # An outage is reported as a missing entry too. A mirror's answer for one that is really
-        # absent is a bare 404, and the cache knows what was absent before.
-        absent = isinstance(error, hub.errors.RemoteEntryNotFoundError)
-        if isinstance(error, hub.errors.LocalEntryNotFoundError):
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            absent = status == 404 or hub.try_to_load_from_cache(name, file) is not None
-        if absent and file != "config.json":
+        if _is_absent(error, name, file) and file != "config.json":
             return None
         reason = str(error).strip().partition("\n")[0][:160]
         raise InputError(
@@ -124,24 +125,37 @@ def _download(name: str, file: str) -> epath.Path | None:
         ) from None
 
 
+def _is_absent(error: Exception, name: str, file: str) -> bool:
+    """Tells whether a download failed because the model has no such file."""
+    hub = require("huggingface_hub")
+    if isinstance(error, hub.errors.LocalEntryNotFoundError):
+        # An outage is reported as a missing entry too. A mirror's answer for one that is really
+        # absent is a bare 404, and the cache knows what was absent before.
+        response = getattr(error.__cause__, "response", None)
+        status = getattr(response, "status_code", None)
+        return status == 404 or hub.try_to_load_from_cache(name, file) is not None
+    return isinstance(error, hub.errors.RemoteEntryNotFoundError)
+
+
 def _read_safetensors(content: bytes) -> Weights:
-    floats: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
-    return {
-        name: np.frombuffer(t["data"], floats[t["dtype"]]).reshape(t["shape"])
-        for name, t in require("safetensors").deserialize(content)
-        if t["dtype"] in floats
-    }
+    weights = {}
+    for name, tensor in require("safetensors").deserialize(content):
+        if tensor["dtype"] in _FLOAT_TYPES:
+            values = np.frombuffer(tensor["data"], _FLOAT_TYPES[tensor["dtype"]])
+            weights[name] = values.reshape(tensor["shape"])
+    return weights
 
 
 def _read_flax(content: bytes) -> Weights:
+    """Reads a checkpoint of transformers' Flax models into PyTorch's names and axis orders."""
     from flax import serialization, traverse_util
 
+    arrays = traverse_util.flatten_dict(serialization.msgpack_restore(content))
     weights = {}
-    for (*layer, leaf), x in traverse_util.flatten_dict(
-        serialization.msgpack_restore(content)
-    ).items():
+    for (*layer, leaf), stored in arrays.items():
+        array = np.asarray(stored)
         if leaf == "kernel":
-            x = x.T if x.ndim == 2 else x.transpose(3, 2, 0, 1)
+            array = array.T if array.ndim == 2 else array.transpose(3, 2, 0, 1)
         name = "weight" if leaf in ("kernel", "scale", "embedding") else leaf
-        weights[".".join([*layer, name])] = np.asarray(x)
+        weights[".".join([*layer, name])] = array
     return weights

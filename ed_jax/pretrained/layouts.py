@@ -1,152 +1,123 @@
-"""What PyTorch's libraries call each layer of our models, to convert weights in both directions."""
+"""Converts weights between PyTorch's names and axis orders and those of the Linen models.
+
+"Ours" are the paths in a Linen model, and "theirs" are the names in a checkpoint.
+"""
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import traverse_util
 
 from ed_jax.pretrained.files import Weights
 
-Tree = dict[str, Any]
-Layout = dict[str, str]  # From our path to their name, of a layer or of a lone array.
+Tree = dict[str, Any]  # Nested dicts of arrays, such as a model's variables.
 
-# Each layer of a transformer block: ours, and that of transformers' ViT, BERT and CLIP.
-_BLOCK = (
-    ("attention_norm", "layernorm_before", "attention.output.LayerNorm", "layer_norm1"),
-    ("query", "attention.attention.query", "attention.self.query", "self_attn.q_proj"),
-    ("key", "attention.attention.key", "attention.self.key", "self_attn.k_proj"),
-    ("value", "attention.attention.value", "attention.self.value", "self_attn.v_proj"),
-    ("attention_out", "attention.output.dense", "attention.output.dense", "self_attn.out_proj"),
-    ("mlp_norm", "layernorm_after", "output.LayerNorm", "layer_norm2"),
-    ("mlp_in", "intermediate.dense", "intermediate.dense", "mlp.fc1"),
-    ("mlp_out", "output.dense", "output.dense", "mlp.fc2"),
-)
-_TOKENS = ("class_token", "position_embedding")  # Lone arrays, which we hold as `[1, n, width]`.
-OPTIONAL = ("head", "pooler")  # Layers that a checkpoint may lack.
+OPTIONAL_LAYERS = ("head", "pooler")  # A checkpoint may lack these.
+# These arrays belong to no layer, and we hold them as `[1, n, width]`.
+_TOKEN_ARRAYS = ("class_token", "position_embedding")
 
 
-def _blocks(prefix: str, column: int, depth: int) -> Layout:
+class Layout(NamedTuple):
+    """Where a checkpoint keeps the weights of a model.
+
+    Attributes:
+      names: their name for each of our paths, which leads to a layer or to a lone array.
+      backbone_prefix: what begins the backbone's names, unless it was saved without a head.
+      squeezed_tokens: whether they store the class token and the position embedding without
+        their axes of length 1.
+    """
+
+    names: dict[str, str]
+    backbone_prefix: str = ""
+    squeezed_tokens: bool = False
+
+
+def repeat_block(block_names: Mapping[str, str], prefix: str, depth: int) -> dict[str, str]:
+    """Names the layers of `depth` transformer blocks, which they number after `prefix`."""
     return {
-        f"block_{i}/{row[0]}": f"{prefix}.{i}.{row[column]}" for i in range(depth) for row in _BLOCK
+        f"block_{i}/{ours}": f"{prefix}.{i}.{theirs}"
+        for i in range(depth)
+        for ours, theirs in block_names.items()
     }
-
-
-def resnet(model: Any) -> Layout:
-    """The layout of timm's ResNet."""
-    layout = {"stem_conv": "conv1", "stem_norm": "bn1", "head": "fc"}
-    for stage, count in enumerate(model.stages):
-        for i in range(count):
-            names = {
-                f"{a}_{k}": f"{b}{k}"
-                for a, b in (("conv", "conv"), ("norm", "bn"))
-                for k in range(1, 3 + model.bottleneck)
-            }
-            if not i and (stage or model.bottleneck):
-                names |= {"shortcut_conv": "downsample.0", "shortcut_norm": "downsample.1"}
-            layout |= {
-                f"stage_{stage}_block_{i}/{a}": f"layer{stage + 1}.{i}.{b}"
-                for a, b in names.items()
-            }
-    return layout
-
-
-def vit(model: Any) -> Layout:
-    """The layout of transformers' ViT."""
-    return _blocks("vit.encoder.layer", 1, model.depth) | {
-        "patch_embedding": "vit.embeddings.patch_embeddings.projection",
-        "class_token": "vit.embeddings.cls_token",
-        "position_embedding": "vit.embeddings.position_embeddings",
-        "final_norm": "vit.layernorm",
-        "head": "classifier",
-    }
-
-
-def bert(model: Any) -> Layout:
-    """The layout of transformers' BERT."""
-    tables = {"word": "word", "segment": "token_type", "position": "position"}
-    return _blocks("bert.encoder.layer", 2, model.depth) | {
-        **{
-            f"{a}_embedding/embedding": f"bert.embeddings.{b}_embeddings.weight"
-            for a, b in tables.items()
-        },
-        "embedding_norm": "bert.embeddings.LayerNorm",
-        "pooler": "bert.pooler.dense",
-        "head": "classifier",
-    }
-
-
-def clip_image(model: Any) -> Layout:
-    """The layout of transformers' CLIP image tower."""
-    return _blocks("vision_model.encoder.layers", 3, model.depth) | {
-        "patch_embedding": "vision_model.embeddings.patch_embedding",
-        "class_token": "vision_model.embeddings.class_embedding",
-        "position_embedding": "vision_model.embeddings.position_embedding.weight",
-        "first_norm": "vision_model.pre_layrnorm",  # So spelt in transformers.
-        "final_norm": "vision_model.post_layernorm",
-        "projection": "visual_projection",
-        "head": "head",  # They have none.
-    }
-
-
-def clip_text(model: Any) -> Layout:
-    """The layout of transformers' CLIP text tower."""
-    return _blocks("text_model.encoder.layers", 3, model.depth) | {
-        "word_embedding/embedding": "text_model.embeddings.token_embedding.weight",
-        "position_embedding": "text_model.embeddings.position_embedding.weight",
-        "final_norm": "text_model.final_layer_norm",
-        "projection": "text_projection",
-    }
-
-
-LAYOUTS = {"resnet": resnet, "vit": vit, "bert": bert, "clip": clip_image}
 
 
 def to_ours(weights: Weights, layout: Layout) -> Tree:
-    """A norm, a dense layer and a convolution are told apart by the rank of their weight."""
+    """Converts a checkpoint's weights into `params` and `batch_stats`.
 
-    def bare(name: str) -> str:
-        """A model without a head has no prefix, and an old BERT has other names."""
-        name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
-        return re.sub(r"^(vit|bert)\.", "", name)
-
-    weights, found = {bare(name): x for name, x in weights.items()}, {}
-    for ours, theirs in zip(layout, map(bare, layout.values()), strict=True):
-        if ours in _TOKENS or ours.endswith("/embedding"):
-            x = weights[theirs]
-            found[f"params/{ours}"] = x.reshape(1, -1, x.shape[-1]) if ours in _TOKENS else x
-        elif ours not in OPTIONAL or f"{theirs}.weight" in weights:
-            x = weights[f"{theirs}.weight"]
-            x = x.transpose(2, 3, 1, 0) if x.ndim == 4 else x.T
-            x = x.reshape(-1, x.shape[-1]) if ours == "patch_embedding" else x
-            found[f"params/{ours}/{'scale' if x.ndim == 1 else 'kernel'}"] = x
-            for path, leaf in _leaves(ours).items():
-                if f"{theirs}.{leaf}" in weights:
-                    found[path] = weights[f"{theirs}.{leaf}"]
-    return {"batch_stats": {}} | traverse_util.unflatten_dict(found, sep="/")
-
-
-def _leaves(ours: str) -> dict[str, str]:
-    statistics = {f"batch_stats/{ours}/{key}": f"running_{key}" for key in ("mean", "var")}
-    return {f"params/{ours}/bias": "bias", **statistics}
+    Raises:
+      KeyError: if a weight is missing whose layer is not one of the `OPTIONAL_LAYERS`.
+    """
+    weights = {_standard_name(name, layout): array for name, array in weights.items()}
+    flat_variables = {}
+    for ours, full_name in layout.names.items():
+        theirs = _standard_name(full_name, layout)
+        if ours in _TOKEN_ARRAYS:
+            tokens = weights[theirs]
+            flat_variables[f"params/{ours}"] = tokens.reshape(1, -1, tokens.shape[-1])
+        elif ours.endswith("/embedding"):
+            flat_variables[f"params/{ours}"] = weights[theirs]
+        elif ours not in OPTIONAL_LAYERS or f"{theirs}.weight" in weights:
+            flat_variables |= _layer_to_ours(weights, ours, theirs)
+    return {"batch_stats": {}} | traverse_util.unflatten_dict(flat_variables, sep="/")
 
 
 def to_theirs(variables: Mapping[str, Any], layout: Layout) -> Weights:
-    """The inverse of `to_ours`."""
-    flat, weights = traverse_util.flatten_dict(dict(variables), sep="/"), {}
-    for ours, theirs in layout.items():
-        if (x := flat.get(f"params/{ours}")) is not None:
-            squeezed = ours in _TOKENS and not theirs.startswith("vit.")
-            weights[theirs] = x.squeeze() if squeezed else x
-            continue
-        x = flat.get(f"params/{ours}/kernel", flat.get(f"params/{ours}/scale"))
-        if ours == "patch_embedding":
-            x = x.reshape(2 * (round((len(x) / 3) ** 0.5),) + (3, -1))
-        weights[f"{theirs}.weight"] = x.transpose(3, 2, 0, 1) if x.ndim == 4 else x.T
-        weights |= {
-            f"{theirs}.{leaf}": flat[path] for path, leaf in _leaves(ours).items() if path in flat
-        }
-        if f"{theirs}.running_mean" in weights:
-            weights[f"{theirs}.num_batches_tracked"] = np.zeros((), np.int64)
+    """Converts a model's variables into a checkpoint's weights. It is the inverse of `to_ours`."""
+    flat_variables = traverse_util.flatten_dict(dict(variables), sep="/")
+    weights: Weights = {}
+    for ours, theirs in layout.names.items():
+        lone_array = flat_variables.get(f"params/{ours}")
+        if lone_array is None:
+            weights |= _layer_to_theirs(flat_variables, ours, theirs)
+        elif ours in _TOKEN_ARRAYS and layout.squeezed_tokens:
+            weights[theirs] = lone_array.squeeze()
+        else:
+            weights[theirs] = lone_array
     return weights
+
+
+def _standard_name(name: str, layout: Layout) -> str:
+    """Drops the backbone's prefix, and replaces an old BERT's names for a norm's parameters."""
+    name = re.sub(r"\.gamma$", ".weight", name)
+    name = re.sub(r"\.beta$", ".bias", name)
+    return name.removeprefix(layout.backbone_prefix)
+
+
+def _layer_to_ours(weights: Weights, ours: str, theirs: str) -> dict[str, np.ndarray]:
+    """Converts a norm, a dense layer or a convolution, as the rank of its weight tells."""
+    weight = weights[f"{theirs}.weight"]
+    weight = weight.transpose(2, 3, 1, 0) if weight.ndim == 4 else weight.T
+    if ours == "patch_embedding":  # Theirs is a convolution, and ours a dense layer on patches.
+        weight = weight.reshape(-1, weight.shape[-1])
+    leaf = "scale" if weight.ndim == 1 else "kernel"
+    arrays = {f"params/{ours}/{leaf}": weight}
+    for path, name in _bias_and_statistics(ours, theirs).items():
+        if name in weights:
+            arrays[path] = weights[name]
+    return arrays
+
+
+def _layer_to_theirs(flat_variables: Mapping[str, np.ndarray], ours: str, theirs: str) -> Weights:
+    leaf = "kernel" if f"params/{ours}/kernel" in flat_variables else "scale"
+    weight = flat_variables[f"params/{ours}/{leaf}"]
+    if ours == "patch_embedding":  # Theirs is a convolution over square RGB patches.
+        patch_size = round((len(weight) / 3) ** 0.5)
+        weight = weight.reshape(patch_size, patch_size, 3, -1)
+    weights = {f"{theirs}.weight": weight.transpose(3, 2, 0, 1) if weight.ndim == 4 else weight.T}
+    for path, name in _bias_and_statistics(ours, theirs).items():
+        if path in flat_variables:
+            weights[name] = flat_variables[path]
+    if f"{theirs}.running_mean" in weights:
+        weights[f"{theirs}.num_batches_tracked"] = np.zeros((), np.int64)
+    return weights
+
+
+def _bias_and_statistics(ours: str, theirs: str) -> dict[str, str]:
+    """Gives their name for each array that a layer may have beside its weight."""
+    return {
+        f"params/{ours}/bias": f"{theirs}.bias",
+        f"batch_stats/{ours}/mean": f"{theirs}.running_mean",
+        f"batch_stats/{ours}/var": f"{theirs}.running_var",
+    }

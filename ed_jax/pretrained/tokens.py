@@ -7,19 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from etils import epath
 
 from ed_jax.core.errors import InputError
 from ed_jax.pretrained.files import ModelFiles, require
+from ed_jax.pretrained.settings import Settings
 
 Text = str | Sequence[str]  # One text, or a pair.
-_CHUNK = 4096
+_CHUNK_SIZE = 4096
 # transformers lets these settings overrule those of `tokenizer.json`.
-_NORMALIZER = {
+_NORMALIZER_SETTINGS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
-_SPECIAL = ("unk_token", "sep_token", "cls_token", "pad_token", "mask_token")
+_SPECIAL_TOKENS = ("unk_token", "sep_token", "cls_token", "pad_token", "mask_token")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,73 +39,103 @@ class Tokenizer:
         return self.encode(texts)[0]
 
     def encode(self, texts: Sequence[Text]) -> tuple[np.ndarray, int]:
-        """The tokens, and the number of examples that were cut."""
+        """Returns the tokens, and the number of examples that were cut."""
         if isinstance(texts, str) or not len(texts):
             raise InputError("Give a list of texts, or of pairs of texts.")
-        tokens, cut = np.zeros((len(texts), 3, self.max_length), np.int32), 0
-        for start in range(0, len(texts), _CHUNK):
-            own = texts[start : start + _CHUNK]
-            items = [t if isinstance(t, str) else t[0] if len(t) == 1 else tuple(t) for t in own]
-            for row, found in enumerate(self._backend.encode_batch(items), start):
-                tokens[row, :, : len(found)] = found.ids, found.type_ids, found.attention_mask
-                cut += bool(found.overflowing)
+        tokens = np.zeros((len(texts), 3, self.max_length), np.int32)
+        num_cut = 0
+        for start in range(0, len(texts), _CHUNK_SIZE):
+            chunk = [_text_or_pair(text) for text in texts[start : start + _CHUNK_SIZE]]
+            for row, encoding in enumerate(self._backend.encode_batch(chunk), start):
+                length = len(encoding)
+                tokens[row, :, :length] = encoding.ids, encoding.type_ids, encoding.attention_mask
+                if encoding.overflowing:
+                    num_cut += 1
         longest = tokens[:, 2].sum(axis=1).max()
-        return np.ascontiguousarray(tokens[..., : longest + -longest % 8]), cut
+        padding = -longest % 8
+        return np.ascontiguousarray(tokens[..., : longest + padding]), num_cut
 
     @functools.cached_property
     def _backend(self) -> Any:
-        library, files = require("tokenizers"), self.files
-        path = files.find("tokenizer.json") or files.find("vocab.txt")
+        """The `tokenizers.Tokenizer`, which cuts texts to `max_length` and does not pad them."""
+        library = require("tokenizers")
+        path = self.files.find("tokenizer.json") or self.files.find("vocab.txt")
         if not path:
             raise InputError(
-                f"{files.name} has no tokenizer.json or vocab.txt; save its tokenizer there too."
+                f"{self.files.name} has no tokenizer.json or vocab.txt; "
+                "save its tokenizer there too."
             )
-        options = files.json("tokenizer_config.json")
-        normalizer = {k: options[key] for key, k in _NORMALIZER.items() if key in options}
+        settings = self.files.json("tokenizer_config.json")
         try:
-            text = path.read_bytes().decode("utf-8-sig")
-            if path.suffix == ".json":
-                backend, special, added = _from_json(library, text, normalizer), options, {}
-            else:
-                special = options | files.json("special_tokens_map.json")
-                backend = _from_vocabulary(library, text, normalizer, special)
-                words = files.json("added_tokens.json")
-                added = {number: {"content": word} for word, number in words.items()}
-            added |= {int(i): x for i, x in options.get("added_tokens_decoder", {}).items()}
-            _add_tokens(library, backend, added, special.get("additional_special_tokens") or ())
+            loaded = _load_tokenizer(self.files, path, settings)
         except InputError:
             raise
         except Exception as error:  # tokenizers raises bare `Exception`s.
             raise InputError(f"Cannot read {path} ({error}); restore it.") from None
-        backend = library.Tokenizer.from_str(backend.to_str())
+        backend = library.Tokenizer.from_str(loaded.to_str())
         backend.no_padding()
-        side = options.get("truncation_side", "right")
+        side = settings.get("truncation_side", "right")
         backend.enable_truncation(self.max_length, direction=side)
         return backend
 
 
-def _from_json(library: Any, text: str, normalizer: dict[str, Any]) -> Any:
-    described = json.loads(text)
-    if (described.get("normalizer") or {}).get("type") == "BertNormalizer":
-        described["normalizer"] |= normalizer
-    return library.Tokenizer.from_str(json.dumps(described))
+def _text_or_pair(text: Text) -> str | tuple[str, ...]:
+    """Returns an example in the form that tokenizers takes, where a lone text is a string."""
+    if isinstance(text, str):
+        return text
+    return text[0] if len(text) == 1 else tuple(text)
 
 
-def _from_vocabulary(
-    library: Any, text: str, normalizer: dict[str, Any], special: dict[str, Any]
-) -> Any:
+def _load_tokenizer(files: ModelFiles, path: epath.Path, settings: Settings) -> Any:
+    """Loads a `tokenizer.json` or a `vocab.txt`, and applies what the files beside it say."""
+    text = path.read_bytes().decode("utf-8-sig")
+    normalizer = {
+        field: settings[key] for key, field in _NORMALIZER_SETTINGS.items() if key in settings
+    }
+    added_tokens: dict[int, Settings] = {}
+    if path.suffix == ".json":
+        token_settings = settings
+        tokenizer = _from_json(text, normalizer)
+    else:
+        token_settings = settings | files.json("special_tokens_map.json")
+        tokenizer = _from_vocabulary(text, normalizer, token_settings)
+        for word, token_id in files.json("added_tokens.json").items():
+            added_tokens[token_id] = {"content": word}
+    for token_id, token in settings.get("added_tokens_decoder", {}).items():
+        added_tokens[int(token_id)] = token
+    _add_tokens(tokenizer, added_tokens, token_settings.get("additional_special_tokens") or ())
+    return tokenizer
+
+
+def _from_json(text: str, normalizer: Settings) -> Any:
+    description = json.loads(text)
+    stored_normalizer = description.get("normalizer") or {}
+    if stored_normalizer.get("type") == "BertNormalizer":
+        description["normalizer"] = stored_normalizer | normalizer
+    return require("tokenizers").Tokenizer.from_str(json.dumps(description))
+
+
+def _from_vocabulary(text: str, normalizer: Settings, token_settings: Settings) -> Any:
+    """Builds BERT's WordPiece tokenizer from a text with one token on each line."""
     words = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
-    given = {name: special[name] for name in _SPECIAL if special.get(name)}
-    tokens = {name: x["content"] if isinstance(x, dict) else x for name, x in given.items()}
-    numbers = {word: number for number, word in enumerate(words)}
-    return library.BertWordPieceTokenizer(numbers, **normalizer, **tokens)
+    vocabulary = {word: token_id for token_id, word in enumerate(words)}
+    special_tokens = {}
+    for name in _SPECIAL_TOKENS:
+        if token := token_settings.get(name):
+            special_tokens[name] = token["content"] if isinstance(token, dict) else token
+    return require("tokenizers").BertWordPieceTokenizer(vocabulary, **normalizer, **special_tokens)
 
 
-def _add_tokens(library: Any, backend: Any, added: dict[int, Any], special: Sequence[str]) -> None:
-    for number, token in sorted(added.items()):
-        if backend.token_to_id(token["content"]) is None:
-            kept = token["content"] in special
-            fields = {"special": kept, "normalized": not kept} | token
-            backend.add_tokens([library.AddedToken(**fields)])
-        if backend.token_to_id(token["content"]) != number:
-            raise ValueError(f"the added token {token['content']} cannot have id {number}")
+def _add_tokens(
+    tokenizer: Any, added_tokens: dict[int, Settings], special_words: Sequence[str]
+) -> None:
+    """Adds the tokens that the tokenizer lacks, and checks that each has its stored id."""
+    library = require("tokenizers")
+    for token_id, token in sorted(added_tokens.items()):
+        word = token["content"]
+        if tokenizer.token_to_id(word) is None:
+            is_special = word in special_words
+            fields = {"special": is_special, "normalized": not is_special} | token
+            tokenizer.add_tokens([library.AddedToken(**fields)])
+        if tokenizer.token_to_id(word) != token_id:
+            raise ValueError(f"the added token {word} cannot have id {token_id}")

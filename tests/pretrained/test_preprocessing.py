@@ -16,77 +16,85 @@ from ed_jax.pretrained.tokens import Tokenizer
 from ed_jax.training.train import prepare
 from experiments import cli
 
-WIDE = np.random.default_rng(0).integers(256, size=(20, 44, 3), dtype=np.uint8)
+WIDE_IMAGE = np.random.default_rng(0).integers(256, size=(20, 44, 3), dtype=np.uint8)
 
 
-def write(folder, name, **contents):
+def write_checkpoint(folder, name, **contents):
+    """Writes a tiny checkpoint, and merges each keyword's dict into the JSON file of that name."""
     checkpoints.write(folder, name)
     for file, content in contents.items():
         path = folder / f"{file}.json"
-        path.write_text(
-            json.dumps((json.loads(path.read_text()) if path.exists() else {}) | content)
-        )
+        existing = json.loads(path.read_text()) if path.exists() else {}
+        path.write_text(json.dumps(existing | content))
     return folder
 
 
 def resized(side, method):
-    return np.asarray(Image.fromarray(WIDE).resize((side, side), method), float)
+    return np.asarray(Image.fromarray(WIDE_IMAGE).resize((side, side), method), float)
 
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({}, resized(16, 2) / 127.5 - 1),
-        ({"size": 16, "resample": 1, "do_normalize": False}, resized(16, 1) / 255),
-        ({"do_rescale": False, "image_mean": 100, "image_std": [50] * 3}, resized(16, 2) / 50 - 2),
+        ({}, resized(16, Image.BILINEAR) / 127.5 - 1),
+        ({"size": 16, "resample": 1, "do_normalize": False}, resized(16, Image.LANCZOS) / 255),
+        (
+            {"do_rescale": False, "image_mean": 100, "image_std": [50] * 3},
+            resized(16, Image.BILINEAR) / 50 - 2,
+        ),
         (
             {"size": {"height": 32, "width": 32}, "do_center_crop": True, "resample": 3},
-            resized(32, 3)[8:24, 8:24] / 127.5 - 1,
+            resized(32, Image.BICUBIC)[8:24, 8:24] / 127.5 - 1,
         ),
     ],
 )
 @pytest.mark.parametrize("file", ["preprocessor_config", "processor_config"])
 def test_a_vit_gets_its_makers_pixels(file, settings, expected, tmp_path):
-    content = settings if file.startswith("pre") else {"image_processor": settings}
-    run = training.load_pretrained(write(tmp_path, "vit_tiny", **{file: content}))
+    content = settings if file == "preprocessor_config" else {"image_processor": settings}
+    run = training.load_pretrained(write_checkpoint(tmp_path, "vit_tiny", **{file: content}))
     for images in (
-        WIDE[None],
-        WIDE[None] / 255,
-        [Image.fromarray(WIDE)],
-        np.asarray(Image.fromarray(WIDE).convert("RGBA"))[None],
+        WIDE_IMAGE[None],
+        WIDE_IMAGE[None] / 255,
+        [Image.fromarray(WIDE_IMAGE)],
+        np.asarray(Image.fromarray(WIDE_IMAGE).convert("RGBA"))[None],
     ):
         np.testing.assert_allclose(run.preprocess(images)[0], expected, atol=0.01)
-    grey = run.preprocess(WIDE[None, ..., :1])
+    grey = run.preprocess(WIDE_IMAGE[None, ..., :1])
     np.testing.assert_allclose(grey[0], expected[..., [0, 0, 0]], atol=0.01)
 
 
-COUNT = len(checkpoints.VOCABULARY)
+FIRST_ADDED_ID = len(checkpoints.VOCABULARY)
+UNKNOWN, MASK, GOOD, BAD = map(checkpoints.VOCABULARY.index, ("[UNK]", "[MASK]", "good", "bad"))
 
 
 @pytest.mark.parametrize(
-    ("contents", "text", "words"),
+    ("contents", "text", "expected_ids"),
     [
-        ({"added_tokens": {"covid19": COUNT}}, "COVID19", [COUNT]),
+        ({"added_tokens": {"covid19": FIRST_ADDED_ID}}, "COVID19", [FIRST_ADDED_ID]),
         (
             {
                 "tokenizer_config": {
-                    "added_tokens_decoder": {COUNT: {"content": "<x>", "special": True}}
+                    "added_tokens_decoder": {FIRST_ADDED_ID: {"content": "<x>", "special": True}}
                 }
             },
             "<x>",
-            [COUNT],
+            [FIRST_ADDED_ID],
         ),
-        ({"tokenizer_config": {"do_lower_case": False}}, "Good good", [1, 5]),
-        ({"tokenizer_config": {"truncation_side": "left"}}, "good " * 9 + "bad", [5] * 5 + [6]),
-        ({"special_tokens_map": {"unk_token": {"content": "[MASK]"}}}, "☃", [4]),
+        ({"tokenizer_config": {"do_lower_case": False}}, "Good good", [UNKNOWN, GOOD]),
+        (
+            {"tokenizer_config": {"truncation_side": "left"}},
+            "good " * 9 + "bad",
+            [GOOD] * 5 + [BAD],
+        ),
+        ({"special_tokens_map": {"unk_token": {"content": "[MASK]"}}}, "☃", [MASK]),
     ],
 )
-def test_every_tokenizer_setting_counts_and_is_stored(contents, text, words, tmp_path):
-    source = open_pretrained(write(tmp_path / "source", "bert_tiny", **contents))
+def test_every_tokenizer_setting_counts_and_is_stored(contents, text, expected_ids, tmp_path):
+    source = open_pretrained(write_checkpoint(tmp_path / "source", "bert_tiny", **contents))
     source.save_description(storage.as_path(tmp_path / "copy"))
-    for own in (source, open_pretrained(tmp_path / "copy")):
-        ids, _, mask = Tokenizer(own.files, 8)([text])[0]
-        assert ids[mask == 1][1:-1].tolist() == words
+    for checkpoint in (source, open_pretrained(tmp_path / "copy")):
+        ids, _, mask = Tokenizer(checkpoint.files, 8)([text])[0]
+        assert ids[mask == 1][1:-1].tolist() == expected_ids
 
 
 def test_an_outage_is_not_an_absent_file(monkeypatch):
@@ -104,7 +112,8 @@ def test_an_outage_is_not_an_absent_file(monkeypatch):
         model.json("preprocessor_config.json")
 
 
-def head(**keys):
+def initial_head(keys):
+    """Returns the head's kernel that a run with these config keys starts from."""
     trainer = prepare(tiny_config({"data.image_size": 16, "ed.weight": 0} | keys))
     return np.asarray(trainer.first_state().variables["params"]["head"]["kernel"])
 
@@ -112,9 +121,9 @@ def head(**keys):
 @pytest.mark.thorough
 def test_a_head_carries_over_by_class_name(tmp_path):
     labels = {"id2label": {"0": "Cat", "1": "owl", "2": "ant, emmet"}}
-    source = write(tmp_path / "vit", "vit_tiny", config=labels)
+    source = write_checkpoint(tmp_path / "vit", "vit_tiny", config=labels)
     old = training.load_pretrained(source).params["head"]["kernel"]
-    new = head(**{"model.pretrained": source, "data.path": write_photos(tmp_path / "abc")})
+    new = initial_head({"model.pretrained": source, "data.path": write_photos(tmp_path / "abc")})
     np.testing.assert_array_equal(new[:, [0, 2]], np.asarray(old)[:, [2, 0]])
     assert not np.allclose(new[:, 1], old[:, 1])
 
@@ -125,7 +134,7 @@ def test_a_head_carries_over_by_class_name(tmp_path):
     old = training.load_run(tmp_path / "run").params["head"]["kernel"]
     fewer = write_photos(tmp_path / "bc", ("bee", "cat"))
     np.testing.assert_array_equal(
-        head(**{"init_from": tmp_path / "run", "data.path": fewer}), old[:, 1:]
+        initial_head({"init_from": tmp_path / "run", "data.path": fewer}), old[:, 1:]
     )
 
 
@@ -133,13 +142,19 @@ def test_a_head_carries_over_by_class_name(tmp_path):
 @pytest.mark.parametrize("name", ["vit_tiny", "bert_tiny", "clip_tiny"])
 def test_an_encoder_without_a_head_is_measured_on_its_features(name, tmp_path, capsys, one_device):
     whole = checkpoints.references()[name]
-    shapes = {k: x for k, x in whole["shapes"].items() if not k.startswith("classifier")}
+    shapes = {
+        weight: shape
+        for weight, shape in whole["shapes"].items()
+        if not weight.startswith("classifier")
+    }
     folder = checkpoints.write_model(tmp_path / "bare", whole | {"shapes": shapes})
     bare = training.load_pretrained(folder, config=tiny_config({"data.max_length": 16}))
-    assert not bare.class_names and bare.task.output == "raw"
-    inputs = ["good", "bad"] if name == "bert_tiny" else [WIDE, WIDE[::-1]]
+    assert not bare.class_names
+    assert bare.task.output == "raw"
+    inputs = ["good", "bad"] if name == "bert_tiny" else [WIDE_IMAGE, WIDE_IMAGE[::-1]]
     features = bare.predict(inputs)
-    assert features.shape == (2, bare.task.num_outputs) and features.std(axis=0).all()
+    assert features.shape == (2, bare.task.num_outputs)
+    assert features.std(axis=0).all()
     if name == "clip_tiny":
         np.testing.assert_allclose(np.linalg.norm(features, axis=1), 1, atol=1e-5)
     (tmp_path / "t.csv").write_text("text,label\ngood,a\nbad,b\nso so,a\n")
@@ -153,4 +168,5 @@ def test_an_encoder_without_a_head_is_measured_on_its_features(name, tmp_path, c
     cli.dispatch(
         ["measure", f"--pretrained={folder}", f"--data={data}", f"--out={tmp_path}", *flags(keys)]
     )
-    assert "on raw outputs" in capsys.readouterr().out and (tmp_path / "report.html").exists()
+    assert "on raw outputs" in capsys.readouterr().out
+    assert (tmp_path / "report.html").exists()

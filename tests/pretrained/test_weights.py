@@ -15,16 +15,19 @@ from helpers import assert_same
 from safetensors.numpy import load_file, save_file
 
 from ed_jax import InputError, interpolate, training
-from ed_jax.pretrained import open_pretrained, zero_shot
+from ed_jax.pretrained import layouts, open_pretrained, zero_shot
+from ed_jax.pretrained.architectures import FAMILIES
 from ed_jax.pretrained.tokens import Tokenizer
 
 DOWNLOAD = (pytest.mark.slow, pytest.mark.download)
 
 
-def check(name, what, values):
+def assert_matches_reference(name, output, values):
+    """Compares `values` with the stored entries of one output of the checkpoint `name`."""
     values = np.ravel(values)
-    ours, theirs = values[checkpoints.picks(len(values))], references()[name][what]
-    print(name, what, np.abs(ours - theirs).max())
+    ours = values[checkpoints.picks(len(values))]
+    theirs = references()[name][output]
+    print(name, output, np.abs(ours - theirs).max())
     assert np.std(theirs) > 0.01
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3)
 
@@ -37,8 +40,10 @@ def call(model, method, variables, *inputs):
     "name", ["vit_tiny", *(pytest.param(name, marks=DOWNLOAD) for name in (RESNET, RESNET_50, VIT))]
 )
 def test_image_classifiers(name, tmp_path):
-    run = training.load_pretrained(name if "/" in name else checkpoints.write(tmp_path, name))
-    check(name, "logits", jax.jit(run.apply)(run.variables, checkpoints.images(run.input_shape[0])))
+    is_published = "/" in name
+    run = training.load_pretrained(name if is_published else checkpoints.write(tmp_path, name))
+    images = checkpoints.images(run.input_shape[0])
+    assert_matches_reference(name, "logits", jax.jit(run.apply)(run.variables, images))
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=DOWNLOAD) for name in BERTS])
@@ -49,8 +54,10 @@ def test_published_berts(name):
         assert tokens[:, row].tolist() == references()[name][key]
     variables = bert.variables()
     points = call(bert.model, "embed", variables, tokens)
-    check(name, "hidden", call(bert.model, "encode", variables, points)[tokens[:, 2] == 1])
-    check(name, "pooled", call(bert.model, "pool", variables, points))
+    hidden = call(bert.model, "encode", variables, points)
+    is_token = tokens[:, 2] == 1
+    assert_matches_reference(name, "hidden", hidden[is_token])
+    assert_matches_reference(name, "pooled", call(bert.model, "pool", variables, points))
 
 
 @pytest.fixture(scope="module")
@@ -61,18 +68,21 @@ def bert(tmp_path_factory):
 
 
 def test_a_bert_classifier(bert):
-    check("bert_tiny", "logits", jax.jit(bert.apply)(bert.variables, bert.preprocess(TEXTS)))
+    logits = jax.jit(bert.apply)(bert.variables, bert.preprocess(TEXTS))
+    assert_matches_reference("bert_tiny", "logits", logits)
 
 
 @pytest.mark.thorough
 def test_a_path_between_sentences_of_two_lengths(bert):
     apply = functools.partial(jax.jit(bert.apply), bert.variables)
-    short, long = "bad", "a good long text"
+    short = "bad"
+    long = "a good long text"
     tokens = Tokenizer(bert.pretrained.files)([short, long])
 
     def along(tokens, count):
         points = bert.preprocess(tokens)
-        x1, x2 = (jax.tree.map(lambda x, i=i: x[i], points) for i in (0, 1))
+        x1 = jax.tree.map(lambda x: x[0], points)
+        x2 = jax.tree.map(lambda x: x[1], points)
         return np.asarray(apply(interpolate(x1, x2, jnp.linspace(0, 1, count))))
 
     path = along(tokens, 401)
@@ -80,8 +90,10 @@ def test_a_path_between_sentences_of_two_lengths(bert):
     assert_same(path[0], apply(bert.preprocess([long]))[0], 1e-6)
     assert np.abs(path[0] - path[-1]).max() > 0.01
     # A jump would not shrink with the spacing.
-    coarse, fine = (np.abs(np.diff(p, axis=0)).max() for p in (path[::10], path))
-    assert fine < coarse / 5
+    coarse_step = np.abs(np.diff(path[::10], axis=0)).max()
+    fine_step = np.abs(np.diff(path, axis=0)).max()
+    assert fine_step < coarse_step / 5
+    # What is padding in both sentences has no effect, whatever its ids.
     padded = np.pad(tokens, ((0, 0), (0, 0), (0, 40)))
     padded[:, 0, -40:] = 6
     assert_same(along(padded, 401), path, 1e-5)
@@ -97,9 +109,13 @@ def test_clip(name, tmp_path):
         checkpoints.write(tmp_path, name), classes=PROMPTS, config=config
     )
     images = checkpoints.images(run.input_shape[0])
-    check(name, "image_features", call(run.model, "features", run.variables, images))
-    check(name, "text_features", zero_shot.text_features(run.pretrained, PROMPTS)[0])
-    check(name, "logits", jax.jit(run.apply)(run.variables, images))
+    assert_matches_reference(
+        name, "image_features", call(run.model, "features", run.variables, images)
+    )
+    assert_matches_reference(
+        name, "text_features", zero_shot.text_features(run.pretrained, PROMPTS)[0]
+    )
+    assert_matches_reference(name, "logits", jax.jit(run.apply)(run.variables, images))
     (tmp_path / "model.safetensors").unlink()
 
 
@@ -112,33 +128,60 @@ def test_the_zero_shot_head_averages_prompts_at_unit_length(tmp_path):
     assert_same(head["kernel"][:, 1], np.exp(scale) * mean / np.linalg.norm(mean), 1e-4)
 
 
+def as_flax_weight(name, array):
+    """Gives a PyTorch weight the name and the axis order of transformers' Flax models."""
+    if not name.endswith("weight"):
+        return name, array
+    layer = name.removesuffix("weight")
+    if array.ndim == 1:
+        return layer + "scale", array
+    if layer.endswith(("token_embedding.", "position_embedding.")):
+        return layer + "embedding", array
+    kernel = array.T if array.ndim == 2 else array.transpose(2, 3, 1, 0)
+    return layer + "kernel", kernel
+
+
 def test_other_forms_of_the_same_weights(tmp_path):
     clip = open_pretrained(checkpoints.write(tmp_path, "clip_tiny"))
-    expected, weights = clip.variables(), load_file(tmp_path / "model.safetensors")
+    expected = clip.variables()
+    weights = load_file(tmp_path / "model.safetensors")
     (tmp_path / "model.safetensors").unlink()
 
-    def as_flax(name, x):
-        layer = name.removesuffix("weight")
-        if layer == name:
-            return name, x
-        if x.ndim == 1 or layer.endswith(("token_embedding.", "position_embedding.")):
-            return layer + ("scale" if x.ndim == 1 else "embedding"), x
-        return layer + "kernel", x.T if x.ndim == 2 else x.transpose(2, 3, 1, 0)
-
-    tree = flax.traverse_util.unflatten_dict(dict(map(as_flax, weights, weights.values())), sep=".")
+    flax_weights = dict(as_flax_weight(name, array) for name, array in weights.items())
+    tree = flax.traverse_util.unflatten_dict(flax_weights, sep=".")
     (tmp_path / "flax_model.msgpack").write_bytes(flax.serialization.msgpack_serialize(tree))
     assert_same(clip.variables(), expected)
 
-    shards = {name: f"part{i % 2}.safetensors" for i, name in enumerate(weights)}
-    for part, dtype in (("part0.safetensors", np.float16), ("part1.safetensors", jnp.bfloat16)):
-        save_file(
-            {k: x.astype(dtype) for k, x in weights.items() if shards[k] == part}, tmp_path / part
-        )
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    shard_of = {name: f"part{i % 2}.safetensors" for i, name in enumerate(weights)}
+    for shard, dtype in (("part0.safetensors", np.float16), ("part1.safetensors", jnp.bfloat16)):
+        arrays = {name: weights[name].astype(dtype) for name in weights if shard_of[name] == shard}
+        save_file(arrays, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
     assert_same(clip.variables(), expected, 1e-2)
 
 
-def edit(folder, **values):
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_every_layout_covers_its_model_and_converts_both_ways(model_type, tmp_path):
+    family = FAMILIES[model_type]
+    if family.transformers_class:
+        checkpoints.write(tmp_path, f"{model_type}_tiny")
+        model = open_pretrained(tmp_path).model
+    else:
+        (tmp_path / "config.json").write_text(json.dumps({"architecture": model_type}))
+        model = open_pretrained(tmp_path).model.clone(width=2, num_classes=3)
+    has_images = open_pretrained(tmp_path).images is not None
+    side = getattr(model, "image_size", 16)
+    example = jnp.zeros((1, side, side, 3)) if has_images else jnp.zeros((1, 3, 1), jnp.int32)
+    shapes = {"batch_stats": {}, **jax.eval_shape(model.init, jax.random.key(0), example)}
+    rng = np.random.default_rng(0)
+    variables = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), shapes)
+
+    layout = family.layout(model)
+    restored = family.convert(layouts.to_theirs(variables, layout), layout)
+    jax.tree.map(np.testing.assert_array_equal, restored, variables)
+
+
+def edit_config(folder, **values):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
@@ -146,12 +189,15 @@ def edit(folder, **values):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: edit(f, model_type="roberta"), "architecture roberta, which is not supported"),
-        (lambda f: edit(f, architecture="resnet26"), "architecture resnet26"),
-        (lambda f: edit(f, hidden_act="mish"), "activation mish"),
-        (lambda f: edit(f, position_embedding_type="relative_key"), "relative_key"),
-        (lambda f: edit(f, num_hidden_layers=3), "lack 'encoder.layer.2"),
-        (lambda f: edit(f, intermediate_size=8), "do not fit its config.json"),
+        (
+            lambda f: edit_config(f, model_type="roberta"),
+            "architecture roberta, which is not supported",
+        ),
+        (lambda f: edit_config(f, architecture="resnet26"), "architecture resnet26"),
+        (lambda f: edit_config(f, hidden_act="mish"), "activation mish"),
+        (lambda f: edit_config(f, position_embedding_type="relative_key"), "relative_key"),
+        (lambda f: edit_config(f, num_hidden_layers=3), "lack 'encoder.layer.2"),
+        (lambda f: edit_config(f, intermediate_size=8), "do not fit its config.json"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),
         (lambda f: (f / "model.safetensors").write_text("version https"), "git lfs pull"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "Pickled"),
