@@ -21,4 +21,5 @@ __all__ = [
     "Transformer",
     "ViT",
 ]
-FUSABLE = Bert, ClipClassifier, Transformer, ViT  # Those with the field `attention`.
+# These models have the field `attention`, and so can use cuDNN's fused kernel.
+FUSABLE = (Bert, ClipClassifier, Transformer, ViT)

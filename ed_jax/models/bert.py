@@ -26,7 +26,10 @@ class Embedded(NamedTuple):
 
 
 class BertBlock(nn.Module):
-    """Self-attention and an MLP, each around a residual and before a LayerNorm."""
+    """Applies self-attention and an MLP. Each is added to its input, and then normalised.
+
+    With `first_only`, it computes and returns the first position alone.
+    """
 
     num_heads: int
     mlp_dim: int
@@ -45,29 +48,42 @@ class BertBlock(nn.Module):
         norm = functools.partial(nn.LayerNorm, self.epsilon, self.dtype)
         dropout = nn.Dropout(self.dropout, deterministic=not self.train)
 
-        context = x.reshape(-1, width)
-        x = x[:, 0] if self.first_only else context
-        query, key, value = (
-            dense(width, name=name)(rows).reshape(
-                batch, -1, self.num_heads, width // self.num_heads
-            )
-            for name, rows in (("query", x), ("key", context), ("value", context))
-        )
-        # The fused kernel drops no weights out, and takes a bias only at an even length.
-        length = query.shape[1]
-        if fuses(self.attention, query) and not (self.train and self.dropout) and length % 2 == 0:
-            square = jnp.broadcast_to(bias, (batch, 1, length, length)).astype(query.dtype)
-            y = attend(query, key, value, self.attention, bias=square)
-        else:
-            scores = jnp.einsum("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key)
-            weights = dropout(nn.softmax(scores.astype(jnp.float32) + bias)).astype(value.dtype)
-            y = jnp.einsum("bhqk,bkhd->bqhd", weights, value)
-        y = y.reshape(x.shape)
+        def project_to_heads(rows: jax.Array, name: str) -> jax.Array:
+            projected = dense(width, name=name)(rows)
+            return projected.reshape(batch, -1, self.num_heads, width // self.num_heads)
+
+        all_tokens = x.reshape(-1, width)
+        x = x[:, 0] if self.first_only else all_tokens
+        query = project_to_heads(x, "query")
+        key = project_to_heads(all_tokens, "key")
+        value = project_to_heads(all_tokens, "value")
+        y = self._attend(query, key, value, bias, dropout).reshape(x.shape)
         x = norm(name="attention_norm")(x + dropout(dense(width, name="attention_out")(y)))
 
         y = ACTIVATIONS[self.activation](dense(self.mlp_dim, name="mlp_in")(x))
         x = norm(name="mlp_norm")(x + dropout(dense(width, name="mlp_out")(y)))
         return x.reshape(batch, -1, width)
+
+    @nn.nowrap
+    def _attend(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        bias: jax.Array,
+        dropout: nn.Dropout,
+    ) -> jax.Array:
+        """Computes attention, with `bias` added to the scores and dropout on the weights."""
+        batch, length, _, head_width = query.shape
+        drops_weights = self.train and self.dropout
+        # The fused kernel drops no weights out, and takes a bias only at an even length.
+        if fuses(self.attention, query) and not drops_weights and length % 2 == 0:
+            square_bias = jnp.broadcast_to(bias, (batch, 1, length, length)).astype(query.dtype)
+            return attend(query, key, value, self.attention, bias=square_bias)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", query * head_width**-0.5, key)
+        weights = nn.softmax(scores.astype(jnp.float32) + bias)
+        weights = dropout(weights).astype(value.dtype)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
 
 
 class Bert(nn.Module):
@@ -96,7 +112,7 @@ class Bert(nn.Module):
 
     @nn.compact
     def embed(self, tokens: jax.Array) -> Embedded:
-        """From ids, segments and a mask, `[n, 3, length]`, to where paths are drawn."""
+        """Maps ids, segments and a mask, `[n, 3, length]`, to the space where paths are drawn."""
         ids, segments, mask = tokens[:, 0], tokens[:, 1], tokens[:, 2]
         table = functools.partial(nn.Embed, features=self.width, embedding_init=_INIT)
         vectors = (
@@ -108,28 +124,36 @@ class Bert(nn.Module):
 
     @nn.compact
     def encode(self, points: Embedded, train: bool = False, first_only: bool = False) -> jax.Array:
-        """The last hidden states. With `first_only`, the last block computes only the first."""
+        """Returns the last hidden states, or with `first_only` that of the first token alone."""
         weights = jax.lax.stop_gradient(points.weights)[:, None, None]
         bias = jnp.maximum(jnp.log(weights), -1e9)  # Far below that, cuDNN gives NaN.
         x = nn.LayerNorm(self.epsilon, self.dtype, name="embedding_norm")(points.vectors)
         x = nn.Dropout(self.dropout, deterministic=not train, name="embedding_dropout")(x)
         block = nn.remat(BertBlock) if self.remat else BertBlock
         for i in range(self.depth):
-            options = self.dropout, train, self.dtype, self.activation, self.epsilon
-            last = first_only and i == self.depth - 1
-            fields = self.num_heads, self.mlp_dim, *options, last, self.attention
-            x = block(*fields, name=f"block_{i}")(x, bias)
+            x = block(
+                num_heads=self.num_heads,
+                mlp_dim=self.mlp_dim,
+                dropout=self.dropout,
+                train=train,
+                dtype=self.dtype,
+                activation=self.activation,
+                epsilon=self.epsilon,
+                first_only=first_only and i == self.depth - 1,
+                attention=self.attention,
+                name=f"block_{i}",
+            )(x, bias)
         return x
 
     @nn.compact
     def pool(self, points: Embedded, train: bool = False) -> jax.Array:
-        """The first token's features."""
+        """Returns the features of each text, which the pooler makes from its first token."""
         first = self.encode(points, train, first_only=True)[:, 0].astype(jnp.float32)
         return jnp.tanh(nn.Dense(self.width, kernel_init=_INIT, name="pooler")(first))
 
     @nn.compact
     def classify(self, points: Embedded, train: bool = False) -> jax.Array:
-        """The logits."""
+        """Returns the logits of embedded texts."""
         x = self.pool(points, train)
         x = nn.Dropout(self.dropout, deterministic=not train, name="head_dropout")(x)
         return nn.Dense(self.num_classes, kernel_init=_INIT, name="head")(x)

@@ -12,13 +12,15 @@ _INIT = nn.initializers.normal(0.02)
 
 
 def unit_length(x: jax.Array) -> jax.Array:
-    """Each row over its norm."""
+    """Divides each row by its Euclidean norm."""
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
 def zero_shot_kernel(text_features: jax.Array, logit_scale: ArrayLike) -> jax.Array:
-    """The head `[features, classes]`, from each class's prompts `[classes, prompts, features]`."""
-    return jnp.exp(logit_scale) * unit_length(unit_length(text_features).mean(axis=1)).T
+    """Builds a head's kernel `[features, classes]` from `[classes, prompts, features]`."""
+    scale = jnp.exp(logit_scale)
+    class_features = unit_length(text_features).mean(axis=1)
+    return scale * unit_length(class_features).T
 
 
 class ClipClassifier(nn.Module):
@@ -45,7 +47,7 @@ class ClipClassifier(nn.Module):
 
     @nn.compact
     def features(self, images: jax.Array, train: bool = False) -> jax.Array:
-        """The images in the space that they share with texts."""
+        """Maps images to the space that they share with texts."""
         if images.shape[1:] != (self.image_size, self.image_size, 3):
             raise InputError(
                 f"This CLIP takes RGB images of {self.image_size}×{self.image_size}, but each "
@@ -59,9 +61,16 @@ class ClipClassifier(nn.Module):
         x = nn.LayerNorm(self.epsilon, self.dtype, name="first_norm")(x)
         block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
         for i in range(self.depth):
-            options = self.dropout, train, self.dtype, self.activation, self.epsilon
             x = block(
-                self.num_heads, self.mlp_dim, *options, attention=self.attention, name=f"block_{i}"
+                num_heads=self.num_heads,
+                mlp_dim=self.mlp_dim,
+                dropout=self.dropout,
+                train=train,
+                dtype=self.dtype,
+                activation=self.activation,
+                epsilon=self.epsilon,
+                attention=self.attention,
+                name=f"block_{i}",
             )(x)
         x = nn.LayerNorm(self.epsilon, jnp.float32, name="final_norm")(x[:, 0])
         return nn.Dense(self.feature_dim, use_bias=False, name="projection")(x)
@@ -87,8 +96,18 @@ class ClipText(nn.Module):
         x = nn.Embed(self.vocab_size, self.width, name="word_embedding")(ids)
         x += positions[:, : ids.shape[1]]
         for i in range(self.depth):
-            fields = self.num_heads, self.mlp_dim, 0.0, False, jnp.float32, self.activation
-            x = EncoderBlock(*fields, self.epsilon, causal=True, name=f"block_{i}")(x)
-        x = x[jnp.arange(len(x)), jnp.argmax(ids == self.end_token, axis=1)]
+            x = EncoderBlock(
+                num_heads=self.num_heads,
+                mlp_dim=self.mlp_dim,
+                dropout=0.0,
+                train=False,
+                dtype=jnp.float32,
+                activation=self.activation,
+                epsilon=self.epsilon,
+                causal=True,
+                name=f"block_{i}",
+            )(x)
+        end_positions = jnp.argmax(ids == self.end_token, axis=1)
+        x = x[jnp.arange(len(x)), end_positions]
         x = nn.LayerNorm(self.epsilon, name="final_norm")(x)
         return nn.Dense(self.feature_dim, use_bias=False, name="projection")(x)

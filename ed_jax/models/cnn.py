@@ -25,17 +25,22 @@ class CNN(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         dense = nn.remat(nn.Dense) if self.remat else nn.Dense
-        x = x[..., None] if x.ndim == 2 else x
+        if x.ndim == 2:  # A row is a sequence with one channel.
+            x = x[..., None]
         for i in range(self.depth):
             layer = dense(self.width, dtype=self.dtype, name=f"convolution_{i}")
-            x = nn.relu(layer(windows(x, 3 if i else 5)))
+            window_size = 5 if i == 0 else 3
+            x = nn.relu(layer(windows(x, window_size)))
         x = nn.Dropout(self.dropout, deterministic=not train)(x.reshape(len(x), -1))
         return nn.Dense(self.num_classes, dtype=jnp.float32, name="head")(x)
 
 
 def windows(x: jax.Array, size: int) -> jax.Array:
-    """The zero-padded window around every second position, laid along the channels."""
+    """Lays the zero-padded window around every second position along the channels."""
     sides = x.shape[1:-1]
-    x = jnp.pad(x, [(0, 0), *[(size // 2, size // 2)] * len(sides), (0, 0)])
-    shifts = ([slice(start, start + side, 2) for start in range(size)] for side in sides)
-    return jnp.concatenate([x[:, *shift] for shift in itertools.product(*shifts)], axis=-1)
+    spatial_padding = [(size // 2, size // 2)] * len(sides)
+    padded = jnp.pad(x, [(0, 0), *spatial_padding, (0, 0)])
+    # Each slice picks, along one axis, the same place in every window.
+    slices_by_axis = [[slice(start, start + side, 2) for start in range(size)] for side in sides]
+    shifted = [padded[:, *slices] for slices in itertools.product(*slices_by_axis)]
+    return jnp.concatenate(shifted, axis=-1)

@@ -10,14 +10,17 @@ from typing import Any
 
 import jax
 
-Pairs = tuple[tuple[int, int], ...]
+Padding = tuple[tuple[int, int], ...]  # How much is added before and after each spatial axis.
 _convolve = functools.partial(
     jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC")
 )
 
 
 def for_scan() -> Callable[..., jax.Array] | None:
-    """The `conv_general_dilated` for a plain 2D `nn.Conv`. It allows no forward-mode derivative."""
+    """Returns the `conv_general_dilated` for a plain 2D `nn.Conv` that runs inside a loop.
+
+    On a CPU it allows no forward-mode derivative. Elsewhere it is None, which is Flax's default.
+    """
     return _reverse_only if jax.default_backend() == "cpu" else None
 
 
@@ -30,32 +33,46 @@ def _reverse_only(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _conv(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...], padding: Pairs) -> jax.Array:
+def _conv(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...], padding: Padding) -> jax.Array:
     return _convolve(x, kernel, strides, padding)
 
 
-def _forward(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...], padding: Pairs) -> Any:
+def _forward(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...], padding: Padding) -> Any:
     return _conv(x, kernel, strides, padding), (x, kernel)
 
 
 def _backward(
-    strides: tuple[int, ...], padding: Pairs, saved: tuple[jax.Array, jax.Array], change: jax.Array
+    strides: tuple[int, ...],
+    padding: Padding,
+    saved: tuple[jax.Array, jax.Array],
+    cotangent: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
+    """Computes both gradients as convolutions in the axis order of the forward pass."""
     x, kernel = saved
-    # Without the rows and columns that the last stride leaves unread.
-    read = [
-        (before, after - (before + side + after - size) % stride)
-        for (before, after), side, size, stride in zip(
-            padding, x.shape[1:3], kernel.shape[:2], strides, strict=True
-        )
-    ]
-    full = [(size - 1 - a, size - 1 - b) for (a, b), size in zip(read, kernel.shape, strict=False)]
-    flipped = kernel[::-1, ::-1].swapaxes(2, 3)
-    by_kernel = _convolve(
-        x.transpose(3, 1, 2, 0), change.transpose(1, 2, 0, 3), (1, 1), read, rhs_dilation=strides
+    input_padding = []
+    cotangent_padding = []
+    for (before, after), side, size, stride in zip(
+        padding, x.shape[1:3], kernel.shape[:2], strides, strict=True
+    ):
+        # The last stride may leave some rows or columns unread, and they are cut off.
+        num_unread = (before + side + after - size) % stride
+        read_after = after - num_unread
+        input_padding.append((before, read_after))
+        cotangent_padding.append((size - 1 - before, size - 1 - read_after))
+
+    flipped_kernel = kernel[::-1, ::-1].swapaxes(2, 3)
+    # The batch takes the place of the channels, so that the convolution sums over it.
+    kernel_gradient = _convolve(
+        x.transpose(3, 1, 2, 0),
+        cotangent.transpose(1, 2, 0, 3),
+        (1, 1),
+        input_padding,
+        rhs_dilation=strides,
     )
-    by_x = _convolve(change, flipped, (1, 1), full, lhs_dilation=strides)
-    return by_x, by_kernel.transpose(1, 2, 0, 3)
+    x_gradient = _convolve(
+        cotangent, flipped_kernel, (1, 1), cotangent_padding, lhs_dilation=strides
+    )
+    return x_gradient, kernel_gradient.transpose(1, 2, 0, 3)
 
 
 _conv.defvjp(_forward, _backward)

@@ -16,10 +16,11 @@ class Impala(nn.Module):
     """The residual network of Espeholt et al. (2018), shared by the actor and the critic.
 
     Attributes:
-      channels: of each stage, which is a convolution, a max-pool and `blocks` residual blocks.
-      width: of the dense layer after them.
+      channels: the channels of each stage. A stage is a convolution, a max-pool and `blocks`
+        residual blocks.
+      width: the width of the dense layer after the stages.
       patch_size: above 1, patches are first embedded linearly, which makes the rest cheaper.
-      in_loop: use `convolution.for_scan`.
+      in_loop: whether it is trained inside `lax.scan`, and so uses `convolution.for_scan`.
     """
 
     num_actions: int
@@ -38,16 +39,16 @@ class Impala(nn.Module):
         if x.shape[1] % size or x.shape[2] % size:
             raise InputError(f"model.patch_size={size} must divide {x.shape[1]}×{x.shape[2]}.")
         if size > 1:
-            rows = nn.Dense(self.channels[0], dtype=self.dtype, name="patch_embedding")(
-                patches(x, size)
-            )
-            x = nn.relu(rows).reshape(len(x), x.shape[1] // size, x.shape[2] // size, -1)
+            embed = nn.Dense(self.channels[0], dtype=self.dtype, name="patch_embedding")
+            embedded = nn.relu(embed(patches(x, size)))
+            x = embedded.reshape(len(x), x.shape[1] // size, x.shape[2] // size, -1)
         convolve = convolution.for_scan() if self.in_loop else None
         for stage, channels in enumerate(self.channels):
             conv = functools.partial(
                 nn.Conv, channels, (3, 3), dtype=self.dtype, conv_general_dilated=convolve
             )
-            x = nn.max_pool(conv(name=f"stage_{stage}")(x), (3, 3), (2, 2), "SAME")
+            x = conv(name=f"stage_{stage}")(x)
+            x = nn.max_pool(x, (3, 3), strides=(2, 2), padding="SAME")
             for block in range(self.blocks):
                 y = conv(name=f"stage_{stage}_block_{block}_in")(nn.relu(x))
                 x += conv(name=f"stage_{stage}_block_{block}_out")(nn.relu(y))
@@ -75,7 +76,8 @@ class ActorCriticMLP(nn.Module):
 
 
 def _heads(actor: jax.Array, critic: jax.Array, num_actions: int) -> tuple[jax.Array, jax.Array]:
-    """Float32 heads. The policy starts nearly uniform."""
+    """Returns the logits and the values in float32. The policy starts nearly uniform."""
     small = nn.initializers.variance_scaling(1e-4, "fan_in", "normal")
     logits = nn.Dense(num_actions, dtype=jnp.float32, kernel_init=small, name="policy_head")(actor)
-    return logits, nn.Dense(1, dtype=jnp.float32, name="value_head")(critic)[:, 0]
+    values = nn.Dense(1, dtype=jnp.float32, name="value_head")(critic)[:, 0]
+    return logits, values

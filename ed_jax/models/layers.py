@@ -1,8 +1,7 @@
-"""What the transformers share."""
+"""The layers that the transformers share: activations, patches and the encoder block."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -20,13 +19,15 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def patches(images: jax.Array, size: int) -> jax.Array:
     """Cuts `[n, height, width, channels]` into rows `[n · patches, size · size · channels]`."""
-    batch, rows, columns = len(images), images.shape[1] // size, images.shape[2] // size
+    batch = len(images)
+    rows = images.shape[1] // size
+    columns = images.shape[2] // size
     grid = images.reshape(batch, rows, size, columns, -1).swapaxes(2, 3)
     return grid.reshape(batch * rows * columns, -1)
 
 
 class EncoderBlock(nn.Module):
-    """Self-attention and an MLP, each after a LayerNorm and around a residual.
+    """Applies self-attention and an MLP. Each follows a LayerNorm, inside a residual branch.
 
     With `only_last`, it computes and returns the last position alone.
     """
@@ -51,28 +52,43 @@ class EncoderBlock(nn.Module):
         )
         norm = functools.partial(nn.LayerNorm, self.epsilon, self.dtype)
         dropout = nn.Dropout(self.dropout, deterministic=not self.train)
+
+        def project_to_heads(rows: jax.Array, name: str) -> jax.Array:
+            projected = dense(width, name=name)(rows)
+            return projected.reshape(batch, -1, self.num_heads, width // self.num_heads)
+
         # Dense layers see tokens as rows of one matrix, which XLA's CPU backend runs faster.
         x = x.reshape(-1, width)
 
-        y = norm(name="attention_norm")(x)
-        x, asking = (x[length - 1 :: length], y[length - 1 :: length]) if self.only_last else (x, y)
-        query, key, value = (
-            dense(width, name=name)(z).reshape(batch, -1, self.num_heads, width // self.num_heads)
-            for name, z in (("query", asking), ("key", y), ("value", y))
-        )
-        causal = self.causal and not self.only_last  # The last position sees all.
-        if self.train and self.attention_dropout:
-            mask = nn.make_causal_mask(key[..., 0, 0]) if causal else None
-            options: Any = {"dropout_rate": self.attention_dropout, "broadcast_dropout": False}
-            y = nn.dot_product_attention(
-                query, key, value, mask=mask, dropout_rng=self.make_rng("dropout"), **options
-            )
-        else:
-            y = attend(query, key, value, self.attention, is_causal=causal)
-        y = y.reshape(x.shape)
+        normalized = norm(name="attention_norm")(x)
+        query_rows = normalized
+        if self.only_last:
+            last_positions = slice(length - 1, None, length)
+            x = x[last_positions]
+            query_rows = normalized[last_positions]
+        query = project_to_heads(query_rows, "query")
+        key = project_to_heads(normalized, "key")
+        value = project_to_heads(normalized, "value")
+        y = self._attend(query, key, value).reshape(x.shape)
         x = x + dropout(dense(width, name="attention_out")(y))
 
         y = norm(name="mlp_norm")(x)
-        y = dropout(ACTIVATIONS[self.activation](dense(self.mlp_dim, name="mlp_in")(y)))
+        y = dense(self.mlp_dim, name="mlp_in")(y)
+        y = dropout(ACTIVATIONS[self.activation](y))
         x = x + dropout(dense(width, name="mlp_out")(y))
         return x.reshape(batch, -1, width)
+
+    @nn.nowrap
+    def _attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        causal = self.causal and not self.only_last  # The last position sees all.
+        if self.train and self.attention_dropout:
+            return nn.dot_product_attention(
+                query,
+                key,
+                value,
+                mask=nn.make_causal_mask(key[..., 0, 0]) if causal else None,
+                dropout_rng=self.make_rng("dropout"),
+                dropout_rate=self.attention_dropout,
+                broadcast_dropout=False,
+            )
+        return attend(query, key, value, self.attention, is_causal=causal)

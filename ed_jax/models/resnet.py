@@ -14,15 +14,22 @@ from ed_jax.models import convolution
 def _conv(
     parent: "BasicBlock | ResNet", features: int, size: int, stride: int, name: str
 ) -> nn.Conv:
-    # "SAME" would pad one side only at stride 2.
-    init = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
-    conv = functools.partial(nn.Conv, use_bias=False, kernel_init=init, dtype=parent.dtype)
-    general = convolution.for_scan() if parent.in_loop else None
-    return conv(features, (size, size), stride, size // 2, name=name, conv_general_dilated=general)
+    """Builds a square convolution, with the `dtype` and `in_loop` of the module that calls it."""
+    return nn.Conv(
+        features,
+        kernel_size=(size, size),
+        strides=stride,
+        padding=size // 2,  # "SAME" would pad one side only at stride 2.
+        use_bias=False,
+        kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal"),
+        dtype=parent.dtype,
+        conv_general_dilated=convolution.for_scan() if parent.in_loop else None,
+        name=name,
+    )
 
 
 class BasicBlock(nn.Module):
-    """Two 3×3 convolutions and a shortcut; or as a bottleneck, one between two of 1×1."""
+    """A residual block of two 3×3 convolutions, or as a `bottleneck` of 1×1, 3×3 and 1×1."""
 
     features: int
     stride: int
@@ -37,13 +44,18 @@ class BasicBlock(nn.Module):
         norm = functools.partial(
             nn.BatchNorm, not self.train, momentum=self.momentum, dtype=self.dtype
         )
-        width, y = self.features, x
-        layers = [(width, 3, self.stride), (width, 3, 1)]
+        width = self.features
+        # Each layer is given by its features, its kernel's size and its stride.
         if self.bottleneck:
             layers = [(width, 1, 1), (width, 3, self.stride), (4 * width, 1, 1)]
-        for i, layer in enumerate(layers, 1):
-            y = _conv(self, *layer, f"conv_{i}")(nn.relu(y) if i > 1 else y)
-            y = norm(name=f"norm_{i}")(y)
+        else:
+            layers = [(width, 3, self.stride), (width, 3, 1)]
+        y = x
+        for number, (features, size, stride) in enumerate(layers, 1):
+            if number > 1:
+                y = nn.relu(y)
+            y = _conv(self, features, size, stride, f"conv_{number}")(y)
+            y = norm(name=f"norm_{number}")(y)
         if x.shape != y.shape:
             x = _conv(self, y.shape[-1], 1, self.stride, "shortcut_conv")(x)
             x = norm(name="shortcut_norm")(x)
@@ -59,9 +71,9 @@ class ResNet(nn.Module):
       stem: `cifar` is a 3×3 convolution; `imagenet` is a 7×7 at stride 2, and a max-pool.
       momentum: the share of BatchNorm's stored statistics that a training pass keeps.
       remat: recompute each block in the backward pass, to save memory.
-      dtype: of the computation. Parameters, statistics and logits are always float32.
-      in_loop: use `convolution.for_scan`.
-      bottleneck: the blocks of ResNet-50, whose outputs are four times as wide.
+      dtype: the type to compute in. Parameters, statistics and logits are always float32.
+      in_loop: whether it is trained inside `lax.scan`, and so uses `convolution.for_scan`.
+      bottleneck: use the blocks of ResNet-50, whose outputs are four times as wide.
     """
 
     num_classes: int
@@ -91,12 +103,18 @@ class ResNet(nn.Module):
             x = nn.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
 
         block = nn.remat(BasicBlock) if self.remat else BasicBlock
-        for stage, count in enumerate(self.stages):
-            for i in range(count):
-                stride = 2 if stage > 0 and i == 0 else 1
-                name = f"stage_{stage}_block_{i}"
-                options = self.momentum, train, self.dtype, self.in_loop, self.bottleneck
-                x = block(self.width << stage, stride, *options, name=name)(x)
+        for stage, num_blocks in enumerate(self.stages):
+            for i in range(num_blocks):
+                x = block(
+                    features=self.width * 2**stage,
+                    stride=2 if stage > 0 and i == 0 else 1,
+                    momentum=self.momentum,
+                    train=train,
+                    dtype=self.dtype,
+                    in_loop=self.in_loop,
+                    bottleneck=self.bottleneck,
+                    name=f"stage_{stage}_block_{i}",
+                )(x)
         x = x.mean(axis=(1, 2), dtype=jnp.float32)
         x = nn.Dropout(self.dropout, deterministic=not train)(x)
         return nn.Dense(self.num_classes, name="head")(x)

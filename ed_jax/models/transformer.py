@@ -1,7 +1,5 @@
 """A small transformer for short sequences of symbols, as in grokking (Power et al. 2022)."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -19,7 +17,7 @@ class Transformer(nn.Module):
     Attributes:
       equation: read `(a, b)` as the four tokens `a ∘ b =`, with embeddings of unit variance times
         √width, and with dropout on them and on the attention's weights too. Without weight
-        decay, the latter is what makes it grok.
+        decay, the dropout on the attention's weights is what makes it grok.
     """
 
     num_classes: int
@@ -39,7 +37,7 @@ class Transformer(nn.Module):
 
     @nn.compact
     def embed(self, ids: jax.Array) -> jax.Array:
-        """From token ids to where paths are drawn."""
+        """Maps token ids to the space where paths are drawn."""
         if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise InputError(
                 f"model.name=transformer takes token ids [n, length], not {ids.dtype}"
@@ -52,7 +50,7 @@ class Transformer(nn.Module):
 
     @nn.compact
     def classify(self, x: jax.Array, train: bool = False) -> jax.Array:
-        """The logits."""
+        """Returns the logits of embedded tokens."""
         if self.width % self.num_heads:
             raise InputError(
                 f"model.width={self.width} must be a multiple of model.num_heads={self.num_heads}."
@@ -60,20 +58,27 @@ class Transformer(nn.Module):
         init = nn.initializers.normal(1 if self.equation else self.width**-0.5)
         if self.equation:  # A sign follows each token.
             signs = jnp.broadcast_to(self.param("signs", init, x.shape[1:]), x.shape)
-            x = self.width**0.5 * jnp.stack([x, signs], axis=2).reshape(len(x), -1, self.width)
-        x = (x + self.param("position_embedding", init, (1, *x.shape[1:]))).astype(self.dtype)
+            interleaved = jnp.stack([x, signs], axis=2).reshape(len(x), -1, self.width)
+            x = self.width**0.5 * interleaved
+        positions = self.param("position_embedding", init, (1, *x.shape[1:]))
+        x = (x + positions).astype(self.dtype)
         if self.equation:
             x = nn.Dropout(self.dropout, deterministic=not train)(x)
         block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
         mlp_dim = round(self.mlp_ratio * self.width)
         for i in range(self.depth):
-            fields = self.num_heads, mlp_dim, self.dropout, train, self.dtype
-            # The plain form keeps every position, as its stored runs' dropout depends on that.
-            options: Any = {
-                "only_last": self.equation and i == self.depth - 1,
-                "name": f"block_{i}",
-            }
-            options["attention_dropout"] = self.dropout * self.equation
-            x = block(*fields, causal=True, attention=self.attention, **options)(x)
+            x = block(
+                num_heads=self.num_heads,
+                mlp_dim=mlp_dim,
+                dropout=self.dropout,
+                train=train,
+                dtype=self.dtype,
+                causal=True,
+                attention=self.attention,
+                # The plain form keeps every position, as its stored runs' dropout depends on that.
+                only_last=self.equation and i == self.depth - 1,
+                attention_dropout=self.dropout if self.equation else 0.0,
+                name=f"block_{i}",
+            )(x)
         x = nn.LayerNorm(dtype=jnp.float32, name="final_norm")(x[:, -1])
         return nn.Dense(self.num_classes, name="head")(x)

@@ -11,7 +11,7 @@ from ed_jax.models.layers import EncoderBlock, patches
 
 
 def sincos_positions(rows: int, columns: int, width: int) -> np.ndarray:
-    """Fixed 2D position codes `[rows · columns, width]`: sines and cosines of x, then of y."""
+    """Returns fixed position codes `[rows · columns, width]`: sines and cosines of x, then y."""
     frequencies = 10_000.0 ** -np.linspace(0, 1, width // 4)
     y, x = np.divmod(np.arange(rows * columns), columns)
     waves = [wave(np.outer(axis, frequencies)) for axis in (x, y) for wave in (np.sin, np.cos)]
@@ -25,11 +25,11 @@ class ViT(nn.Module):
       pool: classify the `mean` of the tokens, or a class `token`.
       positions: fixed `sincos` codes, or `learned` ones.
       remat: recompute each block in the backward pass, to save memory.
-      dtype: of the computation. Parameters and logits are always float32.
-      activation: of the MLPs; a key of `layers.ACTIVATIONS`.
-      epsilon: of every LayerNorm.
+      dtype: the type to compute in. Parameters and logits are always float32.
+      activation: the MLPs' activation, as a key of `layers.ACTIVATIONS`.
+      epsilon: what every LayerNorm adds to the variance.
       attention: `xla`, or in bfloat16 `cudnn`, which has no second or forward derivative.
-      pre_logits: a dense layer and tanh before the head.
+      pre_logits: put a dense layer and tanh before the head.
     """
 
     num_classes: int
@@ -54,9 +54,16 @@ class ViT(nn.Module):
         block = nn.remat(EncoderBlock) if self.remat else EncoderBlock
         mlp_dim = round(self.mlp_ratio * self.width)
         for i in range(self.depth):
-            options = self.dropout, train, self.dtype, self.activation, self.epsilon
             x = block(
-                self.num_heads, mlp_dim, *options, attention=self.attention, name=f"block_{i}"
+                num_heads=self.num_heads,
+                mlp_dim=mlp_dim,
+                dropout=self.dropout,
+                train=train,
+                dtype=self.dtype,
+                activation=self.activation,
+                epsilon=self.epsilon,
+                attention=self.attention,
+                name=f"block_{i}",
             )(x)
         x = nn.LayerNorm(self.epsilon, jnp.float32, name="final_norm")(x)
         x = x[:, 0] if self.pool == "token" else x.mean(axis=1)
@@ -65,9 +72,12 @@ class ViT(nn.Module):
         return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(x)
 
     def _tokens(self, x: jax.Array, train: bool) -> jax.Array:
+        """Embeds the images' patches, and adds their positions and any class token."""
         self._check(x.shape)
-        batch, size = len(x), self.patch_size
-        rows, columns = x.shape[1] // size, x.shape[2] // size
+        batch = len(x)
+        size = self.patch_size
+        rows = x.shape[1] // size
+        columns = x.shape[2] // size
         x = nn.Dense(self.width, dtype=self.dtype, name="patch_embedding")(patches(x, size))
         x = x.reshape(batch, rows * columns, self.width)
 
@@ -94,7 +104,9 @@ class ViT(nn.Module):
                 f"model.patch_size={self.patch_size} does not divide images of "
                 f"{shape[1]}×{shape[2]}; change it, or data.image_size."
             )
-        if self.width % self.num_heads or (self.positions == "sincos" and self.width % 4):
+        fits_heads = self.width % self.num_heads == 0
+        fits_positions = self.positions != "sincos" or self.width % 4 == 0
+        if not (fits_heads and fits_positions):
             raise InputError(
                 f"model.width={self.width} must be a multiple of model.num_heads="
                 f"{self.num_heads}, and of 4 for sincos positions."

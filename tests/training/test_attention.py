@@ -15,15 +15,23 @@ from ed_jax import InputError, models
 from ed_jax.models.attention import choose_attention
 from ed_jax.training import sharding, step
 
-HALF = {"width": 32, "depth": 2, "num_heads": 2, "dtype": jnp.bfloat16}
+SMALL_BFLOAT16 = {"width": 32, "depth": 2, "num_heads": 2, "dtype": jnp.bfloat16}
 RNG = np.random.default_rng(0)
-IMAGES, IDS = RNG.normal(size=(4, 8, 8, 3)).astype("f4"), RNG.integers(9, size=(4, 6))
+IMAGES = RNG.normal(size=(4, 8, 8, 3)).astype(np.float32)
+IDS = RNG.integers(9, size=(4, 6))
 MASK = np.arange(6) < np.array([[6], [3], [2], [5]])
+BERT_TOKENS = np.stack([IDS, np.zeros_like(IDS), MASK], axis=1)
+# Each model has three classes, and comes with a batch of its inputs.
 MODELS = {
-    "vit": (models.ViT(3, patch_size=2, pool="token", **HALF), IMAGES),
-    "clip": (models.ClipClassifier(3, 8, 2, mlp_dim=8, feature_dim=8, **HALF), IMAGES),
-    "transformer": (models.Transformer(3, 9, **HALF), IDS),
-    "bert": (models.Bert(3, 9, 8, mlp_dim=8, **HALF), np.stack([IDS, 0 * IDS, MASK], 1)),
+    "vit": (models.ViT(3, patch_size=2, pool="token", **SMALL_BFLOAT16), IMAGES),
+    "clip": (
+        models.ClipClassifier(
+            3, image_size=8, patch_size=2, mlp_dim=8, feature_dim=8, **SMALL_BFLOAT16
+        ),
+        IMAGES,
+    ),
+    "transformer": (models.Transformer(3, vocab_size=9, **SMALL_BFLOAT16), IDS),
+    "bert": (models.Bert(3, vocab_size=9, max_length=8, mlp_dim=8, **SMALL_BFLOAT16), BERT_TOKENS),
 }
 H100 = types.SimpleNamespace(compute_capability="9.0")
 
@@ -39,8 +47,10 @@ H100 = types.SimpleNamespace(compute_capability="9.0")
     ],
 )
 def test_auto_takes_cudnn_only_where_it_can_run(fields, capability, obstacle):
-    model, device = MODELS["vit"][0], types.SimpleNamespace(compute_capability=capability)
-    assert [choose_attention(x, model, H100) for x in ("auto", "xla")] == ["cudnn", "xla"]
+    model, _ = MODELS["vit"]
+    device = types.SimpleNamespace(compute_capability=capability)
+    assert choose_attention("auto", model, H100) == "cudnn"
+    assert choose_attention("xla", model, H100) == "xla"
     assert choose_attention("auto", model.clone(**fields), device) == "xla"
     with pytest.raises(InputError, match=obstacle):
         choose_attention("cudnn", model.clone(**fields), device)
@@ -50,27 +60,32 @@ def test_auto_takes_cudnn_only_where_it_can_run(fields, capability, obstacle):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_fused_form_has_the_same_outputs_and_gradient(name, monkeypatch):
     """Without a GPU, XLA's route gets the arguments that cuDNN would."""
-    (model, x), attend, fused = MODELS[name], jax.nn.dot_product_attention, []
+    model, inputs = MODELS[name]
+    attend = jax.nn.dot_product_attention
+    asked_for_cudnn = []
 
     def watched(*arguments, implementation, **options):
-        fused.append(implementation == "cudnn")
-        real = choose_attention("auto", model, jax.devices()[0]) == "cudnn"
-        return attend(*arguments, implementation=implementation if real else "xla", **options)
+        asked_for_cudnn.append(implementation == "cudnn")
+        has_cudnn = choose_attention("auto", model, jax.devices()[0]) == "cudnn"
+        return attend(*arguments, implementation=implementation if has_cudnn else "xla", **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", watched)
-    shapes, rng = jax.eval_shape(model.init, jax.random.key(0), x), np.random.default_rng(1)
-    variables = jax.tree.map(lambda s: rng.normal(size=s.shape).astype("f4") / 3, shapes)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), inputs)
+    rng = np.random.default_rng(1)
+    variables = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape).astype("f4") / 3, shapes)
 
-    def results(model):
-        outputs, pull = jax.vjp(lambda variables: model.apply(variables, x), variables)
-        return outputs, pull(jnp.ones_like(outputs))
+    def outputs_and_gradient(model):
+        outputs, vjp = jax.vjp(lambda variables: model.apply(variables, inputs), variables)
+        return outputs, vjp(jnp.ones_like(outputs))
 
-    exact = jax.jit(lambda: results(model.clone(dtype=jnp.float32, attention="cudnn")))()
-    assert not any(fused)
-    found = jax.jit(lambda: results(model.clone(attention="cudnn")))()
-    assert any(fused)
-    for ours, expected in zip(found, exact, strict=True):
-        assert optax.tree.norm(optax.tree.sub(ours, expected)) < 0.06 * optax.tree.norm(expected)
+    in_float32 = model.clone(dtype=jnp.float32, attention="cudnn")
+    exact = jax.jit(lambda: outputs_and_gradient(in_float32))()
+    assert not any(asked_for_cudnn)
+    fused = jax.jit(lambda: outputs_and_gradient(model.clone(attention="cudnn")))()
+    assert any(asked_for_cudnn)
+    for actual, expected in zip(fused, exact, strict=True):
+        error = optax.tree.norm(optax.tree.sub(actual, expected))
+        assert error < 0.06 * optax.tree.norm(expected)
 
 
 def test_the_task_and_the_paths_lower_to_cudnn_and_the_jacobian_does_not(monkeypatch):
@@ -82,8 +97,8 @@ def test_the_task_and_the_paths_lower_to_cudnn_and_the_jacobian_does_not(monkeyp
     state = jax.eval_shape(lambda: step.init_state(plan, jax.random.key(0), batch["inputs"]))
     task = plan.task.with_attention("cudnn")
     plan = dataclasses.replace(plan, task=task)
-    numbers = step.build_hyperparameters(config)
-    traced = step.train_step.trace(plan, state, batch, numbers, jax.random.key(0))
+    hyperparameters = step.build_hyperparameters(config)
+    traced = step.train_step.trace(plan, state, batch, hyperparameters, jax.random.key(0))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count('fmhaSoftmax"') + text.count("fmhaSoftmax(") == 2
     assert text.count("fmhaSoftmaxBackward") == 2

@@ -8,68 +8,88 @@ import jax
 from flax import traverse_util
 
 from ed_jax.core.numerics import PyTree
-from ed_jax.models.adapters.base import Adapter, Variables, nested, parameters, shapes_of, switches
+from ed_jax.models.adapters.base import (
+    Adapter,
+    Variables,
+    mode_switches,
+    nest_by_path,
+    parameters_of,
+    shapes_of,
+)
 
 
 def _with_state(model: Any) -> tuple[eqx.Module, eqx.nn.State]:
+    """Returns the model and its state, which is empty if the model has none."""
     return model if isinstance(model, tuple) else eqx.nn.make_with_state(lambda: model)()
 
 
-def _name(path: Any) -> tuple[str, ...]:
+def _path_names(path: Any) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((part,), simple=True) for part in path)
 
 
-def _numbered(state: eqx.nn.State) -> dict[str, Any]:
+def _numbered_leaves(state: eqx.nn.State) -> dict[str, Any]:
+    """Names the state's arrays by number. The zeros keep them in order when keys are sorted."""
     return {f"{i:06d}": leaf for i, leaf in enumerate(jax.tree.leaves(state))}
 
 
 def _variables(model: eqx.Module, state: eqx.nn.State) -> Variables:
     params = jax.tree.leaves_with_path(eqx.filter(model, eqx.is_inexact_array))
     return {
-        "params": nested({_name(path): x for path, x in params}),
-        "batch_stats": _numbered(state),
+        "params": nest_by_path({_path_names(path): x for path, x in params}),
+        "batch_stats": _numbered_leaves(state),
     }
 
 
 class EquinoxAdapter(Adapter):
-    """It is called as `model(x)`, or with state as `model(x, state)`, and gets any `key`."""
+    """Adapts an Equinox model, which is called as `model(x)`, or with state as `model(x, state)`.
+
+    The model gets a `key` if it has such an argument.
+    """
 
     def __init__(self, model: Any, build: Callable[..., Any], example: Any) -> None:
         model, state = _with_state(model)
-        self._build, self.momenta = build, {}
+        self._build = build
+        self.momenta = {}
         self.shapes = shapes_of(_variables(model, state))
-        self._state: Any = jax.tree.structure(state)
+        self._state_structure: Any = jax.tree.structure(state)
         params, self._static = eqx.partition(model, eqx.is_inexact_array)
-        self._params = shapes_of(params)
+        self._param_shapes = shapes_of(params)
 
     def init(self, key: jax.Array, inputs: Any) -> Variables:
         return _variables(*_with_state(self._build(key)))
 
     def _combine(self, variables: Variables, training: bool) -> tuple[eqx.Module, eqx.nn.State]:
+        """Rebuilds the model and its state from the variables."""
         arrays = traverse_util.flatten_dict(variables["params"])
-        params = jax.tree.map_with_path(lambda path, _: arrays[_name(path)], self._params)
+        params = jax.tree.map_with_path(
+            lambda path, _: arrays[_path_names(path)], self._param_shapes
+        )
         model = eqx.nn.inference_mode(eqx.combine(params, self._static), not training)
-        return model, self._state.unflatten(jax.tree.leaves(variables["batch_stats"]))
+        state = self._state_structure.unflatten(jax.tree.leaves(variables["batch_stats"]))
+        return model, state
 
     def module(self, variables: Variables) -> Any:
         model, state = self._combine(variables, training=False)
-        return (model, state) if self._state.num_leaves else model
+        return (model, state) if self._state_structure.num_leaves else model
 
     def _call(
         self, variables: Variables, inputs: PyTree, key: jax.Array, method: str, training: bool
     ) -> tuple[Any, PyTree]:
         model, state = self._combine(variables, training)
-        f = getattr(model, method)
-        names = parameters(f)
-        options: dict[str, Any] = {"key": key} if "key" in names else {}
-        options |= switches(names, training)
-        if not self._state.num_leaves or method == "embed":
-            return f(inputs, **options), variables["batch_stats"]
-        outputs, state = f(inputs, state, **options)
-        return outputs, _numbered(state)
+        function = getattr(model, method)
+        parameters = parameters_of(function)
+        keywords = mode_switches(parameters, training)
+        if "key" in parameters:
+            keywords["key"] = key
+        takes_state = self._state_structure.num_leaves > 0 and method != "embed"
+        if not takes_state:
+            return function(inputs, **keywords), variables["batch_stats"]
+        outputs, state = function(inputs, state, **keywords)
+        return outputs, _numbered_leaves(state)
 
     def apply(self, variables: Variables, inputs: PyTree, method: str = "__call__") -> Any:
-        return self._call(variables, inputs, jax.random.key(0), method, training=False)[0]
+        outputs, _ = self._call(variables, inputs, jax.random.key(0), method, training=False)
+        return outputs
 
     def apply_training(
         self, variables: Variables, inputs: PyTree, key: jax.Array, method: str = "__call__"

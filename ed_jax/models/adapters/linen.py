@@ -9,27 +9,27 @@ import jax
 import optax
 
 from ed_jax.core.numerics import PyTree
-from ed_jax.models.adapters.base import Adapter, Variables, parameters, switches
+from ed_jax.models.adapters.base import Adapter, Variables, mode_switches, parameters_of
 
 
 @dataclasses.dataclass(frozen=True)
 class BuiltIn:
-    """The methods of an `Adapter`, for a model of `ed_jax.models`."""
+    """Offers the methods of an `Adapter`, for a model of `ed_jax.models`."""
 
     model: nn.Module
 
     def init(self, key: jax.Array, inputs: Any) -> Variables:
-        """New variables."""
+        """Returns new variables."""
         return {"batch_stats": {}, **self.model.init(key, inputs)}
 
     def apply(self, variables: Variables, inputs: PyTree, method: str = "__call__") -> Any:
-        """The model in inference mode."""
+        """Runs the model in inference mode."""
         return self.model.apply(variables, inputs, method=method)
 
     def apply_training(
         self, variables: Variables, inputs: PyTree, key: jax.Array, method: str = "__call__"
     ) -> tuple[Any, PyTree]:
-        """The outputs in training mode, and the BatchNorm statistics of this batch alone."""
+        """Returns the outputs in training mode, and the BatchNorm statistics of this batch only."""
         model = self.model.clone(momentum=0.0) if variables["batch_stats"] else self.model
         outputs, updated = model.apply(
             variables,
@@ -42,30 +42,37 @@ class BuiltIn:
         return outputs, updated.get("batch_stats", {})
 
     def module(self, variables: Variables) -> nn.Module:
-        """The Linen module."""
+        """Returns the Linen module."""
         return self.model
 
     def update_statistics(self, old: PyTree, batch: PyTree, momentum: float) -> PyTree:
-        """The running statistics after a step."""
+        """Returns the running statistics after a step."""
         return optax.incremental_update(batch, old, 1 - momentum)
 
 
 class LinenAdapter(Adapter):
-    """The mode is switched by an argument or a field, such as `train` or `deterministic`."""
+    """Adapts a user's Linen model.
+
+    Its mode is switched by an argument or a field, such as `train` or `deterministic`.
+    """
 
     def __init__(self, model: nn.Module, build: Callable[..., Any], example: Any) -> None:
-        self.model, self.momenta = model, {}
+        self.model = model
+        self.momenta = {}
         self._jitted_init = jax.jit(self._init)
         self.shapes = self._jitted_init.eval_shape(jax.random.key(0), example)
 
     def _in_mode(self, training: bool, method: str) -> tuple[nn.Module, dict[str, Any]]:
-        fields = switches([field.name for field in dataclasses.fields(self.model)], training)
-        arguments = switches(parameters(getattr(type(self.model), method)), training)
+        """Returns the model with its fields set for the mode, and the keywords for `method`."""
+        field_names = [field.name for field in dataclasses.fields(self.model)]
+        fields = mode_switches(field_names, training)
+        parameters = parameters_of(getattr(type(self.model), method))
+        arguments = mode_switches(parameters, training)
         arguments = {name: value for name, value in arguments.items() if name not in fields}
         return self.model.clone(**fields), arguments
 
     def _init(self, key: jax.Array, inputs: Any) -> Variables:
-        model, arguments = self._in_mode(True, "__call__")
+        model, arguments = self._in_mode(training=True, method="__call__")
         variables = nn.meta.unbox(model.init(key, inputs, **arguments))
         return {"params": {}, "batch_stats": {}, **variables}
 
@@ -73,25 +80,28 @@ class LinenAdapter(Adapter):
         return self._jitted_init(key, inputs)
 
     def apply(self, variables: Variables, inputs: PyTree, method: str = "__call__") -> Any:
-        model, arguments = self._in_mode(False, method)
+        model, arguments = self._in_mode(training=False, method=method)
         return model.apply(variables, inputs, method=method, **arguments)
 
     def apply_training(
         self, variables: Variables, inputs: PyTree, key: jax.Array, method: str = "__call__"
     ) -> tuple[Any, PyTree]:
         def without_momentum(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            """Notes a BatchNorm's momentum, and runs it so that it stores only this batch."""
             layer = context.module
             if not isinstance(layer, nn.BatchNorm) or context.method_name != "__call__":
                 return call(*args, **kwargs)
-            momentum = self.momenta[layer.path] = layer.momentum
+            momentum = layer.momentum
+            self.momenta[layer.path] = momentum
             object.__setattr__(layer, "momentum", 0.0)
             try:
                 return call(*args, **kwargs)
             finally:
                 object.__setattr__(layer, "momentum", momentum)
 
-        model, arguments = self._in_mode(True, method)
-        rngs = {"dropout": key, "params": jax.random.fold_in(key, 0)}  # Others fall back on params.
+        model, arguments = self._in_mode(training=True, method=method)
+        # Flax draws any other random stream from `params`.
+        rngs = {"dropout": key, "params": jax.random.fold_in(key, 0)}
         with nn.intercept_methods(without_momentum):
             outputs, updated = model.apply(
                 variables, inputs, method=method, rngs=rngs, mutable="batch_stats", **arguments
