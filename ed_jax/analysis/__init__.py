@@ -1,1 +1,1 @@
-"""Measuring the models of finished runs, and pretrained ones."""
+"""Measures, evaluates, predicts with and exports finished runs, and measures pretrained models."""

@@ -1,9 +1,11 @@
-"""Measurements of several models or checkpoints as a table, JSON, plots and a page."""
+"""Writes measurements of several models or checkpoints as a table, JSON, plots and a page."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from etils import epath
+from matplotlib.figure import Figure
 
 from ed_jax import plots, storage
 from ed_jax.analysis import correlation, tables
@@ -11,100 +13,150 @@ from ed_jax.analysis.run_measurement import Measurement
 from ed_jax.core.measuring.estimate import CONVERGED_TAIL
 from ed_jax.reporting import figures
 from ed_jax.reporting.page import Report
+from ed_jax.reporting.reading import Reading
 
-FILE, PAGE = "measurements.json", "report.html"
+FILE = "measurements.json"
+PAGE = "report.html"
 _MAX_CURVES = 10
-_SCORES = {"accuracy": "(%)", "rmse": "RMSE", "mean_average_precision": "mAP (%)"}
-_ALIKE = 0.01  # In the training accuracy, R² or mean average precision.
+# The heading of each score's column, which follows "Train" or "Test".
+_SCORE_HEADINGS = {"accuracy": "(%)", "rmse": "RMSE", "mean_average_precision": "mAP (%)"}
+# Models have fitted alike if one of these training scores differs by no more than the tolerance.
+_FIT_SCORES = ("accuracy", "r2", "mean_average_precision")
+_FIT_TOLERANCE = 0.01
 
 
-def write_records(found: Sequence[Measurement], folder: epath.Path) -> None:
+def write_records(measurements: Sequence[Measurement], folder: epath.Path) -> None:
     """Writes `measurements.json`."""
-    storage.write_own(folder, {FILE: [_record(measurement) for measurement in found]})
+    storage.write_own(folder, {FILE: [_record(measurement) for measurement in measurements]})
 
 
-def write_report(found: Sequence[Measurement], folder: epath.Path) -> str:
-    """Writes the page and the plots, and returns the tables."""
-    last = list({m.reading.name: m for m in found}.values())
-    notes = []
-    if len(last) > 1:
-        why = _why_not_ranked(last)
-        last = last if why else sorted(last, key=lambda m: m.figures["ed_ranking"])
-        notes = [why or _ranked(last)]
-    readings = []
-    for m in last:
-        rows = [{"step": x.step, **x.figures} for x in found if x.reading.name == m.reading.name]
-        history = rows if len(rows) > 1 else m.reading.history
-        readings.append(m.reading._replace(history=history, scores=_scores(m)))
-    shown = next(reading for reading in readings if reading.paths)
-    drawn = {"spectrum": figures.spectra(readings[:_MAX_CURVES])}
-    drawn["path"] = figures.path(shown.paths[0], shown)
-    if len(last) < len(found):
-        drawn["training"] = figures.history(readings[:_MAX_CURVES])
-    text = _table([x for m in last for x in found if x.reading.name == m.reading.name])
+def write_report(measurements: Sequence[Measurement], folder: epath.Path) -> str:
+    """Writes the page and the plots, and returns the tables as Markdown.
+
+    Measurements with the same name are checkpoints of one model, and the last stands for it.
+    """
+    checkpoints: dict[str, list[Measurement]] = {}
+    for measurement in measurements:
+        checkpoints.setdefault(measurement.reading.name, []).append(measurement)
+    models, notes = _rank([series[-1] for series in checkpoints.values()])
+    series_by_rank = [checkpoints[model.reading.name] for model in models]
+
+    readings = [_reading_with_history(series) for series in series_by_rank]
+    drawings = _draw(readings, with_history=len(models) < len(measurements))
+    text = _table([checkpoint for series in series_by_rank for checkpoint in series])
     if notes:
-        text += (
-            f"{tables.escape(notes[0])}\nLowest ED: {tables.escape(_lowest(last, 'estimate'))}\n"
-        )
-    pool = [
-        correlation.Model(m.reading.name, (), {_form(m): m.figures["ed"], **m.figures})
-        for m in last
-        if "test_accuracy" in m.figures
-    ]
+        text += f"{tables.escape(notes[0])}\n"
+        text += f"Lowest ED: {tables.escape(_describe_lowest(models, 'estimate'))}\n"
+
+    pool = [_pool_member(model) for model in models if "test_accuracy" in model.figures]
     if len(pool) > 2:
         text += f"\nCorrelation with the generalisation gap: {correlation.markdown(pool)}"
-        drawn["predictors"] = correlation.figure(pool)
-    storage.write_own(folder, {f"{name}.png": plots.to_png(x) for name, x in drawn.items()})
-    title = "Effective degree" + f" of {last[0].reading.name}" * (len(last) == 1)
+        drawings["predictors"] = correlation.figure(pool)
+
+    pictures = {f"{name}.png": plots.to_png(drawing) for name, drawing in drawings.items()}
+    storage.write_own(folder, pictures)
+    title = "Effective degree"
+    if len(models) == 1:
+        title += f" of {models[0].reading.name}"
     Report(readings, title, notes).save(folder / PAGE)
     return text
 
 
-def _why_not_ranked(found: Sequence[Measurement]) -> str:
-    start = "These models cannot be ranked"
-    if len({(m.data, m.reading.ranking.config.output) for m in found}) > 1:
-        return f"{start}, as their data or their outputs differ."
-    scores = ("accuracy", "r2", "mean_average_precision")
-    score = next((s for s in scores if all(f"train_{s}" in m.figures for m in found)), "")
-    if not score:
-        return f"{start}: without labels, it is unknown whether they have fitted alike."
-    fits = [m.figures[f"train_{score}"] for m in found]
-    if max(fits) - min(fits) <= _ALIKE + 1e-9:
+def _reading_with_history(checkpoints: Sequence[Measurement]) -> Reading:
+    """Returns the last checkpoint's reading, with its scores and its figures over time.
+
+    A lone checkpoint keeps the history from its run's log.
+    """
+    last = checkpoints[-1]
+    reading = last.reading._replace(scores=_score_cells(last))
+    if len(checkpoints) == 1:
+        return reading
+    history = [{"step": checkpoint.step, **checkpoint.figures} for checkpoint in checkpoints]
+    return reading._replace(history=history)
+
+
+def _draw(readings: Sequence[Reading], with_history: bool) -> dict[str, Figure]:
+    """Draws the plots, and returns each under its file's stem."""
+    detailed = next(reading for reading in readings if reading.paths)
+    drawings = {
+        "spectrum": figures.spectra(readings[:_MAX_CURVES]),
+        "path": figures.path(detailed.paths[0], detailed),
+    }
+    if with_history:
+        drawings["training"] = figures.history(readings[:_MAX_CURVES])
+    return drawings
+
+
+def _pool_member(model: Measurement) -> correlation.Model:
+    results = {_predictor_key(model): model.figures["ed"], **model.figures}
+    return correlation.Model(model.reading.name, settings=(), results=results)
+
+
+def _rank(models: list[Measurement]) -> tuple[list[Measurement], list[str]]:
+    """Sorts models by the ranking form of ED if they can be compared, and adds a note on that."""
+    if len(models) < 2:
+        return models, []
+    if reason := _why_not_ranked(models):
+        return models, [reason]
+    ranked = sorted(models, key=lambda model: model.figures["ed_ranking"])
+    note = (
+        "They have fitted alike, and are in the order of the ranking form. First is "
+        f"{_describe_lowest(ranked, 'ranking')}"
+    )
+    if min(model.figures.get("train_accuracy", 1) for model in ranked) < correlation.FITTED:
+        note += " Its evidence is from models that fit 99% of their data, as these do not."
+    return ranked, [note]
+
+
+def _why_not_ranked(models: Sequence[Measurement]) -> str:
+    """Says why the models cannot be ranked, or returns an empty string if they can."""
+    opening = "These models cannot be ranked"
+    setups = {(model.data, model.reading.ranking.config.output) for model in models}
+    if len(setups) > 1:
+        return f"{opening}, as their data or their outputs differ."
+    shared_scores = [
+        score for score in _FIT_SCORES if all(f"train_{score}" in model.figures for model in models)
+    ]
+    if not shared_scores:
+        return f"{opening}: without labels, it is unknown whether they have fitted alike."
+    score = shared_scores[0]
+    fits = [model.figures[f"train_{score}"] for model in models]
+    if max(fits) - min(fits) <= _FIT_TOLERANCE + 1e-9:
         return ""
-    low, high = (plots.format_score(score, x) for x in (min(fits), max(fits)))
     return (
-        f"{start}, as they have not fitted alike: their training {plots.score_words(score)} runs "
-        f"from {low} to {high}."
+        f"{opening}, as they have not fitted alike: their training {plots.score_words(score)} runs "
+        f"from {plots.format_score(score, min(fits))} to {plots.format_score(score, max(fits))}."
     )
 
 
-def _ranked(found: Sequence[Measurement]) -> str:
-    unfitted = min(m.figures.get("train_accuracy", 1) for m in found) < correlation.FITTED
-    return (
-        f"They have fitted alike, and are in the order of the ranking form. First is "
-        f"{_lowest(found, 'ranking')}"
-        + " Its evidence is from models that fit 99% of their data, as these do not."
-        * unfitted
-    )
+def _describe_lowest(models: Sequence[Measurement], form: Literal["estimate", "ranking"]) -> str:
+    """Names the model with the lowest ED in one form, and says how far it is below the next.
+
+    The two are compared path by path if they were measured on the same paths.
+    """
+    readings = [model.reading for model in models]
+    lowest, runner_up = sorted(readings, key=lambda reading: float(getattr(reading, form)))[:2]
+    low = getattr(lowest, form)
+    high = getattr(runner_up, form)
+    difference = high.mean - low.mean
+    if np.array_equal(high.pairs, low.pairs):
+        stderr = (high - low).stderr
+        pairing = ", paired by path"
+    else:
+        stderr = np.hypot(high.stderr, low.stderr)
+        pairing = ""
+    text = f"{lowest.name}, below {runner_up.name} by {difference:.3g} ± {stderr:.2g}{pairing}."
+    return text if difference > 2 * stderr else f"{text} That is within the noise."
 
 
-def _lowest(found: Sequence[Measurement], form: str) -> str:
-    """Compares the two lowest path by path, where they were measured on the same paths."""
-    low, high = sorted((m.reading for m in found), key=lambda r: float(getattr(r, form)))[:2]
-    first, second = getattr(high, form), getattr(low, form)
-    mean, stderr, how = first.mean - second.mean, np.hypot(first.stderr, second.stderr), ""
-    if np.array_equal(first.pairs, second.pairs):
-        stderr, how = (first - second).stderr, ", paired by path"
-    verdict = "" if mean > 2 * stderr else " That is within the noise."
-    return f"{low.name}, below {high.name} by {mean:.3g} ± {stderr:.2g}{how}.{verdict}"
-
-
-def _form(measurement: Measurement) -> str:
+def _predictor_key(measurement: Measurement) -> str:
+    """Returns the key in `correlation.PREDICTORS` for the form that the main ED was measured in."""
     config = measurement.reading.estimate.config
-    return f"ed_{config.output}{'_normalized' * config.normalize}"
+    return f"ed_{config.output}_normalized" if config.normalize else f"ed_{config.output}"
 
 
 def _record(measurement: Measurement) -> dict[str, object]:
+    """Returns a measurement's entry in `measurements.json`."""
     estimate = measurement.reading.estimate
     return {
         "model": measurement.reading.name,
@@ -117,38 +169,61 @@ def _record(measurement: Measurement) -> dict[str, object]:
     }
 
 
-def _scores(measurement: Measurement) -> dict[str, str]:
-    return {
-        f"{split.title()} {shown}": plots.format_score(score, value).rstrip("%")
-        for score, shown in _SCORES.items()
-        for split in ("train", "test")
-        if (value := measurement.figures.get(f"{split}_{score}")) is not None
-    }
+def _score_cells(measurement: Measurement) -> dict[str, str]:
+    """Formats the scores that a measurement has, each under its column's heading."""
+    cells = {}
+    for score, heading in _SCORE_HEADINGS.items():
+        for split in ("train", "test"):
+            value = measurement.figures.get(f"{split}_{score}")
+            if value is not None:
+                cells[f"{split.title()} {heading}"] = plots.format_score(score, value).rstrip("%")
+    return cells
 
 
-def _table(found: Sequence[Measurement]) -> str:
-    rivals = [
-        key
-        for key in found[0].figures
-        if key.startswith(tuple(correlation.PREDICTORS))
-        and not key.endswith(("_stderr", "train_loss"))
-        and key not in (_form(found[0]), "ed_ranking")
-    ]
-    scores = list({name: None for measurement in found for name in _scores(measurement)})
-    rows = [["Model", "Step", "ED", "Ranking form", "Paths", "Tail", *scores, *rivals]]
-    for measurement in found:
-        (name, estimate, ranking, *_), step, own = measurement[:3]
-        rows.append(
-            [name, f"{step:,}" if step else ""]
-            + [f"{x.mean:.4g} ± {x.stderr:.2g}" for x in (estimate, ranking)]
-            + [str(len(estimate.per_path)), f"{estimate.tail:.1%}"]
-            + [_scores(measurement).get(score, "") for score in scores]
-            + [f"{own[key]:.4g}" if key in own else "" for key in rivals]
-        )
-    config = found[0].reading.estimate.config
-    outputs = " or ".join(dict.fromkeys(m.reading.estimate.config.output for m in found))
-    return tables.markdown(rows) + (
-        f"\nED ± its standard error, at r={config.num_nodes}, K={config.degree}, "
-        f"pca_dim={config.pca_dim}, on {outputs} outputs. Tail is the share of ED in the top "
+def _table(measurements: Sequence[Measurement]) -> str:
+    """Returns a Markdown table with a row for each measurement, and its caption."""
+    rivals = _rival_keys(measurements[0])
+    all_headings = [heading for row in measurements for heading in _score_cells(row)]
+    score_headings = list(dict.fromkeys(all_headings))
+    header = ["Model", "Step", "ED", "Ranking form", "Paths", "Tail", *score_headings, *rivals]
+    rows = [_row(measurement, score_headings, rivals) for measurement in measurements]
+
+    configs = [measurement.reading.estimate.config for measurement in measurements]
+    outputs = " or ".join(dict.fromkeys(config.output for config in configs))
+    first = configs[0]
+    return tables.markdown([header, *rows]) + (
+        f"\nED ± its standard error, at r={first.num_nodes}, K={first.degree}, "
+        f"pca_dim={first.pca_dim}, on {outputs} outputs. Tail is the share of ED in the top "
         f"quarter of degrees: above {CONVERGED_TAIL:.0%}, ED still grows with measure.degree.\n"
     )
+
+
+def _rival_keys(measurement: Measurement) -> list[str]:
+    """Lists the predictors among a measurement's figures that need a column of their own."""
+    already_shown = (_predictor_key(measurement), "ed_ranking")
+    return [
+        key
+        for key in measurement.figures
+        if key.startswith(tuple(correlation.PREDICTORS))
+        and not key.endswith(("_stderr", "train_loss"))
+        and key not in already_shown
+    ]
+
+
+def _row(
+    measurement: Measurement, score_headings: Sequence[str], rivals: Sequence[str]
+) -> list[str]:
+    estimate = measurement.reading.estimate
+    ranking = measurement.reading.ranking
+    scores = _score_cells(measurement)
+    values = measurement.figures
+    return [
+        measurement.reading.name,
+        f"{measurement.step:,}" if measurement.step else "",
+        f"{estimate.mean:.4g} ± {estimate.stderr:.2g}",
+        f"{ranking.mean:.4g} ± {ranking.stderr:.2g}",
+        str(len(estimate.per_path)),
+        f"{estimate.tail:.1%}",
+        *(scores.get(heading, "") for heading in score_headings),
+        *(f"{values[key]:.4g}" if key in values else "" for key in rivals),
+    ]

@@ -32,13 +32,14 @@ SMALL = [
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    every = {"train.steps": 10, "checkpoint.every": 1, "checkpoint.keep": 0, "eval.every": 5}
-    config = tiny_config(every | RIVALS | {"model.width": 13})
+    schedule = {"train.steps": 10, "checkpoint.every": 1, "checkpoint.keep": 0, "eval.every": 5}
+    config = tiny_config(schedule | RIVALS | {"model.width": 13})
     training.train_and_evaluate(config, folder, progress=False)
     return folder
 
 
 def measured(tmp_path, *arguments):
+    """Runs the measure command, and returns the rows of its `measurements.json`."""
     measure.main([f"--out={tmp_path / 'out'}", *map(str, arguments)])
     return json.loads((tmp_path / "out/measurements.json").read_text())
 
@@ -48,18 +49,18 @@ def test_ten_checkpoints_compile_once_and_agree_with_the_run(run, tmp_path):
     before = snapshot(run)
     jax.clear_caches()
     with compilations() as names:
-        found = measured(
+        records = measured(
             tmp_path, f"--workdir={run}", "--all_checkpoints", "--config.measure.chunk_size=99",
             "--memory_limit=1",
         )  # fmt: skip
     # To draw paths, to probe and to evaluate; and three for the report on the last checkpoint.
     assert 1 <= names.count("jit(_run)") <= 6
-    assert [row["step"] for row in found] == list(range(1, 11))
-    assert len({row["ed"] for row in found}) == 10
+    assert [row["step"] for row in records] == list(range(1, 11))
+    assert len({row["ed"] for row in records}) == 10
     logged = {row["step"]: row["ed"] for row in read_metrics(run) if "ed" in row}
-    assert [found[4]["ed"], found[9]["ed"]] == pytest.approx([logged[5], logged[10]], rel=1e-5)
+    assert [records[4]["ed"], records[9]["ed"]] == pytest.approx([logged[5], logged[10]], rel=1e-5)
     results = json.loads((run / "results.json").read_text())
-    assert found[9]["test_accuracy"] == results["test_accuracy"]
+    assert records[9]["test_accuracy"] == results["test_accuracy"]
     assert {p.stem for p in (tmp_path / "out").glob("*.png")} == {"path", "spectrum", "training"}
     assert snapshot(run) == before
 
@@ -67,7 +68,8 @@ def test_ten_checkpoints_compile_once_and_agree_with_the_run(run, tmp_path):
 @pytest.mark.thorough
 def test_a_target_standard_error(run, tmp_path, capsys):
     (row,) = measured(tmp_path, f"--workdir={run}", "--target_relative_stderr=0.05")
-    assert row["ed_stderr"] <= 0.05 * row["ed"] and len(row["per_path"]) > 16
+    assert row["ed_stderr"] <= 0.05 * row["ed"]
+    assert len(row["per_path"]) > 16
     measured(tmp_path, f"--workdir={run}", "--target_relative_stderr=1e-4", "--max_paths=20")
     assert "not met" in capsys.readouterr().out
 
@@ -76,11 +78,12 @@ def test_a_memory_limit_is_met_by_chunking(monkeypatch):
     rng = np.random.default_rng(0)
     params = [rng.normal(size=shape).astype(np.float32) / 9 for shape in ((5, 4096), (4096, 3))]
     data = rng.normal(size=(30, 5)).astype(np.float32)
-    evaluate, needs = Program.__call__, []
+    evaluate = Program.__call__
+    bytes_needed = []
 
     def watched(program, *arguments):
         memory = program.lower(*arguments).compile().memory_analysis()
-        needs.append(memory.temp_size_in_bytes + memory.argument_size_in_bytes)
+        bytes_needed.append(memory.temp_size_in_bytes + memory.argument_size_in_bytes)
         return evaluate(program, *arguments)
 
     monkeypatch.setattr(Program, "__call__", watched)
@@ -89,15 +92,15 @@ def test_a_memory_limit_is_met_by_chunking(monkeypatch):
         return jax.nn.tanh(x @ params[0]) @ params[1]
 
     def per_path(**options):
-        needs.clear()
+        bytes_needed.clear()
         config = EDConfig(num_paths=8, num_nodes=64, degree=6)
         key = jax.random.key(0)
         return measure_ed(model, params, data, key, config=config, **options).per_path
 
     whole = per_path()
-    limit = max(needs) / 4
+    limit = max(bytes_needed) / 4
     np.testing.assert_allclose(per_path(memory_limit=limit), whole, rtol=1e-3)
-    assert max(needs) <= limit
+    assert max(bytes_needed) <= limit
     with pytest.raises(InputError, match="one point at a time"):
         per_path(memory_limit=1000)
 
@@ -111,9 +114,11 @@ def test_pretrained_weights_on_photos(tmp_path, capsys):
     (photos / "cat/9.pdf").write_bytes(b"x")
     (labelled,) = measured(tmp_path, vit, f"--data={photos}", names, *SMALL)
     assert "not read as images" in capsys.readouterr().out
-    assert labelled["train_examples"] == 18 and labelled["ed"] > 0
+    assert labelled["train_examples"] == 18
+    assert labelled["ed"] > 0
     (loose,) = measured(tmp_path, vit, f"--data={photos / 'ant'}", *SMALL)
-    assert "train_accuracy" not in loose and loose["ed"] != labelled["ed"]
+    assert "train_accuracy" not in loose
+    assert loose["ed"] != labelled["ed"]
     shutil.rmtree(photos / "cat")
     assert "train_accuracy" not in measured(tmp_path, vit, f"--data={photos}", *SMALL)[0]
     assert measured(tmp_path, vit, f"--data={photos}", "--unlabelled", *SMALL)[0]["ed"] > 0
@@ -155,20 +160,25 @@ def test_a_correlation_study_and_measuring_its_folder(tmp_path, capsys):
         rows = list(csv.DictReader(file))
     gaps = [float(row["train_accuracy"]) - float(row["test_accuracy"]) for row in rows]
 
-    def r(key):
+    def pearson(key):
         return scipy.stats.pearsonr([float(row[key]) for row in rows], gaps).statistic
 
-    cells = {line.split("|")[1].strip(): line.split("|")[2] for line in text.split("\n")[2:-1]}
-    assert cells["ED of logits"].strip() == f"{r('ed_raw'):.2f}"  # Four models get no interval.
-    best = max((1e-5, 1e-4, 1e-3), key=lambda radius: r(f"sharpness_{radius:g}"))
-    assert f"sharpness, ρ={best:g}" in cells and len(cells) == 2 + len(PREDICTORS)
+    table = [line.split("|") for line in text.split("\n")[2:-1]]
+    cells = {row[1].strip(): row[2] for row in table}  # The Pearson column, by predictor.
+    assert (
+        cells["ED of logits"].strip() == f"{pearson('ed_raw'):.2f}"
+    )  # Four models get no interval.
+    best = max((1e-5, 1e-4, 1e-3), key=lambda radius: pearson(f"sharpness_{radius:g}"))
+    assert f"sharpness, ρ={best:g}" in cells
+    assert len(cells) == 2 + len(PREDICTORS)
     assert (tmp_path / "study/study_plain.png").exists()
 
-    found = measured(tmp_path, f"--workdir={tmp_path / 'study'}", "--predictors")
+    records = measured(tmp_path, f"--workdir={tmp_path / 'study'}", "--predictors")
     for key in ("ed_raw_normalized", "adaptive_sharpness_0.008", "jacobian_norm", "l2_norm"):
         stored = sorted(float(row[key]) for row in rows)
-        assert sorted(row[key] for row in found) == pytest.approx(stored, rel=1e-3)
-    assert "Lowest ED" in capsys.readouterr().out and (tmp_path / "out/predictors.png").exists()
+        assert sorted(row[key] for row in records) == pytest.approx(stored, rel=1e-3)
+    assert "Lowest ED" in capsys.readouterr().out
+    assert (tmp_path / "out/predictors.png").exists()
 
 
 @pytest.mark.slow
@@ -186,7 +196,6 @@ def test_grokking_tracks_its_predictors(tmp_path):
 
 
 def test_the_division_data():
-
     splits = prepare(training.load_config("grokking")).problem.dataset.splits
     pairs = np.concatenate([split.inputs for split in splits.values()])
     labels = np.concatenate([split.labels for split in splits.values()])
