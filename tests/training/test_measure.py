@@ -165,9 +165,8 @@ def test_a_correlation_study_and_measuring_its_folder(tmp_path, capsys):
 
     table = [line.split("|") for line in text.split("\n")[2:-1]]
     cells = {row[1].strip(): row[2] for row in table}  # The Pearson column, by predictor.
-    assert (
-        cells["ED of logits"].strip() == f"{pearson('ed_raw'):.2f}"
-    )  # Four models get no interval.
+    # Four models get no interval.
+    assert cells["ED of logits"].strip() == f"{pearson('ed_raw'):.2f}"
     best = max((1e-5, 1e-4, 1e-3), key=lambda radius: pearson(f"sharpness_{radius:g}"))
     assert f"sharpness, ρ={best:g}" in cells
     assert len(cells) == 2 + len(PREDICTORS)
