@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+_REWARD_CLIP = 10.0
+
 
 def policy_loss(ratios: ArrayLike, advantages: ArrayLike, clip: float) -> jax.Array:
-    """`−min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A)`, for the ratio ρ of new to old probability.
+    """Returns `−min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A)`, for the ratio ρ of new to old probability.
 
     Examples:
       >>> policy_loss(jnp.array([2.0, 2.0]), jnp.array([1.0, -1.0]), 0.5).tolist()
@@ -20,7 +22,9 @@ def policy_loss(ratios: ArrayLike, advantages: ArrayLike, clip: float) -> jax.Ar
 
 
 def value_loss(values: ArrayLike, old: ArrayLike, targets: ArrayLike, clip: float) -> jax.Array:
-    """Half the squared error, of the value or of its move clipped to ±ε, whichever is larger.
+    """Returns half the squared error of the value or of the clipped value, whichever is larger.
+
+    The clipped value lies within `clip` of the `old` one.
 
     Examples:
       >>> float(value_loss(2.0, 0.0, 2.5, 0.5))
@@ -29,9 +33,6 @@ def value_loss(values: ArrayLike, old: ArrayLike, targets: ArrayLike, clip: floa
     values = jnp.asarray(values)
     clipped = old + jnp.clip(values - old, -clip, clip)
     return jnp.maximum((values - targets) ** 2, (clipped - targets) ** 2) / 2
-
-
-_REWARD_CLIP = 10.0
 
 
 def gae(
@@ -43,17 +44,17 @@ def gae(
     gamma: float,
     gae_lambda: float,
 ) -> jax.Array:
-    """Generalised advantage estimates (Schulman et al. 2016), for `T` steps.
+    """Computes generalised advantage estimates (Schulman et al. 2016) for `T` steps.
 
     After an episode's last step `t`, `values[t + 1]` must be the value of its final observation,
     as it is with envpool. A time limit bootstraps from it, and a termination does not. Step
     `t + 1` is then the reset: nothing flows back from it, and the caller masks its own advantage.
 
     Args:
-      rewards: `[T, ...]`.
-      values: `[T + 1, ...]`.
+      rewards: the reward of each step, `[T, ...]`.
+      values: the value before each step, and after the last, `[T + 1, ...]`.
       terminated: whether the step ended its episode, `[T, ...]`.
-      truncated: whether it reached the time limit.
+      truncated: whether the step reached the time limit, `[T, ...]`.
       gamma: the discount.
       gae_lambda: GAE's λ, which is not the penalty's.
 
@@ -62,18 +63,23 @@ def gae(
       >>> gae(jnp.ones(2), jnp.zeros(3), never, never, gamma=0.5, gae_lambda=1.0).tolist()
       [1.5, 1.0]
     """
-    rewards, values = jnp.asarray(rewards, float), jnp.asarray(values, float)
-    terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
+    rewards = jnp.asarray(rewards, float)
+    values = jnp.asarray(values, float)
+    terminated = jnp.asarray(terminated, bool)
+    truncated = jnp.asarray(truncated, bool)
     chex.assert_equal_shape([rewards, values[1:], terminated, truncated])
-    errors = rewards + gamma * jnp.where(terminated, 0, values[1:]) - values[:-1]
+    td_errors = rewards + gamma * jnp.where(terminated, 0, values[1:]) - values[:-1]
 
-    def back(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def step_back(
+        next_advantage: jax.Array, step: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         error, ended = step
-        advantage = error + gamma * gae_lambda * jnp.where(ended, 0, later)
+        advantage = error + gamma * gae_lambda * jnp.where(ended, 0, next_advantage)
         return advantage, advantage
 
-    steps = errors, terminated | truncated
-    return jax.lax.scan(back, jnp.zeros_like(errors[0]), steps, reverse=True)[1]
+    steps = (td_errors, terminated | truncated)
+    _, advantages = jax.lax.scan(step_back, jnp.zeros_like(td_errors[0]), steps, reverse=True)
+    return advantages
 
 
 class RewardStatistics(NamedTuple):
@@ -98,15 +104,21 @@ def scale_rewards(
     the statistics and the sums after them.
     """
 
-    def forward(sums: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def accumulate(
+        sums: jax.Array, step: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         reward, end = step
         sums = gamma * sums + reward
         return jnp.where(end, 0, sums), sums
 
-    sums, seen = jax.lax.scan(forward, sums, (rewards, ended))
+    sums, step_sums = jax.lax.scan(accumulate, sums, (rewards, ended))
+
+    # Pool the earlier moments with those of the valid steps.
     number = statistics.number + valid.sum()
-    mean = statistics.mean + jnp.sum(seen - statistics.mean, where=valid) / jnp.maximum(number, 1)
-    squares = statistics.number * (statistics.variance + (statistics.mean - mean) ** 2)
-    variance = (squares + jnp.sum((seen - mean) ** 2, where=valid)) / jnp.maximum(number, 1)
+    divisor = jnp.maximum(number, 1)
+    mean = statistics.mean + jnp.sum(step_sums - statistics.mean, where=valid) / divisor
+    earlier_squares = statistics.number * (statistics.variance + (statistics.mean - mean) ** 2)
+    variance = (earlier_squares + jnp.sum((step_sums - mean) ** 2, where=valid)) / divisor
+
     scaled = jnp.clip(rewards * jax.lax.rsqrt(variance + 1e-8), -_REWARD_CLIP, _REWARD_CLIP)
     return scaled, RewardStatistics(number, mean, variance), sums

@@ -1,4 +1,4 @@
-"""A network as a policy."""
+"""Builds an actor-critic network, and runs it as a policy."""
 
 import dataclasses
 import functools
@@ -20,7 +20,10 @@ def preprocess(observations: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Actor:
-    """`actor(params, points)` gives the logits. It is equal for equal models."""
+    """A function `actor(params, points)` that gives the logits of the actions.
+
+    Actors of equal models are equal, so they share compiled programs.
+    """
 
     model: nn.Module
 
@@ -29,13 +32,13 @@ class Actor:
 
 
 def forward(model: nn.Module, params: PyTree, points: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The logits and the values."""
+    """Returns the logits of the actions, and the values."""
     logits, values = model.apply({"params": params}, points)
     return jnp.asarray(logits), jnp.asarray(values)
 
 
 def log_probabilities(logits: jax.Array, actions: jax.Array) -> jax.Array:
-    """Of the action in each row."""
+    """Returns the log-probability of each row's action under that row's logits."""
     return jnp.take_along_axis(jax.nn.log_softmax(logits), actions[:, None], axis=1)[:, 0]
 
 
@@ -50,11 +53,19 @@ def act(
 
 
 def build_model(settings: Any, num_actions: int, in_loop: bool = False) -> nn.Module:
-    """The network that the `model` section describes."""
+    """Builds the network that a config's `model` section describes.
+
+    `in_loop` chooses convolutions whose gradient stays fast inside a compiled loop.
+    """
     dtype = jnp.dtype(settings.dtype)
     if settings.name == "mlp":
         return models.ActorCriticMLP(num_actions, settings.width, dtype)
-    sizes = {
-        name: getattr(settings, name) for name in ("channels", "blocks", "width", "patch_size")
-    }
-    return models.Impala(num_actions, dtype=dtype, in_loop=in_loop, **sizes)
+    return models.Impala(
+        num_actions,
+        channels=settings.channels,
+        blocks=settings.blocks,
+        width=settings.width,
+        patch_size=settings.patch_size,
+        dtype=dtype,
+        in_loop=in_loop,
+    )

@@ -1,5 +1,6 @@
-"""From a config to a PPO run. Its steps are rollouts."""
+"""Turns a config into a PPO run, each of whose steps plays a rollout and updates on it."""
 
+import contextlib
 import dataclasses
 import math
 import statistics
@@ -50,7 +51,7 @@ def train_and_evaluate(
 
 
 def prepare(config: Any, *, mesh: Mesh | None = None, tested: bool = True) -> "PPORun":
-    """Checks a config and finds its game. Unless `tested`, the run plays no test level."""
+    """Checks a config and finds its game. Unless it is `tested`, the run plays no test level."""
     if schema_of(config) is not PPOSettings:
         raise InputError("That config trains a classifier; use training.train_and_evaluate.")
     if jax.process_count() > 1:
@@ -63,105 +64,111 @@ def prepare(config: Any, *, mesh: Mesh | None = None, tested: bool = True) -> "P
 
 def checked(config: PPOSettings, num_devices: int) -> PPOSettings:
     """Refuses impossible settings, and resolves `ppo.minibatches` from `train.batch_size`."""
-    check_values(values := flatten(config))
-    outputs = [name for name in ("ed", "measure") if getattr(config, name).output == "auto"]
-    config = override(config, {f"{name}.output": "softmax" for name in outputs})
-    size = config.env.num_envs * config.ppo.rollout_length
+    values = flatten(config)
+    check_values(values)
+    auto_outputs = [key for key in ("ed.output", "measure.output") if values[key] == "auto"]
+    config = override(config, dict.fromkeys(auto_outputs, "softmax"))
+
+    rollout_size = config.env.num_envs * config.ppo.rollout_length
     key = "train.batch_size" if config.train.batch_size else "ppo.minibatches"
-    if size % values[key]:
+    if rollout_size % values[key]:
         raise InputError(
-            f"{key}={values[key]} must divide env.num_envs × ppo.rollout_length = {size}."
+            f"{key}={values[key]} must divide env.num_envs × ppo.rollout_length = {rollout_size}."
         )
     if config.train.batch_size:
-        count = size // config.train.batch_size
-        config = override(config, {"ppo.minibatches": count, "train.batch_size": None})
-    parts = num_devices * config.train.microbatches
-    unit = parts * (2 if config.ed.weight else 1)
-    if size // config.ppo.minibatches % unit:
+        minibatches = rollout_size // config.train.batch_size
+        config = override(config, {"ppo.minibatches": minibatches, "train.batch_size": None})
+
+    minibatch_size = rollout_size // config.ppo.minibatches
+    num_shards = num_devices * config.train.microbatches
+    multiple = 2 * num_shards if config.ed.weight else num_shards
+    if minibatch_size % multiple:
         raise InputError(
-            f"A minibatch has {size // config.ppo.minibatches} steps, which must be a multiple of "
-            f"{unit} (devices × train.microbatches, and × 2 with ED); change env.num_envs."
+            f"A minibatch has {minibatch_size} steps, which must be a multiple of {multiple} "
+            "(devices × train.microbatches, and × 2 with ED); change env.num_envs."
         )
-    if config.ed.weight and (config.ed.num_paths or 0) % parts:
-        raise InputError(f"ed.num_paths must be a multiple of devices × microbatches = {parts}.")
+    if config.ed.weight and (config.ed.num_paths or 0) % num_shards:
+        raise InputError(
+            f"ed.num_paths must be a multiple of devices × microbatches = {num_shards}."
+        )
     return config
 
 
+def _build_plan(config: PPOSettings, game: envs.Game, mesh: Mesh) -> update.UpdatePlan:
+    num_updates = config.train.steps * config.ppo.epochs * config.ppo.minibatches
+    return update.UpdatePlan(
+        model=policy.build_model(config.model, game.num_actions, in_loop=True),
+        optimizer=OptimizerPlan(num_updates, **fields_of(OptimizerPlan, config.optimizer)),
+        mesh=mesh,
+        microbatches=config.train.microbatches,
+        ed=method_config(config, "ed") if config.ed.weight else None,
+        ramp_steps=round(config.ed.ramp_fraction * config.train.steps),
+        **fields_of(update.UpdatePlan, config.ppo),
+    )
+
+
 class PPORun:
-    """A `runs.loop.Run` that trains a policy on a game."""
+    """A `runs.loop.Run` that trains a policy on a game.
+
+    Attributes:
+      rollout_size: the number of environment steps in a rollout.
+      example: a batch of one observation, all zeros.
+      numbers: the hyperparameters that the update takes as traced values.
+      measure: how ED is measured at an evaluation, or None if it is not.
+    """
 
     def __init__(
         self, config: PPOSettings, game: envs.Game, mesh: Mesh, tested: bool = True
     ) -> None:
-        self.config, self.mesh, self.tested, self.steps = config, mesh, tested, config.train.steps
-        self.game, self.size = game, config.env.num_envs * config.ppo.rollout_length
+        self.config = config
+        self.game = game
+        self.mesh = mesh
+        self.tested = tested
+        self.rollout_size = config.env.num_envs * config.ppo.rollout_length
         self.example = np.zeros((1, *game.observation_shape), game.observation_dtype)
-        if self.size * self.example.nbytes > MAX_ROLLOUT_BYTES:
-            raise InputError("A rollout may hold 8 GiB; lower env.num_envs or ppo.rollout_length.")
-        model = policy.build_model(config.model, game.num_actions)
-        shapes = jax.tree.leaves(jax.eval_shape(model.init, jax.random.key(0), self.example))
-        check_needs({"model.width or model.channels": 3 * 4 * sum(x.size for x in shapes)})
-        updates = self.steps * config.ppo.epochs * config.ppo.minibatches
-        self.plan = update.UpdatePlan(
-            model=policy.build_model(config.model, game.num_actions, in_loop=True),
-            optimizer=OptimizerPlan(updates, **fields_of(OptimizerPlan, config.optimizer)),
-            mesh=mesh,
-            microbatches=config.train.microbatches,
-            ed=method_config(config, "ed") if config.ed.weight else None,
-            ramp_steps=round(config.ed.ramp_fraction * self.steps),
-            **fields_of(update.UpdatePlan, config.ppo),
+        self._check_memory()
+
+        self.plan = _build_plan(config, game, mesh)
+        numbers = Hyperparameters(
+            learning_rate=config.optimizer.learning_rate,
+            weight_decay=config.optimizer.weight_decay,
+            ed_weight=config.ed.weight,
         )
-        rate, decay = config.optimizer.learning_rate, config.optimizer.weight_decay
-        numbers = Hyperparameters(rate, decay, ed_weight=config.ed.weight)
         self.numbers = jax.tree.map(np.float32, numbers)
-        # Tracing finds a model that does not fit the game.
-        self._params = jax.eval_shape(self.first_state).variables["params"]
+        # Tracing also finds a model that does not fit the game.
+        self._param_shapes = jax.eval_shape(self.first_state).variables["params"]
         self.measure = method_config(config, "measure") if config.measure.num_paths else None
-        devices = mesh.devices.ravel().tolist()
-        fingerprint = {"game": game.task} | ({"the frames": "as channels"} if game.stacked else {})
-        self.record = Record(
-            config, devices, fingerprint, dataclasses.asdict(game), self._behaviour
-        )
-        returns = [f"{split}_return" for split in ("train", "validation", "test")]
-        self.report = Presentation(
-            introduction=f"Game: {game.task}; each step is a rollout of {self.size:,}.",
-            main_score="return",
-            metrics=["ed", *returns] if self.measure else returns,
-            entries=method_entries(config) | {"episodes": config.eval.episodes},
-            shown=("episode_return", "validation_return", "ed_penalty"),
-            row=self._row,
-            figure=plots.returns_figure,
-            summary=_summary,
-            step_flops=self._step_flops,
-        )
+        self.record = self._build_record()
+        self.report = self._build_presentation()
 
     def first_state(self, resuming: bool = False, say: Say = silent) -> TrainState:
-        """Fresh weights."""
+        """Returns the state with freshly initialised weights."""
         return update.init_state(self.plan, jax.random.key(self.config.seed), self.example)
 
     def train(self, state: TrainState, start: int) -> Steps:
         """Plays a rollout and updates on it, for each remaining step."""
-        config, count = self.config, self.config.env.num_envs
-        act_key, key = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), 1))
-        numbers, sums = sharding.replicate((self.numbers, np.zeros(count, np.float32)), self.mesh)
-        pool = self.game.open("train", count, config.seed, start + 1)
-        try:
+        config = self.config
+        act_key, update_key = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), 1))
+        numbers = sharding.replicate(self.numbers, self.mesh)
+        reward_sums = sharding.replicate(np.zeros(config.env.num_envs, np.float32), self.mesh)
+        pool = self.game.open("train", config.env.num_envs, config.seed, start + 1)
+        with contextlib.closing(pool):
             collector = play.Collector(self.game, pool)
-            for step in range(start, self.steps):
-                act = self._acting(state, jax.random.fold_in(act_key, step))
-                rollout, finished = collector.collect(act, config.ppo.rollout_length)
+            for step in range(start, config.train.steps):
+                act = self._act_fn(state, jax.random.fold_in(act_key, step))
+                rollout, returns = collector.collect(act, config.ppo.rollout_length)
                 rollout = sharding.replicate(rollout, self.mesh)
-                state, sums, metrics = update.update(self.plan, state, rollout, sums, numbers, key)
+                state, reward_sums, metrics = update.update(
+                    self.plan, state, rollout, reward_sums, numbers, update_key
+                )
                 signals.poll_until_ready(metrics["loss"])
-                yield state, metrics | {"return_sum": sum(finished), "episode_count": len(finished)}
-        finally:
-            pool.close()
+                yield state, metrics | {"return_sum": sum(returns), "episode_count": len(returns)}
 
     def evaluate(self, state: TrainState, briefly: bool = False) -> Scores:
-        """The returns on training and validation levels, and the measured ED."""
+        """Measures the returns on training and validation levels, and the actor's ED."""
         if briefly:
             return {}
-        scores = self._returns(self._chooser(state), "train", "validation")
+        scores = self._mean_returns(self._choose_fn(state), ["train", "validation"])
         if self.measure is None:
             return scores
         estimate = measure_ed(
@@ -178,69 +185,113 @@ class PPORun:
         return scores | ed_figures({"ed": estimate})
 
     def conclude(self, state: TrainState, rows: list[Row], folder: epath.Path) -> Scores:
-        """The test return, those of random play, and the speed."""
-        tests, random = ["test"] * self.tested, play.random_policy(self.game, MEASURE_SEED)
-        results = {
-            "env_steps": int(state.step) * self.size,
-            **self._returns(self._chooser(state), *tests),
-        }
-        chance = self._returns(lambda *seen: random(*signals.polled(seen)), "train", *tests)
-        results |= {f"random_{name}": value for name, value in chance.items()}
-        if speeds := [row["steps_per_second"] for row in rows]:
-            results["steps_per_second"] = statistics.median(speeds)
+        """Measures the test return and the returns of random play, and adds the run's speed."""
+        test_splits = ["test"] if self.tested else []
+        random_policy = play.random_policy(self.game, MEASURE_SEED)
+
+        def choose_randomly(observations: np.ndarray, time: int) -> np.ndarray:
+            signals.poll()
+            return random_policy(observations, time)
+
+        results: Scores = {"env_steps": int(state.step) * self.rollout_size}
+        results |= self._mean_returns(self._choose_fn(state), test_splits)
+        random_returns = self._mean_returns(choose_randomly, ["train", *test_splits])
+        results |= {f"random_{name}": value for name, value in random_returns.items()}
+        if rows:
+            results["steps_per_second"] = statistics.median(row["steps_per_second"] for row in rows)
         return results
+
+    def _check_memory(self) -> None:
+        if self.rollout_size * self.example.nbytes > MAX_ROLLOUT_BYTES:
+            raise InputError("A rollout may hold 8 GiB; lower env.num_envs or ppo.rollout_length.")
+        model = policy.build_model(self.config.model, self.game.num_actions)
+        shapes = jax.eval_shape(model.init, jax.random.key(0), self.example)
+        weight_bytes = 4 * sum(x.size for x in jax.tree.leaves(shapes))
+        # The gradient and its momentum are as large as the weights.
+        check_needs({"model.width or model.channels": 3 * weight_bytes})
+
+    def _build_record(self) -> Record:
+        fingerprint = {"game": self.game.task}
+        if self.game.stacked:
+            fingerprint["the frames"] = "as channels"
+        devices = self.mesh.devices.ravel().tolist()
+        dataset = dataclasses.asdict(self.game)
+        return Record(self.config, devices, fingerprint, dataset, self._behaviour)
+
+    def _build_presentation(self) -> Presentation:
+        returns = ["train_return", "validation_return", "test_return"]
+        rollout = f"a rollout of {self.rollout_size:,}"
+        return Presentation(
+            introduction=f"Game: {self.game.task}; each step is {rollout}.",
+            main_score="return",
+            metrics=["ed", *returns] if self.measure else returns,
+            entries=method_entries(self.config) | {"episodes": self.config.eval.episodes},
+            shown=("episode_return", "validation_return", "ed_penalty"),
+            row=self._complete_row,
+            figure=plots.returns_figure,
+            summary=_summary,
+            step_flops=self._step_flops,
+        )
 
     def _behaviour(self) -> Behaviour:
         params = _local_params(self.first_state())
         return run_behaviour(self.plan, params, self.example, self.numbers)
 
-    def _row(self, row: Row, speed: float) -> Row:
-        total, count = row.pop("return_sum"), row.pop("episode_count")
-        row |= {"env_steps": row["step"] * self.size, "steps_per_second": speed * self.size}
-        return row | ({"episode_return": total / count} if count else {})
+    def _complete_row(self, row: Row, rollouts_per_second: float) -> Row:
+        return_sum = row.pop("return_sum")
+        episode_count = row.pop("episode_count")
+        row["env_steps"] = row["step"] * self.rollout_size
+        row["steps_per_second"] = rollouts_per_second * self.rollout_size
+        if episode_count:
+            row["episode_return"] = return_sum / episode_count
+        return row
 
     def _step_flops(self) -> float:
-        """Those of the gradient on one minibatch, without the cost of playing."""
-        mesh = sharding.counting_mesh()
-        plan = dataclasses.replace(self.plan, microbatches=1, mesh=mesh)
-        size = self.size // self.plan.minibatches
+        """Counts the operations of the gradient on one minibatch, without the cost of playing."""
+        plan = dataclasses.replace(self.plan, microbatches=1, mesh=sharding.counting_mesh())
+        size = self.rollout_size // plan.minibatches
+        floats = jax.ShapeDtypeStruct((size,), jnp.float32)
         observations = jax.ShapeDtypeStruct((size, *self.example.shape[1:]), self.example.dtype)
-        actions, numbers = (
-            jax.ShapeDtypeStruct((size,), kind) for kind in (jnp.int32, jnp.float32)
-        )
-        batch = update.Transitions._make([observations, actions, *[numbers] * 5])
-        params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._params)
+        actions = jax.ShapeDtypeStruct((size,), jnp.int32)
+        batch = update.Transitions._make([observations, actions, *[floats] * 5])
+        # The shapes lose their sharding, which is that of the run's own mesh.
+        params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._param_shapes)
         gradient = jax.jit(update.minibatch_gradient, static_argnums=0)
         return sharding.count_flops(gradient.lower(plan, params, batch, 1.0, jax.random.key(0)))
 
-    def _acting(self, state: TrainState, key: jax.Array) -> play.Act:
-        model, params = self.plan.model, _local_params(state)
-        return lambda seen, time: policy.act(model, params, signals.polled(seen), key, time)
+    def _act_fn(self, state: TrainState, key: jax.Array) -> play.Act:
+        params = _local_params(state)
 
-    def _chooser(self, state: TrainState) -> play.Choose:
-        act = self._acting(state, jax.random.key(MEASURE_SEED))
-        return lambda seen, time: np.asarray(act(seen, time)[0])
+        def act(observations: np.ndarray, time: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+            signals.poll()
+            return policy.act(self.plan.model, params, observations, key, time)
 
-    def _returns(self, choose: play.Choose, *splits: str) -> dict[str, float]:
-        scores: Scores = {}
+        return act
+
+    def _choose_fn(self, state: TrainState) -> play.Choose:
+        act = self._act_fn(state, jax.random.key(MEASURE_SEED))
+        return lambda observations, time: np.asarray(act(observations, time)[0])
+
+    def _mean_returns(self, choose: play.Choose, splits: Sequence[str]) -> dict[str, float]:
+        episodes = self.config.eval.episodes
+        scores = {}
         for split in splits:
-            found = play.episode_returns(
-                self.game, split, choose, self.config.eval.episodes, MEASURE_SEED
-            )
-            stderr = float(found.std(ddof=1)) / math.sqrt(len(found))
-            scores |= {f"{split}_return": float(found.mean()), f"{split}_return_stderr": stderr}
+            returns = play.episode_returns(self.game, split, choose, episodes, MEASURE_SEED)
+            scores[f"{split}_return"] = float(returns.mean())
+            scores[f"{split}_return_stderr"] = float(returns.std(ddof=1)) / math.sqrt(len(returns))
         return scores
 
 
 def _local_params(state: TrainState) -> PyTree:
+    """Returns the copy of the parameters on this host's first device."""
     return jax.tree.map(lambda x: x.addressable_data(0), state.variables["params"])
 
 
 def _summary(results: Scores) -> str:
-    returns = ", ".join(
-        f"{name.replace('_', ' ')} {results[f'{name}_return']:.2f} ± "
-        f"{results[f'{name}_return_stderr']:.2f}"
-        for name in ("train", "validation", "test", "random_test")
-    )
+    returns = []
+    for split in ("train", "validation", "test", "random_test"):
+        mean = results[f"{split}_return"]
+        stderr = results[f"{split}_return_stderr"]
+        returns.append(f"{split.replace('_', ' ')} {mean:.2f} ± {stderr:.2f}")
     steps = f"{results['env_steps']:,} environment steps"
-    return f"Return after {steps}: {returns}.{describe_ed(results)}"
+    return f"Return after {steps}: {', '.join(returns)}.{describe_ed(results)}"

@@ -12,7 +12,6 @@ from ed_jax.config.load import Config, completed, flatten, override, schema_of
 from ed_jax.config.ppo import PPOSettings
 from ed_jax.core.errors import InputError
 from ed_jax.rl import envs, losses, policy
-from ed_jax.rl.policy import build_model
 from ed_jax.runs import checkpoints
 from ed_jax.runs.folder import read_record
 
@@ -32,7 +31,7 @@ class TrainedPolicy:
 
     @property
     def apply(self) -> policy.Actor:
-        """`apply(params, points)`: the actions' logits."""
+        """The function `apply(params, points)`, which gives the logits of the actions."""
         return policy.Actor(self.model)
 
 
@@ -44,13 +43,20 @@ def load_policy(workdir: storage.PathLike, step: int | None = None) -> TrainedPo
         raise InputError(f"{folder} holds a classifier; open it with training.load_run.")
     step = checkpoints.choose_step(folder, step)
     config = override(completed(record["config"]), {"model.dtype": "float32"})
-    stored = flatten(record["dataset"])
-    names = {field.name for field in dataclasses.fields(envs.Game)}
-    game = envs.Game(**{name: value for name, value in stored.items() if name in names})
-    model = build_model(config.model, game.num_actions)
-    shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, *game.observation_shape)))
-    statistics = {name: jnp.zeros(()) for name in losses.RewardStatistics._fields}
-    like = {"params": shapes["params"], "reward_statistics": statistics}
-    variables = checkpoints.read_variables(folder, step, checkpoints.placed(like))
-    found = losses.RewardStatistics(**variables["reward_statistics"])
-    return TrainedPolicy(config, step, game, model, variables["params"], found)
+    game = _stored_game(record["dataset"])
+    model = policy.build_model(config.model, game.num_actions)
+
+    example = jnp.zeros((1, *game.observation_shape))
+    shapes = {
+        "params": jax.eval_shape(model.init, jax.random.key(0), example)["params"],
+        "reward_statistics": {name: jnp.zeros(()) for name in losses.RewardStatistics._fields},
+    }
+    variables = checkpoints.read_variables(folder, step, checkpoints.placed(shapes))
+    reward_statistics = losses.RewardStatistics(**variables["reward_statistics"])
+    return TrainedPolicy(config, step, game, model, variables["params"], reward_statistics)
+
+
+def _stored_game(dataset: dict[str, Any]) -> envs.Game:
+    """Rebuilds the game from the `dataset` entry of a run's record."""
+    fields = {field.name for field in dataclasses.fields(envs.Game)}
+    return envs.Game(**{name: value for name, value in flatten(dataset).items() if name in fields})

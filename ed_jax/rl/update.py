@@ -24,7 +24,10 @@ from ed_jax.training.penalties import Hyperparameters
 
 @dataclasses.dataclass(frozen=True)
 class UpdatePlan:
-    """All that shapes the compiled update. The optimiser counts minibatches, not rollouts."""
+    """The choices that shape the compiled update. Most are the config's `ppo.*` keys.
+
+    The optimiser counts its steps in minibatches, while ED's `ramp_steps` are rollouts.
+    """
 
     model: nn.Module
     optimizer: OptimizerPlan
@@ -69,7 +72,7 @@ class Transitions(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="plan")
 def init_state(plan: UpdatePlan, key: jax.Array, observations: jax.Array) -> TrainState:
-    """The state before the first rollout, replicated on every device."""
+    """Returns the state before the first rollout, replicated on every device."""
     params = plan.model.init(key, policy.preprocess(observations))["params"]
     statistics = {name: jnp.zeros(()) for name in losses.RewardStatistics._fields}
     variables = {"params": params, "reward_statistics": statistics}
@@ -78,13 +81,14 @@ def init_state(plan: UpdatePlan, key: jax.Array, observations: jax.Array) -> Tra
     return jax.lax.with_sharding_constraint(state, sharding.replicated(plan.mesh))
 
 
-@functools.partial(jax.jit, static_argnames="plan")  # Not donated: a stop saves the state before.
+# The state is not donated, since a stop during the update saves the state from before it.
+@functools.partial(jax.jit, static_argnames="plan")
 def update(
     plan: UpdatePlan,
     state: TrainState,
     rollout: Rollout,
     reward_sums: jax.Array,
-    strengths: Hyperparameters,
+    numbers: Hyperparameters,
     key: jax.Array,
 ) -> tuple[TrainState, jax.Array, Metrics]:
     """Trains on a rollout. Returns the state, the new `reward_sums [N]` and the mean metrics.
@@ -99,75 +103,100 @@ def update(
         )
         rollout = rollout._replace(rewards=rewards)
     transitions = _transitions(plan, rollout)
-    ed_weight = ramp_schedule(strengths.ed_weight, plan.ramp_steps)(state.step)
-    optimizer = plan.optimizer.build(strengths.learning_rate, strengths.weight_decay)
+    ed_weight = ramp_schedule(numbers.ed_weight, plan.ramp_steps)(state.step)
+    optimizer = plan.optimizer.build(numbers.learning_rate, numbers.weight_decay)
 
-    def descend(carry: tuple[Any, Any], draw: tuple[Any, Any]) -> tuple[Any, Metrics]:
-        (params, opt_state), (rows, key) = carry, draw
+    def minibatch_step(carry: tuple[Any, Any], draw: tuple[Any, Any]) -> tuple[Any, Metrics]:
+        params, opt_state = carry
+        rows, path_key = draw
         rows = jax.lax.with_sharding_constraint(rows, sharding.by_row(plan.mesh))
         batch = jax.tree.map(lambda x: x[rows], transitions)
-        metrics, grads = minibatch_gradient(plan, params, batch, ed_weight, key)
+        metrics, grads = minibatch_gradient(plan, params, batch, ed_weight, path_key)
         updates, opt_state = optimizer.update(grads, opt_state, params)
         metrics["grad_norm"] = optax.tree.norm(grads)
         return (optax.apply_updates(params, updates), opt_state), metrics
 
-    order_key, path_key = jax.random.split(jax.random.fold_in(key, state.step))
-    shuffle = functools.partial(jax.random.permutation, x=rollout.rewards.size)
-    count = plan.epochs * plan.minibatches
-    orders = jax.vmap(shuffle)(jax.random.split(order_key, plan.epochs)).reshape(count, -1)
-    (params, opt_state), metrics = jax.lax.scan(
-        descend,
-        (state.variables["params"], state.opt_state),
-        (orders, jax.random.split(path_key, count)),
-    )
-    metrics = jax.tree.map(jnp.mean, metrics) | {
-        "ed_weight": ed_weight,
-        "learning_rate": plan.optimizer.learning_rate(strengths.learning_rate)(state.step * count),
-        "param_norm": optax.tree.norm(params),
-    }
+    draws = _draw_minibatches(plan, rollout.rewards.size, jax.random.fold_in(key, state.step))
+    start = (state.variables["params"], state.opt_state)
+    (params, opt_state), minibatch_metrics = jax.lax.scan(minibatch_step, start, draws)
+
+    metrics = jax.tree.map(jnp.mean, minibatch_metrics)
+    earlier_updates = state.step * (plan.epochs * plan.minibatches)
+    metrics["ed_weight"] = ed_weight
+    metrics["learning_rate"] = plan.optimizer.learning_rate(numbers.learning_rate)(earlier_updates)
+    metrics["param_norm"] = optax.tree.norm(params)
     variables = {"params": params, "reward_statistics": statistics._asdict()}
-    result = TrainState(state.step + 1, variables, opt_state), reward_sums, metrics
+    result = (TrainState(state.step + 1, variables, opt_state), reward_sums, metrics)
     return jax.lax.with_sharding_constraint(result, sharding.replicated(plan.mesh))
 
 
+def _draw_minibatches(
+    plan: UpdatePlan, num_rows: int, key: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Shuffles the rows for each epoch. Returns each minibatch's rows, and its key for paths."""
+    order_key, path_key = jax.random.split(key)
+    shuffle = functools.partial(jax.random.permutation, x=num_rows)
+    orders = jax.vmap(shuffle)(jax.random.split(order_key, plan.epochs))
+    num_updates = plan.epochs * plan.minibatches
+    return orders.reshape(num_updates, -1), jax.random.split(path_key, num_updates)
+
+
 def _transitions(plan: UpdatePlan, rollout: Rollout) -> Transitions:
-    outcome = rollout.rewards, rollout.values, rollout.terminated, rollout.truncated
-    advantages = losses.gae(*outcome, gamma=plan.gamma, gae_lambda=plan.gae_lambda)
-    values, weights = rollout.values[:-1], rollout.valid.astype(rollout.values.dtype)
-    choices = rollout.observations, rollout.actions, rollout.log_probabilities
-    steps = Transitions(*choices, values, advantages, values + advantages, weights)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), steps)
+    """Computes the advantages, and merges the axes of time and of environments into one."""
+    advantages = losses.gae(
+        rollout.rewards,
+        rollout.values,
+        rollout.terminated,
+        rollout.truncated,
+        gamma=plan.gamma,
+        gae_lambda=plan.gae_lambda,
+    )
+    values = rollout.values[:-1]
+    transitions = Transitions(
+        observations=rollout.observations,
+        actions=rollout.actions,
+        log_probabilities=rollout.log_probabilities,
+        values=values,
+        advantages=advantages,
+        targets=values + advantages,
+        weights=rollout.valid.astype(values.dtype),
+    )
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), transitions)
 
 
 def minibatch_gradient(
     plan: UpdatePlan, params: PyTree, batch: Transitions, ed_weight: jax.Array, key: jax.Array
 ) -> tuple[Metrics, PyTree]:
-    """The loss's terms and its gradient, with advantages normalised over the valid steps."""
+    """Returns the loss's terms and its gradient, with advantages normalised over valid steps."""
     weights = batch.weights * len(batch.weights) / jnp.maximum(batch.weights.sum(), 1)
     centred = batch.advantages - jnp.mean(weights * batch.advantages)
     advantages = centred / (jnp.sqrt(jnp.mean(weights * centred**2)) + 1e-8)
     batch = batch._replace(advantages=advantages, weights=weights)
-    paths = plan.ed and sample_paths(batch.observations, key, config=plan.ed, pairing="adjacent")
+    paths = None
+    if plan.ed is not None:
+        paths = sample_paths(batch.observations, key, config=plan.ed, pairing="adjacent")
 
-    def gradient(part: tuple[Transitions, Paths | None]) -> tuple[Metrics, PyTree]:
-        grads, metrics = jax.grad(_loss, argnums=1, has_aux=True)(plan, params, *part, ed_weight)
+    def gradient(microbatch: tuple[Transitions, Paths | None]) -> tuple[Metrics, PyTree]:
+        loss_gradient = jax.grad(_loss, argnums=1, has_aux=True)
+        grads, metrics = loss_gradient(plan, params, *microbatch, ed_weight)
         return metrics, grads
 
-    parts = sharding.deal((batch, paths), plan.microbatches, plan.mesh)
-    return sharding.mean_over(gradient, parts)
+    microbatches = sharding.split_into_microbatches((batch, paths), plan.microbatches, plan.mesh)
+    return sharding.mean_over(gradient, microbatches)
 
 
 def _loss(
     plan: UpdatePlan, params: PyTree, batch: Transitions, paths: Paths | None, ed_weight: jax.Array
 ) -> tuple[jax.Array, Metrics]:
+    """Returns PPO's loss plus the weighted ED of the actor, and the metrics to log."""
     logits, values = policy.forward(plan.model, params, policy.preprocess(batch.observations))
-    change = policy.log_probabilities(logits, batch.actions) - batch.log_probabilities
+    log_ratios = policy.log_probabilities(logits, batch.actions) - batch.log_probabilities
     terms = {
-        "policy_loss": losses.policy_loss(jnp.exp(change), batch.advantages, plan.clip),
+        "policy_loss": losses.policy_loss(jnp.exp(log_ratios), batch.advantages, plan.clip),
         "value_loss": losses.value_loss(values, batch.values, batch.targets, plan.clip),
         "entropy": optax.softmax_cross_entropy(logits, jax.nn.softmax(logits)),
-        "approximate_kl": jnp.expm1(change) - change,
-        "clipped_share": jnp.abs(jnp.expm1(change)) > plan.clip,
+        "approximate_kl": jnp.expm1(log_ratios) - log_ratios,
+        "clipped_share": jnp.abs(jnp.expm1(log_ratios)) > plan.clip,
     }
     metrics = {name: jnp.mean(batch.weights * term) for name, term in terms.items()}
     total = metrics["policy_loss"] + plan.value_weight * metrics["value_loss"]

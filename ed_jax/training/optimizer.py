@@ -1,6 +1,7 @@
 """Optimisers and learning-rate schedules."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,20 +13,25 @@ from jax.typing import ArrayLike
 
 from ed_jax.core.numerics import PyTree
 
-# Matrices that are no kernels, by the words in their own name or in their layer's.
-_OTHER_NAMES = re.compile(r"bias|scale|embed|token|(^|_)(cls|pos|positions?|positional|wpe)(_|$)")
-_OTHER_LAYERS = re.compile(r"embed|norm|^w[pt]e$")
+# These words, in a matrix's own name or in its layer's, show that it is not a kernel.
+_NON_KERNEL_NAMES = re.compile(
+    r"bias|scale|embed|token|(^|_)(cls|pos|positions?|positional|wpe)(_|$)"
+)
+_NON_KERNEL_LAYERS = re.compile(r"embed|norm|^w[pt]e$")
 
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerPlan:
-    """The settings that shape an optimiser. Its rate and its decay may be traced.
+    """The settings that shape an optimiser. Its rate and its weight decay may be traced.
+
+    Most fields are the config's `optimizer.*` keys.
 
     Attributes:
-      given: a user's own, in place of all else.
-      decay_matrices: for a user's model, whose kernels may have any name: decay each matrix that
-        is no bias, embedding, token or table of positions.
-      decay: `kernels`, or `all` parameters.
+      steps: the number of updates in the whole run.
+      given: a user's own optimiser, which takes the place of all the other fields.
+      decay_matrices: whether to decay each matrix that is not a bias, an embedding, a token or a
+        table of positions. It is for a user's model, whose kernels may have any name.
+      decay: whether weight decay applies to `kernels` only, or to `all` parameters.
     """
 
     steps: int
@@ -41,7 +47,7 @@ class OptimizerPlan:
     decay: str = "kernels"
 
     def learning_rate(self, peak: ArrayLike) -> optax.Schedule:
-        """A linear warm-up, then a constant or a cosine that reaches 0 at the last step."""
+        """Returns a linear warm-up, then a constant or a cosine that is 0 at the last step."""
         shape = optax.warmup_cosine_decay_schedule(
             init_value=1 / (self.warmup_steps + 1),
             peak_value=1.0,
@@ -52,43 +58,55 @@ class OptimizerPlan:
         return lambda step: peak * shape(step)
 
     def build(self, peak: ArrayLike, weight_decay: ArrayLike) -> optax.GradientTransformation:
-        """AdamW, or SGD with Nesterov momentum `b1`."""
+        """Returns the user's optimiser, or else AdamW, or SGD with Nesterov momentum `b1`."""
         if self.given is not None:
             return self.given
         rate = self.learning_rate(peak)
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
         if self.name == "adamw":
             adamw = optax.adamw(
-                rate, self.b1, self.b2, self.epsilon, weight_decay=weight_decay, mask=self._decays
+                rate,
+                self.b1,
+                self.b2,
+                self.epsilon,
+                weight_decay=weight_decay,
+                mask=self._decay_mask,
             )
             return optax.chain(clip, adamw)
-        decay = optax.add_decayed_weights(weight_decay, self._decays)
+        decay = optax.add_decayed_weights(weight_decay, self._decay_mask)
         return optax.chain(clip, decay, optax.sgd(rate, self.b1, nesterov=True))
 
-    def _decays(self, params: PyTree) -> PyTree:
+    def _decay_mask(self, params: PyTree) -> PyTree:
         def decays(path: Any, x: jax.Array) -> bool:
-            layer, name = ["", *(str(part.key).lower() for part in path)][-2:]
+            keys = [str(entry.key).lower() for entry in path]
+            name = keys[-1]
+            layer = keys[-2] if len(keys) > 1 else ""
             if self.decay == "all" or name == "kernel":
                 return True
-            # A token, or a table of positions, often has a leading axis for the batch.
-            added_to_batch = x.ndim > 2 and x.shape[0] == 1 and name != "weight"
-            other = added_to_batch or _OTHER_NAMES.search(name) or _OTHER_LAYERS.search(layer)
-            return self.decay_matrices and x.ndim > 1 and not other
+            return self.decay_matrices and _looks_like_kernel(layer, name, x.shape)
 
         return jax.tree.map_with_path(decays, params)
 
 
-def training_weights(params: PyTree, opt_state: PyTree) -> PyTree:
-    """Where the gradient is taken. Only for a schedule-free optimiser is that not at `params`.
+def _looks_like_kernel(layer: str, name: str, shape: tuple[int, ...]) -> bool:
+    if len(shape) < 2 or _NON_KERNEL_NAMES.search(name) or _NON_KERNEL_LAYERS.search(layer):
+        return False
+    # A token, or a table of positions, often has a leading axis for the batch.
+    has_batch_axis = len(shape) > 2 and shape[0] == 1 and name != "weight"
+    return not has_batch_axis
 
-    Such an optimiser steps at `y = b1·x + (1 − b1)·z`, and its result is the average `x`. A run
-    holds `x`, so that its scores, its checkpoints and its measured ED all use it.
+
+def training_weights(params: PyTree, opt_state: PyTree) -> PyTree:
+    """Returns the weights at which the gradient is taken, which are usually `params` themselves.
+
+    A schedule-free optimiser takes it at `y = b1·x + (1 − b1)·z`, and its result is the average
+    `x`. A run holds `x`, so that its scores, its checkpoints and its measured ED all use it.
     """
     return _map_schedule_free(lambda x, z, b1: b1 * x + (1 - b1) * z, params, opt_state)
 
 
 def evaluation_weights(params: PyTree, opt_state: PyTree) -> PyTree:
-    """Undoes `training_weights`."""
+    """Returns the weights that a run holds. It is the inverse of `training_weights`."""
     return _map_schedule_free(lambda y, z, b1: (y - (1 - b1) * z) / b1, params, opt_state)
 
 
@@ -98,11 +116,12 @@ def _map_schedule_free(f: Callable[..., jax.Array], params: PyTree, opt_state: P
     def is_schedule_free(node: Any) -> bool:
         return isinstance(node, optax.contrib.ScheduleFreeState)
 
-    for state in filter(is_schedule_free, jax.tree.leaves(opt_state, is_leaf=is_schedule_free)):
+    def convert(b1: jax.Array, weights: jax.Array, z: Any) -> jax.Array:
+        if isinstance(z, optax.MaskedNode):  # The optimiser leaves this parameter to another.
+            return weights
+        return f(weights, z, b1).astype(weights.dtype)
 
-        def convert(weights: jax.Array, z: Any, b1: Any = state.b1) -> jax.Array:
-            masked_out = isinstance(z, optax.MaskedNode)
-            return weights if masked_out else f(weights, z, b1).astype(weights.dtype)
-
-        params = jax.tree.map(convert, params, state.z)
+    for state in jax.tree.leaves(opt_state, is_leaf=is_schedule_free):
+        if is_schedule_free(state):
+            params = jax.tree.map(functools.partial(convert, state.b1), params, state.z)
     return params

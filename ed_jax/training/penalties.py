@@ -23,11 +23,12 @@ from ed_jax.core.penalty import paths_ed, ramp_schedule, sample_paths
 from ed_jax.regularizers import jacobian_penalty
 from ed_jax.tasks.task import Task, Variables
 
+# Stored runs depend on the number of these streams, and on their order.
 _STREAMS = ("augmentation", "paths", "noise", "jacobian")
 
 
 def stream(key: jax.Array, name: str) -> jax.Array:
-    """One of a step's random streams. Stored runs depend on their number and their order."""
+    """Returns the key of one of a step's named random streams."""
     return jax.random.split(key, len(_STREAMS))[_STREAMS.index(name)]
 
 
@@ -50,13 +51,13 @@ class Context(NamedTuple):
     """What a penalty sees of one microbatch.
 
     Attributes:
-      inputs: its examples as `f` takes them: augmented and embedded, but not mixed.
-      targets: theirs, unsmoothed.
+      inputs: the examples as `f` takes them: augmented and embedded, but not mixed.
+      targets: the examples' targets, without label smoothing.
       key: a PRNG key for this penalty, step and microbatch alone.
-      step: counts from 0.
-      variables: `params`, with the BatchNorm statistics of this batch.
-      mixed: the inputs of the task's own pass, which differ from `inputs` under mixup.
-      outputs: those of that pass, which has dropout.
+      step: the number of the training step, counted from 0.
+      variables: the model's `params`, with the BatchNorm statistics of this batch.
+      mixed: the inputs of the task's own forward pass, which differ from `inputs` under mixup.
+      outputs: the outputs of the task's own forward pass, which has dropout.
       draws: the microbatch's rows of what `Penalty.draw` returned.
     """
 
@@ -82,59 +83,84 @@ class Context(NamedTuple):
 
 
 class Penalty(abc.ABC):
-    """A scalar from a `Context`. A plain function will do, unless it needs the other methods.
+    """A term of the loss, which computes a scalar from a `Context`.
+
+    A plain function will do as a penalty, unless it needs `draw`, `weight` or these attributes.
 
     Attributes:
-      per_example: whether `draw` gives a row for each example, to stay with it.
-      first_order: whether it takes no derivative of `f`, so that fused attention can serve.
-      reads_outputs: whether it uses `Context.outputs`. Without this, an accelerator computes them
-        a second time for a penalty that does.
+      per_example: whether `draw` gives a row for each example, which must stay with that example.
+      first_order: whether it takes no derivative of `f`, and so can use fused attention.
+      reads_outputs: whether the penalty uses `Context.outputs`. If it does so without saying it, an
+        accelerator computes them a second time.
     """
 
-    per_example = first_order = reads_outputs = False
+    per_example = False
+    first_order = False
+    reads_outputs = False
 
     @abc.abstractmethod
     def __call__(self, context: Context) -> jax.Array:
-        """The value that is logged, before its weight."""
+        """Returns the penalty before it is weighted, which is also the value that is logged."""
 
     def draw(self, inputs: PyTree, targets: jax.Array, key: jax.Array) -> PyTree:
-        """Random choices over a step's whole batch, whose rows are split over the microbatches."""
+        """Makes random choices for a step's whole batch. Their rows are split into microbatches."""
         return None
 
     def weight(self, hyperparameters: Hyperparameters, step: jax.Array) -> ArrayLike:
-        """Its factor in the loss."""
+        """Returns the factor by which the penalty is multiplied in the loss at this step."""
         return 1.0
 
 
 def ramp_steps(config: Settings, fraction: float) -> int:
-    """A share of the run. `train.steps` must be set."""
+    """Returns the number of steps in a fraction of the run. `train.steps` must be set."""
     return round(fraction * (config.train.steps or 0))
 
 
-def build_penalties(config: Settings, own: Mapping[str, Penalty]) -> dict[str, Penalty]:
-    """Those that the settings switch on, and a user's `own`, by their names in the log."""
-    ed, found = config.ed, dict[str, Penalty]()
-    if ed.weight:
-        method = method_config(config, "ed")
-        if ed.path_fraction != 0.5 or ed.anchors == "outputs":  # Else None is half the batch.
-            method = dataclasses.replace(method, num_paths=count_paths(config))
-        ramp = ramp_steps(config, ed.ramp_fraction)
-        kind = OwnAnchors if ed.anchors == "outputs" else ED
-        rule = pairing_rule(config, "ed")
-        found["ed_penalty"] = kind(method, ramp, ed.anchored, ed.ends == "noise", rule)
+def build_penalties(config: Settings, user_penalties: Mapping[str, Penalty]) -> dict[str, Penalty]:
+    """Returns the penalties that the config switches on and a user's, by their names in the log."""
+    penalties: dict[str, Penalty] = {}
+    if config.ed.weight:
+        penalties["ed_penalty"] = _build_ed(config)
     if config.jacobian.weight:
-        found["jacobian_penalty"] = Jacobian()
-    found |= own
-    if name := config.penalty.name:
-        if name not in own:
+        penalties["jacobian_penalty"] = Jacobian()
+    penalties.update(user_penalties)
+
+    name = config.penalty.name
+    if name:
+        if name not in user_penalties:
             raise InputError(f"penalty.name is {name!r}; pass it, as penalties={{{name!r}: fn}}.")
-        found[name] = Weighted(own[name], ramp_steps(config, config.penalty.ramp_fraction))
-    return found
+        ramp = ramp_steps(config, config.penalty.ramp_fraction)
+        penalties[name] = Weighted(user_penalties[name], ramp)
+    return penalties
+
+
+def _build_ed(config: Settings) -> "ED":
+    ed = config.ed
+    method = method_config(config, "ed")
+    has_own_anchors = ed.anchors == "outputs"
+    # Otherwise `num_paths` may stay None, which means half the batch.
+    if ed.path_fraction != 0.5 or has_own_anchors:
+        method = dataclasses.replace(method, num_paths=count_paths(config))
+    penalty_class = OwnAnchors if has_own_anchors else ED
+    return penalty_class(
+        config=method,
+        ramp_steps=ramp_steps(config, ed.ramp_fraction),
+        anchored=ed.anchored,
+        noise_ends=ed.ends == "noise",
+        rule=pairing_rule(config, "ed"),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class ED(Penalty):
-    """The mean ED on paths between neighbours in the batch, or between the pairs of a `rule`."""
+    """The mean ED on paths between examples of the batch.
+
+    Attributes:
+      ramp_steps: the number of steps over which the weight rises to its full value.
+      anchored: whether the outputs at a path's ends are replaced by the examples' targets.
+      noise_ends: whether the paths join Gaussian noise in place of the examples.
+      rule: chooses the pairs of examples. Without one, neighbours in the batch are paired.
+    """
 
     config: EDConfig
     ramp_steps: int = 0
@@ -144,58 +170,74 @@ class ED(Penalty):
     first_order = True
 
     def draw(self, inputs: PyTree, targets: jax.Array, key: jax.Array) -> tuple[Paths, Any]:
-        """The paths, and under a rule which of them it has found a pair for."""
+        """Returns the paths, and under a rule a mask of those for which it has found a pair."""
+        noise_key = stream(key, "noise")
         if self.noise_ends:
-            inputs = optax.tree.random_like(stream(key, "noise"), inputs)
-        count = self.config.num_paths or len(targets) // 2
-        pairs, found = self._pairs(
-            inputs, targets, jax.random.fold_in(stream(key, "noise"), 1), count
+            inputs = optax.tree.random_like(noise_key, inputs)
+        num_paths = self.config.num_paths or len(targets) // 2
+        pairs, has_pair = self._pairs(inputs, targets, jax.random.fold_in(noise_key, 1), num_paths)
+        paths = sample_paths(
+            inputs,
+            stream(key, "paths"),
+            targets=targets if self.anchored else None,
+            pairs=pairs,
+            config=self.config,
+            pairing="adjacent",
         )
-        options: Any = {"pairs": pairs, "config": self.config, "pairing": "adjacent"}
-        anchors = targets if self.anchored else None
-        return sample_paths(inputs, stream(key, "paths"), targets=anchors, **options), found
+        return paths, has_pair
 
     def weight(self, hyperparameters: Hyperparameters, step: jax.Array) -> ArrayLike:
-        """λ, on its ramp."""
+        """Returns the weight λ at this step of its ramp."""
         return ramp_schedule(hyperparameters.ed_weight, self.ramp_steps)(step)
 
     def __call__(self, context: Context) -> jax.Array:
-        paths, found = context.draws
-        x1, x2 = (context.task.embed(context.variables, x) for x in (paths.x1, paths.x2))
-        return self._mean(context, paths._replace(x1=x1, x2=x2), found)
+        paths, has_pair = context.draws
+        x1 = context.task.embed(context.variables, paths.x1)
+        x2 = context.task.embed(context.variables, paths.x2)
+        return self._mean_ed(context, paths._replace(x1=x1, x2=x2), has_pair)
 
     def _pairs(self, inputs: PyTree, targets: jax.Array, key: jax.Array, count: int) -> Any:
-        """A batch in which the rule finds no pair, as one of a single class, adds nothing."""
+        """Returns the rule's pairs of rows and a mask of the real ones, or two Nones without one.
+
+        A rule gives -1 where it finds no pair, as across classes in a batch of a single class. The
+        mask makes such a path add nothing.
+        """
         if self.rule is None:
             return None, None
         pairs = self.rule(inputs, targets, key, count)
         return jnp.where(pairs == -1, 0, pairs), (pairs != -1).all(axis=1)
 
-    def _mean(self, context: Context, paths: Paths, found: Any) -> jax.Array:
-        task, variables = context.task, context.variables
-        x1, x2 = (task.below_paths(variables, x) for x in (paths.x1, paths.x2))
-        f = functools.partial(task.above_paths, variables)
-        return paths_ed(f, paths._replace(x1=x1, x2=x2), where=found, config=self.config).mean()
+    def _mean_ed(self, context: Context, paths: Paths, has_pair: jax.Array | None) -> jax.Array:
+        """Moves the paths' ends to the layer in which the task draws paths, and averages the ED."""
+        x1 = context.task.below_paths(context.variables, paths.x1)
+        x2 = context.task.below_paths(context.variables, paths.x2)
+        f = functools.partial(context.task.above_paths, context.variables)
+        return paths_ed(f, paths._replace(x1=x1, x2=x2), where=has_pair, config=self.config).mean()
 
 
 class OwnAnchors(ED):
-    """`ed.anchors=outputs`: paths join the points of the task's pass, and end at its outputs."""
+    """ED for `ed.anchors=outputs`.
+
+    The paths join the points of the task's own forward pass, and are anchored at its outputs.
+    """
 
     reads_outputs = True
 
     def draw(self, inputs: PyTree, targets: jax.Array, key: jax.Array) -> Any:
-        """The nodes alone."""
+        """Returns only the paths' nodes, since their ends come from the task's forward pass."""
         rows = jnp.arange(2)
         return sample_paths(rows, stream(key, "paths"), targets=rows, config=self.config).alphas
 
     def __call__(self, context: Context) -> jax.Array:
-        alphas, rows = context.draws, (context.mixed, activate(context.outputs, self.config.output))
-        pairs, found = self._pairs(context.mixed, context.targets, context.key, len(alphas))
+        alphas = context.draws
+        num_paths = len(alphas)
+        examples = (context.mixed, activate(context.outputs, self.config.output))
+        pairs, has_pair = self._pairs(context.mixed, context.targets, context.key, num_paths)
         if pairs is None:
-            (x1, y1), (x2, y2) = pair_examples(rows, context.key, len(alphas), pairing="adjacent")
+            (x1, y1), (x2, y2) = pair_examples(examples, context.key, num_paths, pairing="adjacent")
         else:
-            (x1, y1), (x2, y2) = take_pairs(rows, pairs)
-        return self._mean(context, Paths(alphas, x1, x2, y1, y2), found)
+            (x1, y1), (x2, y2) = take_pairs(examples, pairs)
+        return self._mean_ed(context, Paths(alphas, x1, x2, y1, y2), has_pair)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,11 +247,11 @@ class Jacobian(Penalty):
     per_example = True
 
     def draw(self, inputs: PyTree, targets: jax.Array, key: jax.Array) -> jax.Array:
-        """A key for each example."""
+        """Returns a PRNG key for each example."""
         return jax.random.split(stream(key, "jacobian"), len(targets))
 
     def weight(self, hyperparameters: Hyperparameters, step: jax.Array) -> ArrayLike:
-        """`jacobian.weight`."""
+        """Returns the config's `jacobian.weight`, which has no ramp."""
         return hyperparameters.jacobian_weight
 
     def __call__(self, context: Context) -> jax.Array:
@@ -218,7 +260,7 @@ class Jacobian(Penalty):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Function(Penalty):
-    """A user's `fn(context)`."""
+    """A penalty that a user gave as a plain function, `fn(context)`."""
 
     fn: Callable[[Context], ArrayLike]
 
@@ -228,21 +270,21 @@ class Function(Penalty):
 
 @dataclasses.dataclass(frozen=True)
 class Weighted(Penalty):
-    """A user's penalty, times `penalty.weight` on its ramp."""
+    """A user's penalty, multiplied by the config's `penalty.weight` on its ramp."""
 
-    own: Penalty
+    penalty: Penalty
     ramp_steps: int
 
     def __post_init__(self) -> None:
         for name in ("per_example", "first_order", "reads_outputs"):
-            object.__setattr__(self, name, getattr(self.own, name))
+            object.__setattr__(self, name, getattr(self.penalty, name))
 
     def draw(self, inputs: PyTree, targets: jax.Array, key: jax.Array) -> PyTree:
-        return self.own.draw(inputs, targets, key)
+        return self.penalty.draw(inputs, targets, key)
 
     def weight(self, hyperparameters: Hyperparameters, step: jax.Array) -> ArrayLike:
         ramp = ramp_schedule(hyperparameters.penalty_weight, self.ramp_steps)
-        return jnp.multiply(ramp(step), self.own.weight(hyperparameters, step))
+        return jnp.multiply(ramp(step), self.penalty.weight(hyperparameters, step))
 
     def __call__(self, context: Context) -> jax.Array:
-        return self.own(context)
+        return self.penalty(context)

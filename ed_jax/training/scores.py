@@ -1,4 +1,4 @@
-"""The scores of a model on data."""
+"""Scores a model on data, and summarises a run's scores in a line."""
 
 import dataclasses
 import functools
@@ -30,31 +30,38 @@ _JACKKNIFE_GROUPS = 50
 
 
 @functools.partial(jax.jit, static_argnames=("task", "groups", "mesh"))
-def _metrics(task: Task, variables: Variables, batch: Batch, groups: Groups, mesh: Any) -> Any:
+def _batch_metrics(
+    task: Task, variables: Variables, batch: Batch, groups: Groups, mesh: Mesh | None
+) -> tuple[dict[str, jax.Array], jax.Array]:
+    """Returns each example's metrics and the batch's mask. With a `mesh`, every host gets all."""
     outputs = task.predict(variables, task.points(variables, batch["inputs"]))
     outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
     if groups:
-        widest = max(map(len, groups))
-        outputs = outputs[:, np.array([np.resize(group, widest) for group in groups])].max(axis=2)
-    found = task.metrics(outputs, batch["labels"]), batch["mask"]
-    return jax.lax.with_sharding_constraint(found, sharding.replicated(mesh)) if mesh else found
+        # A group's logit is the largest of its members'. Repeating members fills the short groups.
+        widest = max(len(group) for group in groups)
+        members = np.array([np.resize(group, widest) for group in groups])
+        outputs = outputs[:, members].max(axis=2)
+    result = (task.metrics(outputs, batch["labels"]), batch["mask"])
+    if mesh is None:
+        return result
+    return jax.lax.with_sharding_constraint(result, sharding.replicated(mesh))
 
 
 def example_metrics(
     task: Task, variables: Variables, batches: Iterable[Any], groups: Groups = ()
 ) -> dict[str, np.ndarray]:
-    """`Task.metrics` of every example in masked batches, on every host.
+    """Returns `Task.metrics` of every example in some masked batches, on every host.
 
     `groups` maps the logits to a test set's classes, as `ExtraTest` describes.
     """
-    parts = []
+    results = []
     for batch in batches:
-        local = getattr(batch["mask"], "is_fully_addressable", True)
-        mesh = None if local else batch["mask"].sharding.mesh
-        parts.append(_metrics(task, variables, batch, groups, mesh))
-        jax.block_until_ready(parts[-2:-1])  # Keeps unprocessed batches from piling up.
+        is_local = getattr(batch["mask"], "is_fully_addressable", True)
+        mesh = None if is_local else batch["mask"].sharding.mesh
+        results.append(_batch_metrics(task, variables, batch, groups, mesh))
+        jax.block_until_ready(results[-2:-1])  # Keeps unprocessed batches from piling up.
         signals.poll()
-    metrics, mask = jax.tree.map(lambda *x: np.concatenate(x), *jax.device_get(parts))
+    metrics, mask = jax.tree.map(lambda *x: np.concatenate(x), *jax.device_get(results))
     return {name: values[mask.astype(bool)] for name, values in metrics.items()}
 
 
@@ -65,7 +72,7 @@ def source_metrics(
     pipeline: ImagePipeline,
     rows_per_device: int,
 ) -> dict[str, np.ndarray]:
-    """The same for a source, on this host's devices."""
+    """Returns `Task.metrics` of every example in a source, computed on this host's devices."""
     mesh = sharding.data_mesh(jax.local_devices())
     size = rows_per_device * mesh.size
     batches = evaluation_batches(source, pipeline, sharding.by_row(mesh), batch_size=size)
@@ -73,112 +80,137 @@ def source_metrics(
 
 
 def summarize(task: Task, metrics: Mapping[str, Any], scores: Sequence[str]) -> dict[str, Any]:
-    """The `scores`, and the number of `examples`."""
-    found = task.scores(metrics)
-    return {**{name: found[name] for name in scores}, "examples": len(metrics["loss"])}
+    """Computes the named `scores` from each example's metrics, and adds the count of `examples`."""
+    all_scores = task.scores(metrics)
+    return {name: all_scores[name] for name in scores} | {"examples": len(metrics["loss"])}
 
 
 def jackknife(
     task: Task, metrics: Mapping[str, np.ndarray], scores: Sequence[str], linked: Any = None
 ) -> dict[str, list[float]]:
-    """Each score without each of 50 groups of examples, which are the same for every run.
+    """Computes each score with each of 50 groups of examples left out in turn.
 
-    Their spread tells how much a score, or a difference between runs, owes to the sample.
-    Examples that are `linked`, as in `Dataset.groups`, are left out together.
+    The groups are the same for every run. The spread of the values tells how much a score, or a
+    difference between runs, owes to the sample. Examples with the same number in `linked`, as in
+    `Dataset.groups`, are left out together.
     """
-    linked = np.arange(len(metrics["loss"])) if linked is None else linked
-    count = linked.max() + 1
-    groups = sources.fixed_order(count)[linked] % _JACKKNIFE_GROUPS
-    kept = (np.flatnonzero(groups != group) for group in (np.unique(groups) if count > 1 else ()))
-    found = [task.scores({name: values[rows] for name, values in metrics.items()}) for rows in kept]
-    return {name: [own[name] for own in found] for name in scores}
+    if linked is None:
+        linked = np.arange(len(metrics["loss"]))
+    num_units = linked.max() + 1
+    if num_units <= 1:  # Leaving it out would leave nothing to score.
+        return {name: [] for name in scores}
+
+    groups = sources.fixed_order(num_units)[linked] % _JACKKNIFE_GROUPS
+    replicates = []
+    for group in np.unique(groups):
+        rows = np.flatnonzero(groups != group)
+        replicates.append(task.scores({name: values[rows] for name, values in metrics.items()}))
+    return {name: [replicate[name] for replicate in replicates] for name in scores}
 
 
 class Scorer:
-    """A run's scores on its splits, under names such as `validation_accuracy`."""
+    """Scores a run's model on its splits, under names such as `validation_accuracy`."""
 
     def __init__(self, config: Settings, problem: Problem, mesh: Mesh) -> None:
-        self._eval, self._problem, self._mesh = config.eval, problem, mesh
-        self._size = config.eval.batch_size or config.train.batch_size
-        self._latest: dict[str, dict[str, np.ndarray]] = {}  # Each split's last example metrics.
+        self._settings = config.eval
+        self._problem = problem
+        self._mesh = mesh
+        self._batch_size = config.eval.batch_size or config.train.batch_size
+        # Each example's metrics by split, from the last time that the split was scored.
+        self._latest_metrics: dict[str, dict[str, np.ndarray]] = {}
 
     def during_training(self, variables: Variables, briefly: bool = False) -> Scores:
-        """On training and validation examples, or `briefly` on one batch of the first."""
-        count = self._size if briefly else self._eval.train_examples
-        train = {"train": sources.sample(self._problem.dataset.splits["train"], count)}
-        return self.on(variables, train if briefly else train | self._splits("validation"))
+        """Scores training and validation examples, or `briefly` only one training batch."""
+        count = self._batch_size if briefly else self._settings.train_examples
+        splits = {"train": sources.sample(self._problem.dataset.splits["train"], count)}
+        if not briefly:
+            splits |= self._splits_named("validation")
+        return self.on(variables, splits)
 
     def on_tests(self, variables: Variables) -> Scores:
-        """On every test set. The further sets get their mean only if none is absent."""
-        extra = {f"test_{name}": test for name, test in self._problem.extra_tests.items() if test}
-        found, main = (
-            self.on(variables, self._splits("test") | extra),
-            self._problem.task.main_score,
-        )
-        if extra and not self._problem.absent_tests:
-            found[f"test_extra_mean_{main}"] = statistics.fmean(found[f"{x}_{main}"] for x in extra)
-        return found
+        """Scores every test set. The extra sets also get their mean, unless one is absent."""
+        problem = self._problem
+        extra_tests = {f"test_{name}": test for name, test in problem.extra_tests.items() if test}
+        scores = self.on(variables, self._splits_named("test") | extra_tests)
+        if extra_tests and not problem.absent_tests:
+            main_score = problem.task.main_score
+            values = [scores[f"{split}_{main_score}"] for split in extra_tests]
+            scores[f"test_extra_mean_{main_score}"] = statistics.fmean(values)
+        return scores
 
     def along_interpolation(self, first: Variables, last: Variables) -> list[Scores]:
-        """The held-out scores of `(1 − share) · first + share · last` (Wortsman et al. 2022)."""
-        rows, count = [], self._eval.interpolation_steps
-        for share in (step / count for step in range(count + 1)):
+        """Scores `(1 − share) · first + share · last` on held-out data (Wortsman et al. 2022)."""
+        num_steps = self._settings.interpolation_steps
+        rows = []
+        for step in range(num_steps + 1):
+            share = step / num_steps
             blend = optax.incremental_update(last, first, share)
-            found = self.on(blend, self._splits("validation")) | self.on_tests(blend)
-            rows.append({"share": share, **found})
+            scores = self.on(blend, self._splits_named("validation")) | self.on_tests(blend)
+            rows.append({"share": share, **scores})
         return rows
 
     def on(self, variables: Variables, splits: Mapping[str, Any]) -> Scores:
-        """On named sources or `ExtraTest`s."""
-        task, devices, found = self._problem.task, self._mesh.size, Scores()
-        size, by_row = math.ceil(self._size / devices) * devices, sharding.by_row(self._mesh)
+        """Scores the given splits, each of which is a source or an `ExtraTest`."""
+        task = self._problem.task
+        batch_size = math.ceil(self._batch_size / self._mesh.size) * self._mesh.size
+        by_row = sharding.by_row(self._mesh)
+        scores: Scores = {}
         for split, data in splits.items():
             source, groups, border = data if isinstance(data, ExtraTest) else ExtraTest(data)
             pipeline = dataclasses.replace(self._problem.pipeline, border=border)
-            batches = evaluation_batches(source, pipeline, by_row, batch_size=size)
-            self._latest[split] = example_metrics(task, variables, batches, groups)
-            own = summarize(task, self._latest[split], self._problem.dataset.scores)
-            found |= {f"{split}_{name}": value for name, value in own.items()}
-        return found
+            batches = evaluation_batches(source, pipeline, by_row, batch_size=batch_size)
+            metrics = example_metrics(task, variables, batches, groups)
+            self._latest_metrics[split] = metrics
+            for name, value in summarize(task, metrics, self._problem.dataset.scores).items():
+                scores[f"{split}_{name}"] = value
+        return scores
 
     def left_out(self) -> dict[str, list[float]]:
-        """The `jackknife` of each held-out split, as it was last scored."""
-        task, dataset = self._problem.task, self._problem.dataset
-        return {
-            f"{split}_{name}": values
-            for split, metrics in self._latest.items()
-            if split != "train"
-            for name, values in jackknife(
-                task, metrics, dataset.scores, dataset.groups.get(split)
-            ).items()
-        }
+        """Returns the `jackknife` of each held-out split, as that split was last scored."""
+        dataset = self._problem.dataset
+        replicates = {}
+        for split, metrics in self._latest_metrics.items():
+            if split == "train":
+                continue
+            linked = dataset.groups.get(split)
+            by_score = jackknife(self._problem.task, metrics, dataset.scores, linked)
+            replicates.update({f"{split}_{name}": values for name, values in by_score.items()})
+        return replicates
 
-    def _splits(self, prefix: str) -> dict[str, Any]:
-        return {k: v for k, v in self._problem.dataset.splits.items() if k.startswith(prefix)}
+    def _splits_named(self, prefix: str) -> dict[str, Any]:
+        splits = self._problem.dataset.splits
+        return {name: source for name, source in splits.items() if name.startswith(prefix)}
 
 
 def describe_ed(results: Scores) -> str:
-    """The measured ED, to follow a summary."""
+    """Returns the measured ED as text to append to a summary, or nothing if there is none."""
     return f" ED {results['ed']:.3f} ± {results['ed_stderr']:.3f}." if "ed" in results else ""
 
 
 def summary(score: str, results: Scores) -> str:
-    """A supervised run's results in a line. `score` is the main one."""
-    each = ", ".join(
-        f"{name.removesuffix(f'_{score}')} {plots.format_score(score, value)}"
-        for name, value in results.items()
-        if name.endswith(f"_{score}") and name != "mixup_accuracy"
-        if not name.endswith(f"_balanced_{score}")
-    )
-    text = f"{plots.score_title(score)} after {results['step']:,} steps: {each}."
+    """Describes a supervised run's results in a line. `score` is the name of the main score."""
+    by_split = []
+    for name, value in results.items():
+        is_another_score = name == "mixup_accuracy" or name.endswith(f"_balanced_{score}")
+        if name.endswith(f"_{score}") and not is_another_score:
+            split = name.removesuffix(f"_{score}")
+            by_split.append(f"{split} {plots.format_score(score, value)}")
+
+    text = f"{plots.score_title(score)} after {results['step']:,} steps: {', '.join(by_split)}."
+    text += _describe_further_scores(results)
+    text += describe_ed(results)
+    if results.get("absent_tests"):
+        text += f" Absent test sets: {', '.join(results['absent_tests'])}."
+    return text
+
+
+def _describe_further_scores(results: Scores) -> str:
     if "test_r2" in results:
-        text += f" Test MAE {results['test_mae']:.4g}, R² {results['test_r2']:.3f}."
-    elif "test_matthews" in results:
-        named = f" (of {results['f1_class']})" if "f1_class" in results else ""
-        text += (
-            f" Test F1 {results['test_f1']:.2%}{named}, Matthews {results['test_matthews']:.3f}."
-        )
-    elif "test_f1" in results:
-        text += f" Test F1 {results['test_f1']:.2%}."
-    absent = ", ".join(results.get("absent_tests", ()))
-    return text + describe_ed(results) + (f" Absent test sets: {absent}." if absent else "")
+        return f" Test MAE {results['test_mae']:.4g}, R² {results['test_r2']:.3f}."
+    if "test_matthews" in results:
+        of_class = f" (of {results['f1_class']})" if "f1_class" in results else ""
+        matthews = results["test_matthews"]
+        return f" Test F1 {results['test_f1']:.2%}{of_class}, Matthews {matthews:.3f}."
+    if "test_f1" in results:
+        return f" Test F1 {results['test_f1']:.2%}."
+    return ""

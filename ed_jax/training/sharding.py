@@ -14,17 +14,20 @@ from ed_jax.core.numerics import PyTree
 
 
 def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
-    """One axis over all devices of all hosts. It is Auto, so models need no annotations."""
+    """Returns a mesh with one axis, by default over all devices of all hosts.
+
+    The axis has JAX's type Auto, so models need no sharding annotations.
+    """
     return Mesh(np.array(devices or jax.devices()), ("data",))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
-    """A whole copy on each device."""
+    """Returns the sharding that puts a whole copy of an array on each device."""
     return NamedSharding(mesh, PartitionSpec())
 
 
 def by_row(mesh: Mesh, axis: int = 0) -> NamedSharding:
-    """Split along one axis."""
+    """Returns the sharding that splits one axis of an array over the devices."""
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, "data"))
 
 
@@ -33,41 +36,47 @@ def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
     return jax.make_array_from_process_local_data(replicated(mesh), jax.tree.map(np.asarray, tree))
 
 
-def deal(tree: PyTree, count: int, mesh: Mesh, unit: int = 1) -> PyTree:
-    """Deals rows, `unit` at a time, into a new leading axis of `count` microbatches.
+def split_into_microbatches(tree: PyTree, count: int, mesh: Mesh, group_size: int = 1) -> PyTree:
+    """Splits the rows of each array along a new leading axis of `count` microbatches.
 
-    Dealing, unlike cutting, leaves each row on its device, and mixup's pairs together.
+    The microbatches take turns to get `group_size` neighbouring rows. Unlike cutting the batch into
+    blocks, that leaves each row on its device. Groups of two keep mixup's pairs together.
     """
 
-    def deal_rows(x: jax.Array) -> jax.Array:
+    def split(x: jax.Array) -> jax.Array:
         if count == 1:
             return x[None]
-        dealt = x.reshape(-1, count, unit, *x.shape[1:]).swapaxes(0, 1)
-        return dealt.reshape(count, -1, *x.shape[1:])
+        groups = x.reshape(-1, count, group_size, *x.shape[1:]).swapaxes(0, 1)
+        return groups.reshape(count, -1, *x.shape[1:])
 
-    return jax.lax.with_sharding_constraint(jax.tree.map(deal_rows, tree), by_row(mesh, axis=1))
+    return jax.lax.with_sharding_constraint(jax.tree.map(split, tree), by_row(mesh, axis=1))
 
 
-def mean_over(f: Callable[[PyTree], PyTree], parts: PyTree) -> PyTree:
-    """The mean of `f` over the leading axis of `parts`, one part at a time."""
-    count = len(jax.tree.leaves(parts)[0])
-    first = jax.tree.map(lambda x: x[0], parts)
+def mean_over(f: Callable[[PyTree], PyTree], microbatches: PyTree) -> PyTree:
+    """Averages `f` over the leading axis of `microbatches`, evaluating one at a time."""
+    count = len(jax.tree.leaves(microbatches)[0])
+    first = jax.tree.map(lambda x: x[0], microbatches)
     if count == 1:
         return f(first)
+
+    def accumulate(total: PyTree, microbatch: PyTree) -> tuple[PyTree, None]:
+        return optax.tree.add(total, f(microbatch)), None
+
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(f, first))
-    total, _ = jax.lax.scan(
-        lambda total, part: (optax.tree.add(total, f(part)), None), zeros, parts
-    )
+    total, _ = jax.lax.scan(accumulate, zeros, microbatches)
     return optax.tree.scale(1 / count, total)
 
 
 def count_flops(lowered: jax.stages.Lowered) -> float:
-    """XLA's count of a program's floating-point operations, or NaN if it gives none."""
+    """Returns XLA's count of a program's floating-point operations, or NaN if it gives none."""
     analysis = lowered.cost_analysis() or lowered.compile().cost_analysis() or {}
     return float(analysis.get("flops", math.nan))
 
 
 def counting_mesh() -> Mesh:
-    """One CPU if JAX may use one, as for a GPU it would have to compile a program to count."""
-    allowed = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
-    return data_mesh(jax.local_devices(backend="cpu" if allowed else None)[:1])
+    """Returns a mesh of one device, on which to lower a program for `count_flops`.
+
+    It is a CPU if JAX may use one, since for a GPU XLA would have to compile the program to count.
+    """
+    cpu_allowed = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    return data_mesh(jax.local_devices(backend="cpu" if cpu_allowed else None)[:1])

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -11,55 +11,73 @@ from ed_jax.config.keys import Settings
 from ed_jax.config.parts import count_paths
 from ed_jax.core.errors import InputError
 from ed_jax.models.adapters import Adapter
-from ed_jax.tasks.task import Task
+from ed_jax.tasks.task import Task, Variables
 
-_MANY = 2**16  # A batch so large that its activations outweigh any weights.
+_LARGE_BATCH = 2**16  # A batch so large that its activations outweigh any weights.
 
 
 def device_bytes() -> float:
-    """One accelerator's memory, or the machine's."""
+    """Returns the memory of one accelerator, or the machine's if JAX reports no limit."""
     stats = jax.local_devices()[0].memory_stats() or {}
     return stats.get("bytes_limit") or 4 * storage.memory_share()
 
 
+class _ModelBytes(NamedTuple):
+    weights: int
+    per_example: float  # The largest array that one example gives rise to.
+
+
 @functools.cache
-def _bytes(task: Task, shape: tuple[int, ...], dtype: Any) -> tuple[int, float]:
-    """Of the weights, and of the largest array that one example gives rise to."""
-    inputs = jax.ShapeDtypeStruct((_MANY, *shape), dtype)
-    variables = task.shapes(jax.ShapeDtypeStruct((1, *shape), dtype))
+def _model_bytes(task: Task, example_shape: tuple[int, ...], dtype: Any) -> _ModelBytes:
+    def predict(variables: Variables, inputs: jax.Array) -> jax.Array:
+        return task.predict(variables, task.points(variables, inputs))
+
+    inputs = jax.ShapeDtypeStruct((_LARGE_BATCH, *example_shape), dtype)
+    variables = task.shapes(jax.ShapeDtypeStruct((1, *example_shape), dtype))
     arrays = [inputs]
-    if not isinstance(task.model, Adapter):  # In a user's model, examples may meet.
-        program = jax.make_jaxpr(lambda v, x: task.predict(v, task.points(v, x)))(variables, inputs)
-        arrays += [out.aval for step in program.eqns for out in step.outvars]
+    # A user's model may combine examples, and then its arrays do not grow in step with the batch.
+    if not isinstance(task.model, Adapter):
+        program = jax.make_jaxpr(predict)(variables, inputs)
+        arrays += [output.aval for equation in program.eqns for output in equation.outvars]
+    return _ModelBytes(
+        weights=sum(_nbytes(x) for x in jax.tree.leaves(variables["params"])),
+        per_example=max(_nbytes(x) for x in arrays) / _LARGE_BATCH,
+    )
 
-    def size(x: Any) -> int:
-        return math.prod(x.shape) * x.dtype.itemsize
 
-    return sum(map(size, jax.tree.leaves(variables["params"]))), max(map(size, arrays)) / _MANY
+def _nbytes(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
 
 
 def check_sizes(config: Settings, task: Task, example: Any, devices: int) -> None:
-    """`example` is a batch of one input."""
-    weights, each = _bytes(task, example.shape[1:], example.dtype)
-    parts, measure = devices * config.train.microbatches, config.measure
-    points = count_paths(config) * max(config.ed.num_nodes - 2, 1) if config.ed.weight else 0
-    whole_batch = config.train.batch_size * example.nbytes / devices
+    """Refuses a supervised run that is too large for a device. `example` is a batch of one."""
+    weight_bytes, example_bytes = _model_bytes(task, example.shape[1:], example.dtype)
+    batch_size = config.train.batch_size
+    num_shards = devices * config.train.microbatches
+    measure = config.measure
+
+    model_bytes = 3 * weight_bytes  # The weights, their gradient and its momentum.
+    batch_bytes = max(
+        example_bytes * batch_size / num_shards, batch_size * example.nbytes / devices
+    )
+    path_points = count_paths(config) * max(config.ed.num_nodes - 2, 1) if config.ed.weight else 0
+    chunk_points = min(measure.chunk_size, measure.num_paths * measure.num_nodes)
+    path_output_bytes = 4 * measure.num_nodes * task.num_outputs if measure.num_paths else 0
+
+    model_keys = "model.width, model.depth, model.mlp_ratio, data.image_size or data.num_classes"
     needs = {
-        "model.width, model.depth, model.mlp_ratio, data.image_size or data.num_classes": 3
-        * weights,  # Gradient and momentum too.
-        "train.batch_size or data.image_size, or raise train.microbatches": max(
-            each * config.train.batch_size / parts, whole_batch
-        ),
-        "ed.num_paths, ed.path_fraction or ed.num_nodes": each * points / parts,
-        "eval.batch_size": each * (config.eval.batch_size or 0) / devices,
-        "measure.chunk_size": each * min(measure.chunk_size, measure.num_paths * measure.num_nodes),
-        "measure.num_nodes": 4 * bool(measure.num_paths) * measure.num_nodes * task.num_outputs,
+        model_keys: model_bytes,
+        "train.batch_size or data.image_size, or raise train.microbatches": batch_bytes,
+        "ed.num_paths, ed.path_fraction or ed.num_nodes": example_bytes * path_points / num_shards,
+        "eval.batch_size": example_bytes * (config.eval.batch_size or 0) / devices,
+        "measure.chunk_size": example_bytes * chunk_points,
+        "measure.num_nodes": path_output_bytes,
     }
     check_needs(needs)
 
 
 def check_needs(needs: dict[str, float]) -> None:
-    """Each of some bytes, under the keys that would lower them."""
+    """Refuses any need for more bytes than a device has. Its name says which keys lower it."""
     for keys, size in needs.items():
         if size > device_bytes():
             raise InputError(
