@@ -1,1 +1,1 @@
-"""What a run stores, and the `Trainer` that fills its folder."""
+"""What a run stores, and the loop that fills its folder."""

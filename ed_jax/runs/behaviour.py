@@ -27,20 +27,24 @@ VERSION = 1
 # The code is run as if for a run of this length, since a run may be extended.
 FIXED_STEPS = 1000
 GRADIENT = "the gradient"
-# Shares of a row's largest number. A gradient jumps where rounding flips the sign of a ReLU's
-# input or of a coefficient. Another kind of device has its own exp, tanh and QR.
-_TOLERANCE, _GRADIENT_TOLERANCE, _ON_ANOTHER_DEVICE = 2e-4, 1e-2, 20
-_TABLE = np.random.RandomState(0).uniform(-1, 1, 10_007)  # Its length is prime.
+# The tolerances are shares of a row's largest number.
+_TOLERANCE = 2e-4
+# A gradient jumps where rounding flips the sign of a ReLU's input or of a coefficient.
+_GRADIENT_TOLERANCE = 1e-2
+# Another kind of device has its own exp, tanh and QR, so its tolerances are this much wider.
+_OTHER_DEVICE_FACTOR = 20
+_NOISE_TABLE = np.random.RandomState(0).uniform(-1, 1, 10_007)  # Its length is prime.
 
 
 def changed_parts(stored: Mapping[str, Any], given: Behaviour, same_device: bool) -> list[str]:
-    """The names of the parts that compute something else than they did for a stored run."""
+    """Names the parts of the code that compute something else than they did for a stored run."""
     if stored.get("version") != VERSION:
         return []
     changed = []
     for name, rows in given.items():
         tolerance = _GRADIENT_TOLERANCE if name == GRADIENT else _TOLERANCE
-        tolerance *= 1 if same_device else _ON_ANOTHER_DEVICE
+        if not same_device:
+            tolerance *= _OTHER_DEVICE_FACTOR
         # A longer run has further rows, for its later steps.
         pairs = zip(stored["parts"].get(name, ()), rows, strict=False)
         if not all(_agree(before, now, tolerance) for before, now in pairs):
@@ -57,33 +61,42 @@ def _agree(before: Sequence[float | None], now: Sequence[float], tolerance: floa
 
 
 def sketch(tree: PyTree) -> list[float]:
-    """The size of some arrays, and three projections of them. Small arrays count like large."""
-    squares, projections = 0.0, np.zeros(3)
+    """Reduces some arrays to four numbers: their magnitude, and three fixed projections.
+
+    A small array counts as much as a large one.
+    """
+    squares = 0.0
+    projections = np.zeros(3)
     for number, leaf in enumerate(jax.tree.leaves(tree)):
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) or not leaf.size:
             continue
-        stride = (leaf.size // len(_TABLE)) | 1
+        # A large array is sampled, at an odd stride.
+        stride = (leaf.size // len(_NOISE_TABLE)) | 1
         values = np.asarray(leaf).ravel()[::stride].astype(float)
-        values[~(np.abs(values) < 1e8)] = 0  # Such as a masked logit, which would hide the rest.
+        # A NaN or a huge value, such as a masked logit, would hide the rest.
+        values[~(np.abs(values) < 1e8)] = 0
         squares += np.mean(values**2)
         projections += _noise((3, len(values)), number + 1) @ values / len(values) ** 0.5
     return [float(squares**0.5), *projections.tolist()]
 
 
 def _noise(shape: tuple[int, ...], number: int) -> np.ndarray:
-    """Fixed values in [−1, 1], which differ with `number`."""
-    return np.resize(np.roll(_TABLE, 101 * number).astype(np.float32), shape)
+    """Returns fixed values in [−1, 1], which differ with `number`."""
+    return np.resize(np.roll(_NOISE_TABLE, 101 * number).astype(np.float32), shape)
 
 
 def fixed_weights(shapes: PyTree, offset: int = 0) -> PyTree:
-    """Stand-ins for a model's variables. Initial ones can hide it behind a head of zeros."""
+    """Returns fixed stand-ins for a model's variables, which differ with `offset`.
+
+    The initial weights would not do, as a head of zeros hides the rest of the model.
+    """
     numbers = itertools.count(offset)
 
     def fill(like: Any) -> np.ndarray:
         noise = _noise(like.shape, next(numbers))
         if not jnp.issubdtype(like.dtype, jnp.floating):
             return np.ones(like.shape, like.dtype)
-        if like.ndim < 2:  # It may be a variance.
+        if like.ndim < 2:  # It may be a variance, so it must be positive.
             return np.asarray(0.6 + 0.4 * noise, like.dtype)
         fan_in = max(math.prod(like.shape[:-1]), 1)
         return (noise * (3 / fan_in) ** 0.5).astype(like.dtype)
@@ -92,7 +105,7 @@ def fixed_weights(shapes: PyTree, offset: int = 0) -> PyTree:
 
 
 def fixed_inputs(like: Any, rows: int) -> np.ndarray:
-    """A batch like the loader's: pixels, token ids of 0 and 1, or floats in [0, 1]."""
+    """Returns a fixed batch like the loader's: pixels, token ids 0 and 1, or floats in [0, 1]."""
     shares = (1 + _noise((rows, *like.shape[1:]), 0)) / 2
     if like.dtype == np.uint8:
         return (255 * shares).astype(np.uint8)
@@ -101,13 +114,13 @@ def fixed_inputs(like: Any, rows: int) -> np.ndarray:
 
 
 def later_steps(num_steps: int) -> list[int]:
-    """Where a user's schedules are sampled. Each is about 1.3 times the one before."""
+    """Returns the steps at which a user's schedules are sampled, each about 1.3 times the last."""
     steps = (round(1.3**power) - 1 for power in itertools.count())
     return sorted(set(itertools.takewhile(lambda step: step < num_steps, steps)))
 
 
 def run_exactly(f: Callable[..., PyTree], static: Any, *arguments: PyTree) -> PyTree:
-    """`f(static, *arguments)` on the first local device, in float32 at the highest precision."""
+    """Calls `f(static, *arguments)` on the first local device, in float32 at full precision."""
     with jax.default_matmul_precision("highest"):
         return _compiled(f)(static, *jax.device_put(arguments, jax.local_devices()[0]))
 
@@ -125,7 +138,10 @@ def _compiled(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
 def optimizer_rows(
     plan: Any, rate: Any, decay: Any, params: PyTree, steps: Sequence[int]
 ) -> list[list[float]]:
-    """What `plan.build(rate, decay)` makes of two fixed gradients, from each of these steps on."""
+    """Sketches the update that `plan.build(rate, decay)` makes from two fixed gradients.
+
+    There is a row for each of `steps`, at which the optimiser's counters are made to start.
+    """
     gradients = [fixed_weights(params, offset) for offset in (1000, 2000)]
     return [
         sketch(run_exactly(_second_update, plan, rate, decay, params, gradients, np.int32(step)))
@@ -145,4 +161,5 @@ def _second_update(
     updates, state = optimizer.update(gradients[0], state, params)
     params = optax.apply_updates(params, updates)
     # A smaller second gradient shows the momenta and any clipping.
-    return optimizer.update(optax.tree.scale(0.01, gradients[1]), state, params)[0]
+    updates, _ = optimizer.update(optax.tree.scale(0.01, gradients[1]), state, params)
+    return updates

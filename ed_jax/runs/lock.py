@@ -13,7 +13,8 @@ from etils import epath
 from ed_jax import storage
 from ed_jax.core.errors import InputError
 
-LOCK_FILE, LEASE_FILE = ".lock", ".lease"
+LOCK_FILE = ".lock"
+LEASE_FILE = ".lease"
 # A lease is renewed this often, in seconds, and lapses after four missed renewals.
 RENEW_EVERY = 5.0
 
@@ -43,56 +44,70 @@ def exclusive(folder: epath.Path) -> Iterator[Callable[[], None]]:
             else:
                 yield lambda: None
                 return
-    with _lease(folder) as check:
-        yield check
+    with _Lease(folder).held() as check_still_held:
+        yield check_still_held
 
 
-@contextlib.contextmanager
-def _lease(folder: epath.Path) -> Iterator[Callable[[], None]]:
-    """A lock from plain reads and writes: its holder keeps changing a file.
+class _Lease:
+    """A lock made of plain reads and writes, for storage that has no locks of its own.
 
-    A newcomer watches that file, so no two clocks need agree.
+    Its holder keeps changing a file. A newcomer watches that file, so no two clocks need agree.
     """
-    path, owner = folder / LEASE_FILE, uuid.uuid4().hex
-    released, lost = threading.Event(), threading.Event()
 
-    def read() -> str:
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+        self._path = folder / LEASE_FILE
+        self._owner = uuid.uuid4().hex
+        self._released = threading.Event()
+        self._lost = threading.Event()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[Callable[[], None]]:
+        """Takes the lease and keeps renewing it. Yields a function that raises if it was lost."""
+        self._wait_until_free()
+        self._renew()
+        time.sleep(RENEW_EVERY / 2)  # Of two runs that start together, the later write wins.
+        if not self._read().startswith(self._owner):
+            raise FolderBusyError(self._folder)
+        thread = threading.Thread(target=self._keep_renewing, daemon=True)
+        thread.start()
         try:
-            return path.read_text()
+            yield self._check_still_held
+        finally:
+            self._released.set()
+            thread.join()
+            if not self._lost.is_set():
+                self._path.unlink(missing_ok=True)
+
+    def _wait_until_free(self) -> None:
+        """Waits for an earlier lease to lapse or be released, and raises if it is renewed."""
+        previous = self._read()
+        deadline = time.monotonic() + 4 * RENEW_EVERY
+        while previous and time.monotonic() < deadline:
+            time.sleep(RENEW_EVERY / 5)
+            current = self._read()
+            if current and current != previous:
+                raise FolderBusyError(self._folder)
+            previous = current
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(RENEW_EVERY):
+            with contextlib.suppress(Exception):  # The network may be back at the next try.
+                holder = self._read()
+                if holder and not holder.startswith(self._owner):
+                    self._lost.set()
+                    return
+                self._renew()
+
+    def _check_still_held(self) -> None:
+        if self._lost.is_set():
+            raise FolderBusyError(self._folder)
+
+    def _read(self) -> str:
+        try:
+            return self._path.read_text()
         except FileNotFoundError:
             return ""
 
-    def renew() -> None:
-        storage.write_whole(path, f"{owner} {uuid.uuid4().hex}")
-
-    def keep_renewing() -> None:
-        while not released.wait(RENEW_EVERY):
-            with contextlib.suppress(Exception):  # The network may be back at the next try.
-                if (holder := read()) and not holder.startswith(owner):
-                    lost.set()
-                    return
-                renew()
-
-    def check() -> None:
-        if lost.is_set():
-            raise FolderBusyError(folder)
-
-    seen, deadline = read(), time.monotonic() + 4 * RENEW_EVERY
-    while seen and time.monotonic() < deadline:
-        time.sleep(RENEW_EVERY / 5)
-        if (now := read()) and now != seen:
-            raise FolderBusyError(folder)
-        seen = now
-    renew()
-    time.sleep(RENEW_EVERY / 2)  # Of two runs that start together, the later write wins.
-    if not read().startswith(owner):
-        raise FolderBusyError(folder)
-    thread = threading.Thread(target=keep_renewing, daemon=True)
-    thread.start()
-    try:
-        yield check
-    finally:
-        released.set()
-        thread.join()
-        if not lost.is_set():
-            path.unlink(missing_ok=True)
+    def _renew(self) -> None:
+        storage.write_whole(self._path, f"{self._owner} {uuid.uuid4().hex}")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import operator
 import os
 import pathlib
 import tempfile
@@ -23,10 +24,12 @@ _UPLOAD_EVERY = 30.0
 
 
 def read_metrics(workdir: storage.PathLike) -> list[Row]:
-    """The rows of a run's `metrics.jsonl`, without a line that a crash has torn."""
+    """Reads the rows of a run's `metrics.jsonl`, and skips any line that a crash has torn."""
     path = storage.as_path(workdir) / METRICS_FILE
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError):
             row = json.loads(line)
             if isinstance(row, dict) and "step" in row:
@@ -35,13 +38,14 @@ def read_metrics(workdir: storage.PathLike) -> list[Row]:
 
 
 class MetricsLog:
-    """Writes rows after `start_step`. Later rows from before a crash are dropped."""
+    """Writes the rows after `start_step`. Any such rows from before a crash are dropped."""
 
     def __init__(self, workdir: epath.Path, start_step: int, *, tensorboard: bool = True) -> None:
         self.rows = [row for row in read_metrics(workdir) if row["step"] <= start_step]
-        self._workdir, self._remote = workdir, storage.is_remote(workdir)
+        self._workdir = workdir
+        self._remote = storage.is_remote(workdir)
         self._write_all()
-        self._uploaded = time.monotonic()
+        self._uploaded_at = time.monotonic()
         self._events = _Events(workdir / "tensorboard", start_step) if tensorboard else None
 
     def write(self, row: Row) -> None:
@@ -52,14 +56,14 @@ class MetricsLog:
         if not self._remote:
             with open(self._workdir / METRICS_FILE, "a") as file:
                 file.write(storage.to_json(row) + "\n")
-        elif time.monotonic() - self._uploaded > _UPLOAD_EVERY:
+        elif time.monotonic() - self._uploaded_at > _UPLOAD_EVERY:
             self.flush()
 
     def flush(self) -> None:
-        """Makes every row durable. Call it before a checkpoint, which must not be ahead."""
+        """Makes every row durable. Call it before saving, so that no checkpoint is ahead."""
         if self._remote:
             self._write_all()
-            self._uploaded = time.monotonic()
+            self._uploaded_at = time.monotonic()
         else:
             with open(self._workdir / METRICS_FILE, "a") as file:
                 os.fsync(file.fileno())
@@ -85,6 +89,7 @@ class _Events:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
         self._folder = folder
+        # Events for a bucket are written to a local folder, from which `upload` copies them.
         self._staging = tempfile.TemporaryDirectory() if storage.is_remote(folder) else None
         local = pathlib.Path(self._staging.name if self._staging else folder)
         local.mkdir(exist_ok=True)
@@ -99,7 +104,11 @@ class _Events:
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.proto.summary_pb2 import Summary
 
-        values = [Summary.Value(tag=k, simple_value=v) for k, v in row.items() if k != "step"]
+        values = [
+            Summary.Value(tag=name, simple_value=value)
+            for name, value in row.items()
+            if name != "step"
+        ]
         summary = Summary(value=values)
         self._writer.write_event(Event(wall_time=time.time(), step=row["step"], summary=summary))
         self._writer.flush()
@@ -127,36 +136,62 @@ class DivergedError(FloatingPointError):
 
 @dataclasses.dataclass
 class MetricAverager:
-    """The metrics since the last log line. `sums` and `count` go into checkpoints."""
+    """Averages the metrics of the steps since the last row of the log.
+
+    Attributes:
+      sums: each metric's sum, or a schedule's last value. Checkpoints keep it.
+      count: the number of steps in `sums`. Checkpoints keep it too.
+      pending: metrics that the devices may still be computing, each with its last step.
+    """
 
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
     count: int = 0
     pending: list[tuple[int, Metrics]] = dataclasses.field(default_factory=list)
 
     def add(self, step: int, metrics: Metrics) -> None:
-        """Notes the steps up to `step`. Two calls may be queued, so a stop waits for no more."""
+        """Notes the metrics of one step, or of several steps that end at `step`."""
         self.pending.append((step, metrics))
-        jax.block_until_ready([metrics.get("loss") for _, metrics in self.pending[-3:-2]])
+        # At most two calls stay queued on the devices, so a request to stop waits for no more.
+        if len(self.pending) > 2:
+            _, earlier_metrics = self.pending[-3]
+            jax.block_until_ready(earlier_metrics.get("loss"))
 
     def settle(self) -> None:
         """Waits for the steps so far, and raises `DivergedError` if one was not finite."""
-        for last, metrics in jax.device_get(self.pending):
+        for last_step, metrics in jax.device_get(self.pending):
+            # The loss comes first, so that it is the metric which a divergence names.
             names = sorted(metrics, key=lambda name: name != "loss")
-            rows = np.array([np.ravel(metrics[name]) for name in names], float)
-            for row, column in np.argwhere(~np.isfinite(rows.T))[:1]:
-                step, value = last + 1 + row - rows.shape[1], rows[column, row]
-                raise DivergedError(
-                    f"Training diverged at step {step}: {names[column]} is {value}."
-                )
-            for name, values in zip(names, rows.tolist(), strict=True):
-                total = functools.reduce(float.__add__, values, self.sums.get(name, 0.0))
-                self.sums[name] = values[-1] if name in _LAST_VALUE else total
-            self.count += rows.shape[1]
+            table = np.array([np.ravel(metrics[name]) for name in names], float)
+            _check_finite(table, names, last_step)
+            for name, values in zip(names, table.tolist(), strict=True):
+                if name in _LAST_VALUE:
+                    self.sums[name] = values[-1]
+                else:  # Added one at a time, the sum is the same however the steps were grouped.
+                    self.sums[name] = functools.reduce(
+                        operator.add, values, self.sums.get(name, 0.0)
+                    )
+            self.count += table.shape[1]
         self.pending.clear()
 
     def take(self) -> dict[str, float]:
-        """The values to log. Starts a new window."""
+        """Returns the values to log, and starts anew."""
         self.settle()
-        sums, count = sorted(self.sums.items()), self.count
-        self.sums, self.count = {}, 0
-        return {name: total if name in _LAST_VALUE else total / count for name, total in sums}
+        values = {
+            name: total if name in _LAST_VALUE else total / self.count
+            for name, total in sorted(self.sums.items())
+        }
+        self.sums = {}
+        self.count = 0
+        return values
+
+
+def _check_finite(table: np.ndarray, names: list[str], last_step: int) -> None:
+    """Raises for the earliest value in `table [metrics, steps]` that is not finite."""
+    non_finite = np.argwhere(~np.isfinite(table.T))
+    if len(non_finite):
+        offset, metric = non_finite[0]
+        first_step = last_step + 1 - table.shape[1]
+        raise DivergedError(
+            f"Training diverged at step {first_step + offset}: "
+            f"{names[metric]} is {table[metric, offset]}."
+        )

@@ -1,8 +1,10 @@
-"""The loop of every kind of training: resume, log, evaluate, save and stop."""
+"""The loop that every kind of training shares: it resumes, logs, evaluates, saves and stops.
+
+It knows no model and no task. A `Run` supplies those, and `follow` takes it to its end.
+"""
 
 import contextlib
 import copy
-import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -19,16 +21,18 @@ from ed_jax.runs import hosts, signals
 from ed_jax.runs.checkpoints import TrainState, restore_latest, saved_steps
 from ed_jax.runs.folder import RESULTS_FILE, Record, claim, default_workdir, set_results_aside
 from ed_jax.runs.log import DivergedError, MetricAverager, Metrics, MetricsLog, Row
+from ed_jax.runs.progress import show_metrics, start_bar
+from ed_jax.runs.writer import RunWriter
 
 Steps = Generator[tuple[TrainState, Metrics], None, None]
 Scores = dict[str, Any]
 Callback = Callable[[int, Row], Any]
-Say = Callable[[str], None]
-_LEAN_SECONDS = 60
+Say = Callable[[str], None]  # Shows a note to the user.
+_LEAN_SECONDS_BETWEEN_SAVES = 60
 
 
 class Interrupted(KeyboardInterrupt):
-    """A run has saved and stopped, on the signal numbered `signal`."""
+    """Raised once a run has saved and stopped on a signal, whose number is in `signal`."""
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
@@ -43,11 +47,11 @@ class Presentation(NamedTuple):
       main_score: the score by which settings are chosen.
       metrics: the keys of `results.json` that a study can compare.
       entries: the entries of `results.json` that say how its figures were made.
-      shown: the metrics for the progress bar.
+      shown: the metrics that the progress bar shows.
       row: completes a row of the log, given the steps per second.
-      figure: the log's curves.
-      summary: the results in a line.
-      step_flops: a step's arithmetic, which unlike its time is the same on every run.
+      figure: draws the curves of the log.
+      summary: describes the results in a line.
+      step_flops: counts a step's arithmetic, which unlike its time is the same on every run.
     """
 
     introduction: str
@@ -69,16 +73,16 @@ class Run(Protocol):
     tested: bool  # Whether `conclude` reads test data.
 
     def first_state(self, resuming: bool = False, say: Say = ...) -> TrainState:
-        """The state before the first step. When `resuming`, only its shapes matter."""
+        """Returns the state before the first step. When `resuming`, only its shapes matter."""
 
     def train(self, state: TrainState, start: int) -> Steps:
-        """Yields the state and the metrics after each remaining step, or rows of them for many."""
+        """Yields the state and the metrics after each step, or after several with a row each."""
 
     def evaluate(self, state: TrainState, briefly: bool = False) -> Scores:
-        """Scores without test data. `briefly`, it only raises for a state not worth saving."""
+        """Returns scores without test data. `briefly`, it only raises for an unsound state."""
 
     def conclude(self, state: TrainState, rows: list[Row], folder: epath.Path) -> Scores:
-        """What only `results.json` has, such as the test scores."""
+        """Returns the entries that only `results.json` has, such as the test scores."""
 
 
 def silent(note: str) -> None:
@@ -86,12 +90,11 @@ def silent(note: str) -> None:
 
 
 def describe_plan(run: Run) -> str:
-    """The data, the steps and the parameters, without training."""
-    count = _count(jax.eval_shape(lambda: run.first_state(resuming=True)))
-    steps, devices = run.record.config.train.steps, len(run.record.devices)
-    return (
-        f"{run.report.introduction}\nSteps: {steps:,}. Parameters: {count:,}. Devices: {devices}."
-    )
+    """Describes a run's data, steps, parameters and devices, without training it."""
+    parameters = _count_parameters(jax.eval_shape(lambda: run.first_state(resuming=True)))
+    steps = run.record.config.train.steps
+    sizes = f"Steps: {steps:,}. Parameters: {parameters:,}. Devices: {len(run.record.devices)}."
+    return f"{run.report.introduction}\n{sizes}"
 
 
 def launch(
@@ -103,7 +106,11 @@ def launch(
         if note and progress and hosts.is_leader():
             print(note, flush=True)
 
-    folder, note = (storage.as_path(workdir), "") if workdir else default_workdir(run.record)
+    note = ""
+    if workdir:
+        folder = storage.as_path(workdir)
+    else:
+        folder, note = default_workdir(run.record)
     say(f"Run folder: {folder}\n{run.report.introduction}")
     say(note)
     return follow(run, folder, progress=progress, callbacks=callbacks, say=say)
@@ -127,161 +134,194 @@ def follow(
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks= takes a list of functions, each fn(step, metrics).")
     _ = run.record.behaviour  # Every host computes it, and before the state fills the devices.
-    state = run.first_state(folder.is_dir() and bool(saved_steps(folder)), say)
+    resuming = folder.is_dir() and bool(saved_steps(folder))
+    first_state = run.first_state(resuming, say)
+
     with contextlib.ExitStack() as stack:
-        loop = _Loop(run, folder, state, callbacks, stack, lean, kept)
-        with signals.stop_requests(), loop.saving_if_cut_short():
-            scores = loop.take_steps(progress and hosts.is_leader())
-            rows = loop.log.rows if loop.log else []
+        loop = _Loop(run, folder, first_state, callbacks, stack, lean=lean, kept=kept)
+        with signals.stop_requests(), loop.handling_errors(), loop.saving_on_stop():
+            scores = loop.train(show_progress=progress and hosts.is_leader())
+            rows = loop.writer.rows
             results = {"step": loop.step, **scores, **run.conclude(loop.state, rows, folder)}
-            results |= run.report.entries | {"parameters": _count(loop.state)}
-            if loop.log and not lean:
-                storage.write_whole(folder / "curves.png", plots.to_png(run.report.figure(rows)))
-            if loop.log:  # `results.json` comes last, as it marks the run as finished.
+            results |= run.report.entries
+            results["parameters"] = _count_parameters(loop.state)
+            if hosts.is_leader():
+                if not lean:
+                    curves = plots.to_png(run.report.figure(rows))
+                    storage.write_whole(folder / "curves.png", curves)
+                # `results.json` comes last, as it marks the run as finished.
                 storage.write_json(folder / RESULTS_FILE, results)
             signals.poll()
     return results
 
 
-def _count(state: TrainState) -> int:
+def _count_parameters(state: TrainState) -> int:
     return sum(x.size for x in jax.tree.leaves(state.variables["params"]))
 
 
 class _Loop:
-    """A claimed folder, at its last checkpoint.
+    """Claims a run's folder until `stack` closes, and trains on from its last checkpoint.
 
-    `unreported` is the speed of a step whose row of the log is still to be made. A checkpoint
-    keeps it, so that a run which stopped while it evaluated resumes there.
+    Attributes:
+      window: the metrics of the steps since the last row of the log.
+      scores: the scores of the latest evaluation.
+      unreported_speed: the steps per second, while this step's row of the log is still to be made.
+        A checkpoint keeps it, so that a run which stopped while it evaluated resumes there.
     """
 
     def __init__(
         self,
         run: Run,
         folder: epath.Path,
-        state: TrainState,
+        first_state: TrainState,
         callbacks: Sequence[Callback],
         stack: contextlib.ExitStack,
+        *,
         lean: bool,
         kept: bool,
     ) -> None:
-        self.run, self.folder, self.callbacks = run, folder, callbacks
-        self.config, self.scores = run.record.config, Scores()
-        self.lean, self.kept, self.saved_at = lean, kept, time.monotonic()
-        self.check_folder = stack.enter_context(claim(folder, run.record))
-        restored = restore_latest(folder, self.config.checkpoint.keep, state)
-        self.checkpoints, self.step, self.state, saved = restored
-        stack.callback(self.checkpoints.close)
-        self.window = MetricAverager(saved.get("sums", {}), saved.get("count", 0))
-        self.unreported: float | None = saved.get("unreported")
-        self.log = None
-        if hosts.is_leader():
-            self.log = MetricsLog(folder, self.step, tensorboard=self.config.log.tensorboard)
-            stack.callback(self.log.close)
+        self.run = run
+        self.config = run.record.config
+        self.folder = folder
+        self.callbacks = callbacks
+        self.lean = lean
+        self.kept = kept
+        self.scores: Scores = {}
 
-    def take_steps(self, progress: bool) -> Scores:
+        check_still_held = stack.enter_context(claim(folder, run.record))
+        checkpoints, restored = restore_latest(folder, self.config.checkpoint.keep, first_state)
+        stack.callback(checkpoints.close)
+        self.step, self.state, progress = restored
+        self.window = MetricAverager(progress.get("sums", {}), progress.get("count", 0))
+        self.unreported_speed: float | None = progress.get("unreported")
+
+        log = None
+        if hosts.is_leader():
+            log = MetricsLog(folder, self.step, tensorboard=self.config.log.tensorboard)
+            stack.callback(log.close)
+        self.writer = RunWriter(checkpoints, log, check_still_held)
+
+    def train(self, show_progress: bool) -> Scores:
         """Takes the remaining steps, and returns the scores of the last state."""
-        config, steps = self.config, self.run.train(self.state, self.step)
-        with contextlib.closing(steps), self._bar(progress) as self.bar:
-            last = self.log.rows[-1]["step"] if self.log and self.log.rows else 0
-            logged = str(self.step) in hosts.gather_text(str(last))
-            ended = self.unreported is not None and self._report(self.unreported, logged)
-            if self.log and not ended and self.step < config.train.steps:
-                set_results_aside(self.folder)
-            clock, clock_step = time.perf_counter(), self.step
-            for self.state, metrics in () if ended else steps:
-                self.step += (count := np.size(next(iter(metrics.values()))))
-                self.window.add(self.step, metrics)
-                self.bar.update(count)
-                if self._due(config.eval.every) or self._due(config.log.every):
-                    self.window.settle()
-                    if self._report((self.step - clock_step) / (time.perf_counter() - clock)):
-                        break
-                    clock, clock_step = time.perf_counter(), self.step
-                if self._saves():
-                    self._save()
-                signals.poll()
+        total_steps = self.config.train.steps
+        steps = self.run.train(self.state, self.step)
+        with contextlib.closing(steps), start_bar(self.step, total_steps, show_progress) as bar:
+            ended_by_callback = self._finish_interrupted_report(bar)
+            if not ended_by_callback:
+                if hosts.is_leader() and self.step < total_steps:
+                    set_results_aside(self.folder)
+                self._take_steps(steps, bar)
             if self.kept:
                 self._save()
-            self.checkpoints.wait()
+            self.writer.checkpoints.wait()
         return self.scores or self.run.evaluate(self.state)
 
-    def _report(self, speed: float, logged: bool = False) -> bool:
-        """Evaluates if that is due, and logs the step unless it is. Returns whether to end."""
-        self.unreported, report = speed, self.run.report
-        row = report.row({"step": self.step, **copy.deepcopy(self.window).take()}, speed)
-        if evaluating := self._due(self.config.eval.every) and bool(self.callbacks or not logged):
-            if self._saves():  # Evaluating may take long, or fail.
+    def _take_steps(self, steps: Steps, bar: tqdm) -> None:
+        window_start_time = time.perf_counter()
+        window_start_step = self.step
+        for state, metrics in steps:
+            self.state = state
+            steps_taken = np.size(next(iter(metrics.values())))  # A metric has a row for each.
+            self.step += steps_taken
+            self.window.add(self.step, metrics)
+            bar.update(steps_taken)
+
+            if self._is_due(self.config.eval.every) or self._is_due(self.config.log.every):
+                self.window.settle()  # The clock is read once the devices have caught up.
+                seconds = time.perf_counter() - window_start_time
+                ended_by_callback = self._report(bar, (self.step - window_start_step) / seconds)
+                if ended_by_callback:
+                    return
+                window_start_time = time.perf_counter()
+                window_start_step = self.step
+            if self._should_save():
+                self._save()
+            signals.poll()
+
+    def _finish_interrupted_report(self, bar: tqdm) -> bool:
+        """Makes a report that the checkpoint left open. Returns whether a callback ends the run."""
+        already_logged = self.writer.has_logged(self.step)
+        if self.unreported_speed is None:
+            return False
+        return self._report(bar, self.unreported_speed, already_logged)
+
+    def _report(self, bar: tqdm, speed: float, already_logged: bool = False) -> bool:
+        """Logs this step, with an evaluation if due. Returns whether a callback ends the run."""
+        self.unreported_speed = speed
+        # The window itself stays full until the end, as a checkpoint may be saved before then.
+        means = copy.deepcopy(self.window).take()
+        row = self.run.report.row({"step": self.step, **means}, speed)
+
+        needs_scores = bool(self.callbacks) or not already_logged
+        evaluating = needs_scores and self._is_due(self.config.eval.every)
+        if evaluating:
+            if self._should_save():  # Evaluating may take long, or fail, so a sound state is saved.
                 self.run.evaluate(self.state, briefly=True)
                 self._save()
             self.scores |= self.run.evaluate(self.state)
-            row |= {k: x for k, x in self.scores.items() if not k.endswith("_examples")}
-        if self.log and not logged:
-            self.check_folder()
-            self.log.write(row)
-        shown = self.scores | row
-        self.bar.set_postfix({k: f"{shown[k]:.3g}" for k in report.shown if k in shown}, False)
-        if evaluating and self._ended_by_a_callback(row):
+            row |= {name: x for name, x in self.scores.items() if not name.endswith("_examples")}
+        if not already_logged:
+            self.writer.log(row)
+        show_metrics(bar, self.scores | row, self.run.report.shown)
+
+        if evaluating and self._callbacks_end_run(row):
             return True
         self.window.take()
-        self.unreported = None
+        self.unreported_speed = None
         return False
 
-    def _due(self, every: int) -> bool:
-        return self.step == self.config.train.steps or (every > 0 and self.step % every == 0)
+    def _is_due(self, period: int) -> bool:
+        """Returns whether this step is the last, or a multiple of a period that is not 0."""
+        return self.step == self.config.train.steps or (period > 0 and self.step % period == 0)
 
-    def _saves(self) -> bool:
-        worth = not self.lean or time.monotonic() - self.saved_at > _LEAN_SECONDS
-        return worth and self._due(self.config.checkpoint.every)
+    def _should_save(self) -> bool:
+        too_soon = self.lean and self.writer.seconds_since_save() <= _LEAN_SECONDS_BETWEEN_SAVES
+        return not too_soon and self._is_due(self.config.checkpoint.every)
 
-    def _ended_by_a_callback(self, row: Row) -> bool:
+    def _callbacks_end_run(self, row: Row) -> bool:
+        """Calls every callback, and returns whether one of them, on any host, has returned True."""
+        if not self.callbacks:
+            return False
         answers = [callback(self.step, dict(row)) for callback in self.callbacks]
+        # Only a boolean counts, and not some other value that a callback happens to return.
         end = any(np.asarray(answer).dtype == np.bool_ and np.all(answer) for answer in answers)
-        return bool(self.callbacks) and any(hosts.gather_text("end" * end))
+        return any(hosts.gather_text("end" if end else ""))
 
     def _save(self) -> None:
-        if self.step == (self.checkpoints.latest_step() or 0):
+        """Saves a checkpoint, unless this is step 0 or the step has one already."""
+        if self.step == (self.writer.checkpoints.latest_step() or 0):
             return
         self.window.settle()
-        if self.log:
-            self.check_folder()
-            self.log.flush()
-        sums = {"sums": dict(self.window.sums), "count": self.window.count}
-        state = jax.device_get(self.state) if self.lean else self.state  # In half the time.
-        self.checkpoints.save(self.step, state, sums | {"unreported": self.unreported})
-        self.saved_at = time.monotonic()
-
-    def _bar(self, shown: bool) -> tqdm:
-        total = self.config.train.steps
-        if shown and self.step:
-            print(f"Resuming from step {self.step:,} of {total:,}.", flush=True)
-        if shown and self.step < total:
-            print("Compiling the step, which can take minutes for a large model.", flush=True)
-        pace = {"mininterval": 0.2 if sys.stderr.isatty() else 10, "maxinterval": 60}
-        return tqdm(
-            initial=self.step,
-            total=total,
-            unit="step",
-            disable=not shown,
-            dynamic_ncols=True,
-            **pace,
-        )
+        progress = {
+            "sums": dict(self.window.sums),
+            "count": self.window.count,
+            "unreported": self.unreported_speed,
+        }
+        # A lean run's small arrays are saved in half the time from the host's memory.
+        state = jax.device_get(self.state) if self.lean else self.state
+        self.writer.save(self.step, state, progress)
 
     @contextlib.contextmanager
-    def saving_if_cut_short(self) -> Iterator[None]:
-        """Saves on a request to stop, and on an error that is not the state's or the disk's."""
+    def saving_on_stop(self) -> Iterator[None]:
+        """Answers a request to stop by saving, and then raising `Interrupted`."""
         try:
-            try:
-                yield
-            except signals.StopRequested as stop:
-                self._save()
-                self.checkpoints.wait()
-                done = f"Saved step {self.step}" if self.step else "Stopped before the first step"
-                raise Interrupted(f"{done}. The same command resumes.", stop.args[0]) from stop
+            yield
+        except signals.StopRequested as stop:
+            self._save()
+            self.writer.checkpoints.wait()
+            outcome = f"Saved step {self.step}" if self.step else "Stopped before the first step"
+            raise Interrupted(f"{outcome}. The same command resumes.", stop.args[0]) from stop
+
+    @contextlib.contextmanager
+    def handling_errors(self) -> Iterator[None]:
+        """Adds advice to a divergence, and saves on an error that spares the state and the disk."""
+        try:
+            yield
         except DivergedError as error:
-            kept = self.checkpoints.latest_step()
-            fate = f"The last good checkpoint is at step {kept}." if kept else "No checkpoint yet."
+            step = self.writer.checkpoints.latest_step()
+            saved = f"The last good checkpoint is at step {step}." if step else "No checkpoint yet."
             raise DivergedError(
-                f"{error} {fate} Lower optimizer.learning_rate or a penalty's weight, or set "
+                f"{error} {saved} Lower optimizer.learning_rate or a penalty's weight, or set "
                 "optimizer.clip_norm."
             ) from None
         except Exception as error:  # Such as an unreadable image, or no memory to evaluate.

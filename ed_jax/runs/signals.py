@@ -13,8 +13,10 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
-_requested: contextvars.ContextVar[Callable[[int], int]] = contextvars.ContextVar("requested")
-_polls = itertools.count(1)
+# Maps the number of a poll, which must rise, to the signal to stop for, or to 0 to go on.
+StopSignal = Callable[[int], int]
+_stop_signal: contextvars.ContextVar[StopSignal] = contextvars.ContextVar("stop_signal")
+_poll_numbers = itertools.count(1)
 
 
 class StopRequested(BaseException):
@@ -25,18 +27,22 @@ class StopRequested(BaseException):
 
 def poll() -> None:
     """Raises `StopRequested` if a run is to stop. Every long loop calls it, on all hosts alike."""
-    if (requested := _requested.get(None)) and (number := requested(next(_polls))):
+    stop_signal = _stop_signal.get(None)
+    if stop_signal is None:
+        return
+    number = stop_signal(next(_poll_numbers))
+    if number:
         raise StopRequested(number)
 
 
 def polled(value: Any) -> Any:
-    """`value`, after a `poll`."""
+    """Calls `poll`, and returns `value` unchanged. It lets a callback or a transform poll."""
     poll()
     return value
 
 
 def poll_until_ready(array: jax.Array) -> None:
-    """Waits for a long computation, unless the run is to stop. For a single host."""
+    """Waits for a long computation, unless the run is to stop. It works on a single host only."""
     try:
         while not polled(array).is_ready():
             time.sleep(0.001)
@@ -46,48 +52,71 @@ def poll_until_ready(array: jax.Array) -> None:
 
 
 def context_that_also_stops(event: threading.Event) -> contextvars.Context:
-    """For a thread that follows the enclosing `stop_requests`, and stops on an event too."""
-    context, requested = contextvars.copy_context(), _requested.get()
-    context.run(_requested.set, lambda step: requested(step) or signal.SIGINT * event.is_set())
+    """Returns a context for a thread, which obeys the enclosing `stop_requests` and an event."""
+    enclosing_signal = _stop_signal.get()
+
+    def stop_signal(poll_number: int) -> int:
+        number = enclosing_signal(poll_number)
+        if not number and event.is_set():
+            return int(signal.SIGINT)
+        return number
+
+    context = contextvars.copy_context()
+    context.run(_stop_signal.set, stop_signal)
     return context
 
 
-@contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[int], int]]:
-    """Yields a function of a rising count that gives the signal to stop for, or 0. See `poll`.
+class _Listener:
+    """Notes the signals that this process receives, and decides when they stop the run."""
 
-    It never waits for a device. A second Ctrl-C stops at once, without saving.
-    """
-    if inherited := _requested.get(None):  # As a study's threads have.
-        yield inherited
-        return
-    received: list[int] = []
-    many_hosts = jax.process_count() > 1
+    def __init__(self) -> None:
+        self._received: list[int] = []
+        self._many_hosts = jax.process_count() > 1
 
-    def handle(number: int, frame: object) -> None:
-        if number == signal.SIGINT and signal.SIGINT in received:
+    def signals_to_handle(self) -> list[int]:
+        if threading.current_thread() is not threading.main_thread():
+            return []  # Python lets only the main thread set handlers.
+        if self._many_hosts:
+            return [signal.SIGINT]  # SIGTERM is left to `jax.distributed`.
+        return [signal.SIGINT, signal.SIGTERM]
+
+    def handle(self, number: int, frame: object) -> None:
+        if number == signal.SIGINT and signal.SIGINT in self._received:
             raise KeyboardInterrupt
-        received.append(number)
-        if many_hosts:
+        self._received.append(number)
+        if self._many_hosts:  # `jax.distributed` tells the other hosts of a SIGTERM.
             os.kill(os.getpid(), signal.SIGTERM)
 
-    def requested(step: int) -> int:
-        if received and not many_hosts:
-            return received[0]
+    def stop_signal(self, poll_number: int) -> int:
+        if self._received and not self._many_hosts:
+            return self._received[0]
         if not jax.distributed.is_initialized():
             return 0
-        # `jax.distributed` has caught SIGTERM since it started, and has the hosts agree on a step.
-        reached = multihost_utils.reached_preemption_sync_point(step)
-        return (received[0] if received else signal.SIGTERM) if reached else 0
+        # `jax.distributed` has caught SIGTERM since it started, and has the hosts agree on a poll.
+        if not multihost_utils.reached_preemption_sync_point(poll_number):
+            return 0
+        return self._received[0] if self._received else signal.SIGTERM
 
-    numbers = [signal.SIGINT] if many_hosts else [signal.SIGINT, signal.SIGTERM]
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    token = _requested.set(requested)
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[StopSignal]:
+    """Within this context, SIGTERM and Ctrl-C make the next `poll` raise.
+
+    It yields the function that `poll` asks, which never waits for a device. A second Ctrl-C stops
+    at once, without saving.
+    """
+    inherited = _stop_signal.get(None)
+    if inherited:  # A study's threads have the study's.
+        yield inherited
+        return
+    listener = _Listener()
+    previous_handlers = {
+        number: signal.signal(number, listener.handle) for number in listener.signals_to_handle()
+    }
+    token = _stop_signal.set(listener.stop_signal)
     try:
-        yield requested
+        yield listener.stop_signal
     finally:
-        _requested.reset(token)
-        for number, handler in previous.items():
+        _stop_signal.reset(token)
+        for number, handler in previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
