@@ -127,7 +127,8 @@ def test_an_unknown_game_gets_a_suggestion(tmp_path):
 def test_a_stop_takes_effect_in_every_phase(owner, name, call, message, tmp_path, monkeypatch):
     keys = {"train.steps": 2, "env.num_envs": 4, "ed.weight": 0, "eval.episodes": 2}
     config = training.override(training.load_config("cartpole_ppo"), keys)
-    calls, original = [], getattr(owner, name)
+    calls = []
+    original = getattr(owner, name)
 
     def signalling(*args):
         calls.append(1)
@@ -146,10 +147,8 @@ def test_a_stop_takes_effect_in_every_phase(owner, name, call, message, tmp_path
 
 def test_ataris_stacked_frames_are_channels():
     game = envs.find_game("Pong-v5")
-    pool, raw = (
-        game.open("train", 2, 0),
-        dataclasses.replace(game, stacked=False).open("train", 2, 0),
-    )
+    pool = game.open("train", 2, 0)
+    raw = dataclasses.replace(game, stacked=False).open("train", 2, 0)
     assert game.observation_shape == (84, 84, 4)
     np.testing.assert_array_equal(pool.reset()[0][..., 3], raw.reset()[0][:, 3])
     actions = np.ones(2, int)

@@ -8,7 +8,9 @@ import pytest
 from ed_jax import rl
 from ed_jax.rl import losses
 
-NEVER, SECOND = [0, 0, 0, 0], [0, 1, 0, 0]
+# The steps, out of four, at which an episode ends.
+NEVER = [0, 0, 0, 0]
+SECOND = [0, 1, 0, 0]
 
 
 # With γ = λ = ½, the errors are 1 + 2 − 2, 2 + 4 − 4, 0 + 3 − 8 and 3 + 5 − 6: 1, 2, −5 and 2.
@@ -24,8 +26,8 @@ NEVER, SECOND = [0, 0, 0, 0], [0, 1, 0, 0]
 )
 def test_gae_by_hand(terminated, truncated, expected):
     rewards, values = [1, 2, 0, 3], [2, 4, 8, 6, 10]
-    found = rl.gae(rewards, values, terminated, truncated, gamma=0.5, gae_lambda=0.5)
-    assert found.tolist() == expected
+    advantages = rl.gae(rewards, values, terminated, truncated, gamma=0.5, gae_lambda=0.5)
+    assert advantages.tolist() == expected
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -33,12 +35,12 @@ def test_gae_at_lambda_one_is_the_discounted_return_less_the_value(seed):
     rng = np.random.default_rng(seed)
     rewards, values = rng.normal(size=(12, 3)), rng.normal(size=(13, 3))
     terminated, truncated = rng.random((2, 12, 3)) < 0.15
-    found = rl.gae(rewards, values, terminated, truncated, gamma=0.9, gae_lambda=1.0)
+    advantages = rl.gae(rewards, values, terminated, truncated, gamma=0.9, gae_lambda=1.0)
     for t, n in np.ndindex(rewards.shape):
         end = next((s for s in range(t, 12) if terminated[s, n] or truncated[s, n]), 11)
         future = [*rewards[t : end + 1, n], 0 if terminated[end, n] else values[end + 1, n]]
         expected = np.polyval(future[::-1], 0.9) - values[t, n]
-        assert found[t, n] == pytest.approx(expected, abs=1e-5)
+        assert advantages[t, n] == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_policy_loss_by_hand():
@@ -57,15 +59,18 @@ def test_the_value_loss_by_hand():
 
 def test_reward_statistics_pool_all_valid_steps_of_all_rollouts():
     rng = np.random.default_rng(0)
-    rewards, ended = rng.normal(1, 2, (20, 3)), rng.random((20, 3)) < 0.2
+    rewards = rng.normal(1, 2, (20, 3))
+    ended = rng.random((20, 3)) < 0.2
     valid = ~np.concatenate([np.zeros((1, 3), bool), ended[:-1]])
     rewards *= valid
-    seen, running = [], np.zeros(3)
+    seen = []
+    running = np.zeros(3)
     for t in range(20):
         running = 0.9 * running + rewards[t]
         seen += list(running[valid[t]])
         running[ended[t]] = 0
-    statistics, sums = losses.RewardStatistics(*jnp.zeros(3)), jnp.zeros(3)
+    statistics = losses.RewardStatistics(*jnp.zeros(3))
+    sums = jnp.zeros(3)
     for part in (slice(10), slice(10, 20)):
         arrays = (jnp.asarray(x[part]) for x in (rewards, ended, valid))
         scaled, statistics, sums = losses.scale_rewards(statistics, sums, *arrays, 0.9)

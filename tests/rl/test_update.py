@@ -14,13 +14,22 @@ from ed_jax.training.penalties import Hyperparameters
 KEY = jax.random.key(0)
 
 
-def make_plan(devices=1, microbatches=1, ed=True):
+def make_plan(devices=1, microbatches=1):
     return update.UpdatePlan(
-        models.ActorCriticMLP(3, 8), OptimizerPlan(100, name="sgd", schedule="constant"),
-        Mesh(jax.devices()[:devices], ("data",)), epochs=2, minibatches=2, gamma=0.9,
-        gae_lambda=0.8, clip=0.2, entropy_weight=0.01, value_weight=0.5, normalize_rewards=True,
-        microbatches=microbatches, ed=EDConfig() if ed else None,
-    )  # fmt: skip
+        model=models.ActorCriticMLP(3, 8),
+        optimizer=OptimizerPlan(100, name="sgd", schedule="constant"),
+        mesh=Mesh(jax.devices()[:devices], ("data",)),
+        epochs=2,
+        minibatches=2,
+        gamma=0.9,
+        gae_lambda=0.8,
+        clip=0.2,
+        entropy_weight=0.01,
+        value_weight=0.5,
+        normalize_rewards=True,
+        microbatches=microbatches,
+        ed=EDConfig(),
+    )
 
 
 def make_rollout():
@@ -28,15 +37,21 @@ def make_rollout():
     terminated, truncated = rng.random((2, 8, 4)) < 0.12
     valid = ~np.concatenate([np.zeros((1, 4), bool), (terminated | truncated)[:-1]])
     return update.Rollout(
-        rng.normal(size=(8, 4, 5)), rng.integers(3, size=(8, 4)), np.full((8, 4), -1.1),
-        rng.normal(size=(9, 4)), rng.normal(size=(8, 4)) * valid, terminated, truncated, valid,
-    )  # fmt: skip
+        observations=rng.normal(size=(8, 4, 5)),
+        actions=rng.integers(3, size=(8, 4)),
+        log_probabilities=np.full((8, 4), -1.1),
+        values=rng.normal(size=(9, 4)),
+        rewards=rng.normal(size=(8, 4)) * valid,
+        terminated=terminated,
+        truncated=truncated,
+        valid=valid,
+    )
 
 
 def trained(plan, rollout):
     state = update.init_state(plan, KEY, rollout.observations[0])
-    strengths = Hyperparameters(0.05, 0.0, ed_weight=0.1)
-    return update.update(plan, state, rollout, np.zeros(4), strengths, KEY)[0].variables
+    numbers = Hyperparameters(0.05, 0.0, ed_weight=0.1)
+    return update.update(plan, state, rollout, np.zeros(4), numbers, KEY)[0].variables
 
 
 @pytest.mark.thorough
@@ -47,7 +62,8 @@ def test_the_update_is_the_same_on_four_devices_in_two_parts():
 
 
 def test_a_reset_step_teaches_nothing():
-    plan, rollout = make_plan(), make_rollout()
+    plan = make_plan()
+    rollout = make_rollout()
     assert not rollout.valid.all()
 
     def with_other_actions(where):
@@ -59,9 +75,11 @@ def test_a_reset_step_teaches_nothing():
 
 
 def test_ed_moves_the_actor_and_not_the_value_head():
-    plan, rng = make_plan(), np.random.default_rng(0)
-    observations, numbers = rng.normal(size=(16, 5)), rng.normal(size=(4, 16))
-    batch = update.Transitions(observations, rng.integers(3, size=16), *numbers, np.ones(16))
+    plan = make_plan()
+    rng = np.random.default_rng(0)
+    observations = rng.normal(size=(16, 5))
+    float_columns = rng.normal(size=(4, 16))
+    batch = update.Transitions(observations, rng.integers(3, size=16), *float_columns, np.ones(16))
     params = update.init_state(plan, KEY, observations).variables["params"]
     gradient = jax.jit(
         lambda batch, weight: update.minibatch_gradient(plan, params, batch, weight, KEY)

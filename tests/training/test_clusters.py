@@ -20,11 +20,13 @@ from ed_jax.runs.folder import _NFS_SECONDS
 from ed_jax.runs.log import read_metrics
 from ed_jax.training import train
 
-EIGHT = "0,1,2,3,4,5,6,7"
+EIGHT_GPUS = "0,1,2,3,4,5,6,7"
 
 
 @pytest.fixture
 def srun(monkeypatch):
+    """Gives a function that sets the environment of a Slurm task. Keywords name `SLURM_*`."""
+
     def enter(tasks="4(x2)", visible="", **variables):
         variables = {"step_num_tasks": 8, "step_tasks_per_node": tasks, "localid": 0} | variables
         for name, value in variables.items():
@@ -42,9 +44,9 @@ def srun(monkeypatch):
         ({"visible": "3", "localid": 3}, [0]),
         ({"visible": "2,3", "localid": 1, "gpus_per_task": "h100:2", "gpus_on_node": 8}, [0, 1]),
         ({"visible": "0,1,2,3", "localid": 3, "gpus_per_task": 1}, [3]),  # --gpu-bind=none
-        ({"tasks": "1(x8)", "visible": EIGHT}, list(range(8))),
+        ({"tasks": "1(x8)", "visible": EIGHT_GPUS}, list(range(8))),
         ({"tasks": "1(x8)", "gpus_on_node": 4}, list(range(4))),
-        ({"tasks": "4,2(x2)", "nodeid": 2, "visible": EIGHT, "localid": 1}, [4, 5, 6, 7]),
+        ({"tasks": "4,2(x2)", "nodeid": 2, "visible": EIGHT_GPUS, "localid": 1}, [4, 5, 6, 7]),
         ({}, None),
     ],
 )
@@ -56,7 +58,7 @@ def test_each_slurm_layout_uses_all_of_its_gpus(srun, monkeypatch, layout, ids):
     assert calls == [{"local_device_ids": ids}]
 
 
-@pytest.mark.parametrize(("tasks", "visible"), [("3", EIGHT), ("2", "0")])
+@pytest.mark.parametrize(("tasks", "visible"), [("3", EIGHT_GPUS), ("2", "0")])
 def test_an_uneven_layout_gets_the_line_to_use(srun, tasks, visible):
     srun(tasks, visible, gpus_on_node=len(visible.split(",")))
     with pytest.raises(InputError, match="srun --ntasks-per-node=1 --gpus-per-node="):
@@ -80,10 +82,10 @@ def test_workers_follow_the_cores_that_the_process_may_use(srun, monkeypatch):
 
 @pytest.mark.parametrize(("hidden_for", "shared"), [(60, True), (1000, False)])
 def test_the_folder_check_outwaits_nfs(tmp_path, monkeypatch, hidden_for, shared):
-
-    slept, path = [], type(folder := storage.as_path(tmp_path))
+    folder = storage.as_path(tmp_path)
+    slept = []
     monkeypatch.setattr(hosts, "time", types.SimpleNamespace(sleep=slept.append))
-    monkeypatch.setattr(path, "exists", lambda self: sum(slept) >= hidden_for)
+    monkeypatch.setattr(type(folder), "exists", lambda self: sum(slept) >= hidden_for)
     assert hosts.is_shared(folder, _NFS_SECONDS) == shared
     assert not os.listdir(tmp_path)
 

@@ -32,7 +32,7 @@ PLAIN = {
 
 
 def start(overrides, devices=1):
-    """A plan, a state whose head is not zero, and the hyperparameters."""
+    """Returns a plan, a state whose head is not zero, and the hyperparameters."""
     config = tiny_config(PLAIN | overrides)
     plan = build_plan(config, 5, sharding.data_mesh(jax.devices()[:devices]))
     state = init_state(plan, jax.random.key(0), BATCH["inputs"][:1])
@@ -41,10 +41,9 @@ def start(overrides, devices=1):
     return plan, state, build_hyperparameters(config)
 
 
-def step_at(step, overrides, devices=1):
+def one_step(overrides, devices=1):
     plan, state, hyperparameters = start(overrides, devices)
     batch = jax.device_put(BATCH, sharding.by_row(plan.mesh))
-    state = state._replace(step=state.step + step)
     state, metrics = train_step(plan, state, batch, hyperparameters, jax.random.key(1))
     return jax.device_get((state.variables, metrics))
 
@@ -62,7 +61,8 @@ def step_at(step, overrides, devices=1):
 )
 def test_paths_are_a_share_of_the_batch(overrides, paths):
     config = tiny_config(PLAIN | overrides)
-    plan, size = build_plan(config, 5, sharding.data_mesh()), config.train.batch_size
+    plan = build_plan(config, 5, sharding.data_mesh())
+    size = config.train.batch_size
     inputs, labels = np.zeros((size, 8, 8, 3), np.uint8), np.zeros(size, np.int32)
     drawn, _ = jax.eval_shape(
         dict(plan.penalties)["ed_penalty"].draw, inputs, labels, jax.random.key(0)
@@ -74,14 +74,14 @@ def test_paths_are_a_share_of_the_batch(overrides, paths):
 @pytest.mark.parametrize(("devices", "microbatches"), [(1, 1), (4, 2)])
 def test_a_task_stride_thins_the_task_and_leaves_the_paths(devices, microbatches):
     keys = {"ed.task_stride": 2, "train.microbatches": microbatches}
-    found = step_at(0, keys, devices)[1]
+    metrics = one_step(keys, devices)[1]
     plan, state, _ = start({})
     task = plan.task
     logits = task.predict(state.variables, task.prepare(BATCH["inputs"], jax.random.key(0)))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, BATCH["labels"])
-    assert found["task_loss"] == pytest.approx(losses[::2].mean().item(), rel=1e-4)
-    assert found["task_loss"] != pytest.approx(losses.mean().item(), rel=1e-3)
-    assert found["ed_penalty"] == pytest.approx(step_at(0, {})[1]["ed_penalty"], rel=1e-4)
+    assert metrics["task_loss"] == pytest.approx(losses[::2].mean().item(), rel=1e-4)
+    assert metrics["task_loss"] != pytest.approx(losses.mean().item(), rel=1e-3)
+    assert metrics["ed_penalty"] == pytest.approx(one_step({})[1]["ed_penalty"], rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -113,9 +113,13 @@ def test_named_parts_and_pairs_give_the_librarys_penalty():
     f, x = model_and_points(keys)
     parts = {part: getattr(my_parts, name) for part, name in my_parts.NAMES.items()}
     pairs = parts.pop("pairs")(x, None, None, 8)
-    options = {"targets": BATCH["labels"], "pairs": pairs, "config": ed_jax.EDConfig(**parts)}
-    expected = jax.jit(lambda: ed_jax.ed_penalty(f, x, jax.random.key(0), **options))()
-    assert step_at(0, keys, devices=4)[1]["ed_penalty"] == pytest.approx(float(expected), rel=1e-4)
+    config = ed_jax.EDConfig(**parts)
+
+    def penalty(key):
+        return ed_jax.ed_penalty(f, x, key, targets=BATCH["labels"], pairs=pairs, config=config)
+
+    expected = jax.jit(penalty)(jax.random.key(0))
+    assert one_step(keys, devices=4)[1]["ed_penalty"] == pytest.approx(float(expected), rel=1e-4)
 
 
 @pytest.mark.parametrize(("rule", "same"), [("within_class", True), ("across_classes", False)])
@@ -170,16 +174,22 @@ class Halves(nn.Module):
 def test_embed_and_classify_put_the_paths_in_a_hidden_layer(tmp_path):
     x, y = np.random.default_rng(0).normal(size=(16, 7)).astype("f4"), np.arange(16) % 5
     keys = PLAIN | {"ed.nodes": "uniform", "ed.pairs": "my_parts:mirrored", "train.steps": 1}
-    own = {"model": Halves(), "data": dict.fromkeys(("train", "validation", "test"), (x, y))}
-    run = prepare(tiny_config(keys), Parts(**own), mesh=sharding.data_mesh(jax.devices()[:1]))
+    user_parts = {"model": Halves(), "data": dict.fromkeys(("train", "validation", "test"), (x, y))}
+    run = prepare(
+        tiny_config(keys), Parts(**user_parts), mesh=sharding.data_mesh(jax.devices()[:1])
+    )
     variables = jax.device_get(run.first_state().variables)
-    below, above = (functools.partial(Halves().apply, method=x) for x in ("embed", "classify"))
-    options = {
-        "pairs": my_parts.mirrored(x, y, None, 8),
-        "config": ed_jax.EDConfig(nodes="uniform"),
-    }
-    f, key = functools.partial(above, variables), jax.random.key(0)
-    expected = ed_jax.ed_penalty(f, below(variables, x), key, targets=y, **options)
+    below = functools.partial(Halves().apply, method="embed")
+    above = functools.partial(Halves().apply, method="classify")
+    key = jax.random.key(0)
+    expected = ed_jax.ed_penalty(
+        functools.partial(above, variables),
+        below(variables, x),
+        key,
+        targets=y,
+        pairs=my_parts.mirrored(x, y, None, 8),
+        config=ed_jax.EDConfig(nodes="uniform"),
+    )
     _, metrics = train_step(
         run.plan, run.first_state(), {"inputs": x, "labels": y}, run.numbers, key
     )
@@ -187,7 +197,7 @@ def test_embed_and_classify_put_the_paths_in_a_hidden_layer(tmp_path):
     quiet = optax.softmax_cross_entropy_with_integer_labels(Halves().apply(variables, x), y).mean()
     assert abs(metrics["task_loss"] - quiet) > 1e-3  # The task's pass has dropout in both halves.
 
-    results = training.train_and_evaluate(tiny_config(keys), tmp_path, progress=False, **own)
+    results = training.train_and_evaluate(tiny_config(keys), tmp_path, progress=False, **user_parts)
     trained = training.load_run(tmp_path, model=Halves()).variables
     config = ed_jax.EDConfig(num_paths=4, num_nodes=8)
     hidden = ed_jax.estimate_ed(above, trained, x, key, embed=below, config=config)

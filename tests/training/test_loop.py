@@ -32,12 +32,11 @@ def train(workdir, overrides=None):
 def interrupt_after(monkeypatch, count, number=signal.SIGTERM):
     """Sends this process a real signal during the step with this number."""
     calls = iter(range(1, 10**6))
-    step = train_step
 
     def signalling(*args):
         if next(calls) == count:
             os.kill(os.getpid(), number)
-        return step(*args)
+        return train_step(*args)
 
     monkeypatch.setattr(step_module, "train_step", signalling)
 
@@ -72,17 +71,20 @@ def test_tensorboard_has_the_logged_values(finished):
     from tensorboardX.proto.event_pb2 import Event
 
     (file,) = (finished / "tensorboard").iterdir()
-    data, found = file.read_bytes(), {}
-    while data:
+    data = file.read_bytes()
+    values = {}
+    while data:  # A record has a header of 12 bytes, an event, and a checksum of 4 bytes.
         (length,) = struct.unpack("<Q", data[:8])
-        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
-        found |= {(event.step, v.tag): v.simple_value for v in event.summary.value}
+        event = Event.FromString(data[12 : 12 + length])
+        data = data[16 + length :]
+        values |= {(event.step, v.tag): v.simple_value for v in event.summary.value}
     rows = read_metrics(finished)
-    assert found == pytest.approx({(r["step"], k): r[k] for r in rows for k in r if k != "step"})
+    assert values == pytest.approx({(r["step"], k): r[k] for r in rows for k in r if k != "step"})
 
 
 def test_a_loaded_run_reproduces_its_results(finished):
-    results, before = json.loads((finished / "results.json").read_text()), snapshot(finished)
+    results = json.loads((finished / "results.json").read_text())
+    before = snapshot(finished)
     run = training.load_run(finished)
     splits = prepare(tiny_config()).problem.dataset.splits
     logits = run.apply(run.variables, run.preprocess(splits["test"].inputs))
@@ -90,7 +92,8 @@ def test_a_loaded_run_reproduces_its_results(finished):
     assert results["test_accuracy"] == np.mean(
         np.argmax(np.array(logits), 1) == splits["test"].labels
     )
-    inputs, config = run.preprocess(splits["train"].inputs), EDConfig(**results["ed_settings"])
+    inputs = run.preprocess(splits["train"].inputs)
+    config = EDConfig(**results["ed_settings"])
     estimate = estimate_ed(run.apply, run.variables, inputs, jax.random.key(0), config=config)
     assert [results["ed"], results["ed_stderr"]] == pytest.approx(
         [float(x) for x in estimate[:2]], rel=1e-4
@@ -115,18 +118,21 @@ def test_stopped_in_the_second_epoch_a_run_resumes_bit_identically(
 
 
 def test_the_host_waits_only_at_log_steps(tmp_path, monkeypatch):
-    events, step = [], train_step
+    events = []  # "s" is a step, and "|" is the host reading an array.
 
     def watched(*args):
         events.append("s")
-        return step(*args)
+        return train_step(*args)
 
     array_type = type(jax.numpy.zeros(()))
-    value = array_type._value
+    read_value = array_type._value.fget
+
+    def watched_value(array):
+        events.append("|")
+        return read_value(array)
+
     monkeypatch.setattr(step_module, "train_step", watched)
-    monkeypatch.setattr(
-        array_type, "_value", property(lambda x: events.append("|") or value.fget(x))
-    )
+    monkeypatch.setattr(array_type, "_value", property(watched_value))
     train(tmp_path, {"log.every": 4, "eval.every": 0})
     assert [run for run in "".join(events).split("|") if run] == ["ssss"] * 3
 
@@ -205,12 +211,10 @@ def test_default_folders_follow_the_experiment_and_the_data_content(tmp_path):
 
 
 def test_a_non_finite_loss_leaves_the_last_good_checkpoint(finished, tmp_path, monkeypatch):
-    step = train_step
-
     def poisoned(plan, state, batch, hyperparameters, key):
         if state.step == 6:
             hyperparameters = hyperparameters._replace(ed_weight=hyperparameters.ed_weight * np.nan)
-        return step(plan, state, batch, hyperparameters, key)
+        return train_step(plan, state, batch, hyperparameters, key)
 
     with monkeypatch.context() as patch:
         patch.setattr(step_module, "train_step", poisoned)
@@ -234,7 +238,10 @@ def test_a_non_finite_loss_leaves_the_last_good_checkpoint(finished, tmp_path, m
 )
 def test_a_damaged_checkpoint_is_named_and_kept(copy, pattern, content):
     for file in list((copy / "checkpoints/12").glob(pattern)):
-        file.unlink() if content is None else file.write_bytes(content)
+        if content is None:
+            file.unlink()
+        else:
+            file.write_bytes(content)
     shutil.rmtree(copy / "checkpoints/8")  # With one before it, the run goes on from there.
     with pytest.raises(InputError, match=r"Cannot read .*checkpoints/12.*move it away"):
         train(copy)
@@ -298,16 +305,17 @@ def test_an_interrupted_extension_is_not_taken_for_finished(copy, monkeypatch):
 @pytest.mark.parametrize(
     ("module", "name", "call", "saved"),
     [
-        (scores, "_metrics", 2, 6),
+        (scores, "_batch_metrics", 2, 6),
         (Examples, "read", 1, 6),
-        (Examples, "read", 5, 12),
+        (Examples, "read", 7, 12),  # A measurement reads six times, so this is the second one.
         (scores.Scorer, "on_tests", 1, 12),
     ],
 )
 def test_a_stop_does_not_wait_for_an_evaluation(
     finished, tmp_path, monkeypatch, module, name, call, saved
 ):
-    calls, original = [], getattr(module, name)
+    calls = []
+    original = getattr(module, name)
 
     def signalling(*args):
         calls.append(1)

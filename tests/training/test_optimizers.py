@@ -50,7 +50,8 @@ def test_a_schedule_free_run_is_optaxs_own_loop_and_resumes(form, tmp_path):
     """With the whole training set as the batch, the order of the examples does not matter."""
     inner = optax.contrib.schedule_free_adamw(0.1, warmup_steps=2)
     optimizer = inner if form == "alone" else optax.chain(optax.identity(), inner)
-    model, data = nn.Dense(2), {"train": (X[:48], Y[:48]), "val": (X, Y), "test": (X, Y)}
+    model = nn.Dense(2)
+    data = {"train": (X[:48], Y[:48]), "val": (X, Y), "test": (X, Y)}
     keys = {"ed.weight": 0, "measure.num_paths": 0}
     for steps in (5, 12):
         config = tiny_config(keys | {"train.steps": steps})

@@ -22,30 +22,45 @@ def train(folder, **keys):
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    train(folder := tmp_path_factory.mktemp("whole"))
+    """The folder of a run that nothing has disturbed."""
+    folder = tmp_path_factory.mktemp("whole")
+    train(folder)
     return folder
 
 
-def data(folder):
-    """Orbax keeps small arrays twice, and reads one of the copies."""
+def array_files(folder):
+    """Lists every file of arrays, since orbax keeps small ones twice and reads only one copy."""
     return [file for file in folder.glob("**/d/*") if file.stat().st_size > 1000]
 
 
-def flip(folder, share=0.5):
-    for file in data(folder):
+def flip_bit(folder, share=0.5):
+    for file in array_files(folder):
         content = bytearray(file.read_bytes())
         content[int(share * len(content))] ^= 0x10
         file.write_bytes(content)
 
 
+def cut_weights_short(checkpoint):
+    for file in array_files(checkpoint / "variables"):
+        file.write_bytes(b"x")
+
+
+def delete_optimizer_arrays(checkpoint):
+    for file in array_files(checkpoint / "optimizer"):
+        file.unlink()
+
+
+def edit_progress(checkpoint):
+    file = checkpoint / "progress/metadata"
+    file.write_text(file.read_text().replace('"count": ', '"count": 1'))
+
+
 DAMAGE = {
-    "a bit of the weights": lambda step: flip(step / "variables"),
-    "a bit of the optimiser": lambda step: flip(step / "optimizer"),
-    "a cut file": lambda step: [file.write_bytes(b"x") for file in data(step / "variables")],
-    "a lost file": lambda step: [file.unlink() for file in data(step / "optimizer")],
-    "the progress": lambda step: (step / "progress/metadata").write_text(
-        (step / "progress/metadata").read_text().replace('"count": ', '"count": 1')
-    ),
+    "a bit of the weights": lambda checkpoint: flip_bit(checkpoint / "variables"),
+    "a bit of the optimiser": lambda checkpoint: flip_bit(checkpoint / "optimizer"),
+    "a cut file": cut_weights_short,
+    "a lost file": delete_optimizer_arrays,
+    "the progress": edit_progress,
 }
 
 
@@ -54,22 +69,24 @@ def test_resuming_falls_back_to_the_checkpoint_before(kind, whole, tmp_path, cap
     folder = shutil.copytree(whole, tmp_path / "run")
     DAMAGE[kind](folder / "checkpoints/12")
     train(folder)
-    assert "Checkpoint 12 is damaged" in capsys.readouterr().err and any(
-        folder.glob("damaged/12_*")
-    )
+    assert "Checkpoint 12 is damaged" in capsys.readouterr().err
+    assert any(folder.glob("damaged/12_*"))
     assert_same_run(whole, folder)
 
 
 def test_no_flipped_bit_opens_as_other_weights(whole, tmp_path):
-    folder, noticed = shutil.copytree(whole, tmp_path / "run"), 0
-    file, variables = (folder / "checkpoints/12/variables", training.load_run(whole).variables)
+    folder = shutil.copytree(whole, tmp_path / "run")
+    stored = folder / "checkpoints/12/variables"
+    variables = training.load_run(whole).variables
+    noticed = 0
     for share in np.linspace(0.01, 0.99, 12):
-        flip(file, share)
+        flip_bit(stored, share)
         try:
             assert_same(training.load_run(folder).variables, variables)
         except InputError as error:
-            noticed += "checkpoints/12, which is damaged" in str(error)
-        flip(file, share)
+            if "checkpoints/12, which is damaged" in str(error):
+                noticed += 1
+        flip_bit(stored, share)
     assert noticed > 8
 
 

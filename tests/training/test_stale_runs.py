@@ -36,19 +36,19 @@ def jitted_penalty(weights):
     return {"mine": lambda context: 1e-7 * weigh(context.f(context.inputs))}
 
 
-def from_step(start):
+def penalty_from_step(start):
     return {"mine": lambda context: (context.step >= start) * context.outputs.std()}
 
 
-def injected(rate):
+def injected_adam(rate):
     return optax.inject_hyperparams(optax.adam)(learning_rate=rate)
 
 
-def dropping_at(step):
+def sgd_dropping_at(step):
     return optax.sgd(optax.piecewise_constant_schedule(0.1, {step: 0.1}))
 
 
-def gradient_of(share):
+def penalty_with_gradient_share(share):
     def penalty(context):
         size = context.outputs.std()
         return share * size + (1 - share) * jax.lax.stop_gradient(size)
@@ -56,12 +56,13 @@ def gradient_of(share):
     return {"mine": penalty}
 
 
-def changed(before, after, keys=None):
+def changed_parts(before, after, keys=None):
+    """Names what differs between two runs with these parts. Only the second gets `keys`."""
+
     def numbers(parts, keys):
         config = tiny_config(QUICK | {"train.steps": 2000} | keys)
-        return prepare(
-            config, Parts(**{"model": network(), "data": (X, Y)} | parts)
-        ).record.behaviour
+        arguments = {"model": network(), "data": (X, Y)} | parts
+        return prepare(config, Parts(**arguments)).record.behaviour
 
     stored = json.loads(json.dumps({"version": behaviour.VERSION, "parts": numbers(before, {})}))
     return behaviour.changed_parts(stored, numbers(after, keys or {}), same_device=True)
@@ -74,27 +75,39 @@ def changed(before, after, keys=None):
         pytest.param("model", network(), network(scale=0.101), "initial weights", id="initial"),
         pytest.param("model", network(), network(bias=0.01), "initial weights", id="bias"),
         pytest.param("model", network(), network(activation=nn.soft_sign), "model", id="zero head"),
-        pytest.param("optimizer", injected(0.01), injected(0.0101), "optimizer", id="injected"),
+        pytest.param(
+            "optimizer", injected_adam(0.01), injected_adam(0.0101), "optimizer", id="injected"
+        ),
         pytest.param(
             "optimizer", optax.adam(1), optax.adam(1, b1=0.95), "optimizer", id="momentum"
         ),
-        pytest.param("optimizer", dropping_at(1000), dropping_at(1500), "optimizer", id="schedule"),
+        pytest.param(
+            "optimizer", sgd_dropping_at(1000), sgd_dropping_at(1500), "optimizer", id="schedule"
+        ),
         pytest.param("penalties", jitted_penalty([1, 2]), jitted_penalty([1, 3]), "penalty mine"),
-        pytest.param("penalties", from_step(1100), from_step(1700), "penalty mine", id="late"),
-        pytest.param("penalties", gradient_of(1.0), gradient_of(0.0), "gradient", id="detached"),
+        pytest.param(
+            "penalties", penalty_from_step(1100), penalty_from_step(1700), "penalty mine", id="late"
+        ),
+        pytest.param(
+            "penalties",
+            penalty_with_gradient_share(1.0),
+            penalty_with_gradient_share(0.0),
+            "gradient",
+            id="detached",
+        ),
     ],
 )
 def test_a_change_is_named(part, before, after, name):
-    assert f"the {name}" in changed({part: before}, {part: after})
+    assert f"the {name}" in changed_parts({part: before}, {part: after})
 
 
 @pytest.mark.thorough
 def test_what_leaves_the_training_alone_is_no_change():
-    before = {"penalties": jitted_penalty([1, 2]), "optimizer": injected(0.01)}
+    before = {"penalties": jitted_penalty([1, 2]), "optimizer": injected_adam(0.01)}
     after = {"penalties": jitted_penalty([1, 2]), "optimizer": optax.adam(0.01)}
     after["model"] = network(activation=lambda x: 2 * nn.sigmoid(2 * x) - 1)  # That is tanh.
     keys = {"train.steps": 9000, "train.microbatches": 2, "eval.score": "loss", "log.every": 7}
-    assert not changed(before, after, keys)
+    assert not changed_parts(before, after, keys)
 
 
 def train(workdir, model):

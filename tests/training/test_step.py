@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ import ed_jax
 from ed_jax import training
 from ed_jax.config.load import fields_of
 from ed_jax.tasks import Classification
-from ed_jax.training import sharding
+from ed_jax.training import scanned, sharding
 from ed_jax.training.optimizer import OptimizerPlan
 from ed_jax.training.step import build_hyperparameters, init_state, train_step
 
@@ -46,7 +47,8 @@ METHODS = {
 RESNET = {"model.name": "resnet", "model.stages": (1,), "model.width": 4}
 
 
-def arguments(overrides, devices=1):
+def step_arguments(overrides, devices=1):
+    """Returns the arguments of `train_step`: plan, state, batch, hyperparameters and key."""
     config = tiny_config(PLAIN | overrides)
     plan = build_plan(config, 5, sharding.data_mesh(jax.devices()[:devices]))
     state = init_state(plan, jax.random.key(0), BATCH["inputs"][:1])
@@ -55,13 +57,14 @@ def arguments(overrides, devices=1):
 
 
 def one_step(overrides, devices=1):
-    state, metrics = train_step(*arguments(overrides, devices))
+    state, metrics = train_step(*step_arguments(overrides, devices))
     return jax.device_get((state.variables, metrics))
 
 
 @pytest.mark.thorough_except("RegMixup", "SAM")
 @pytest.mark.parametrize(
-    "method", [pytest.param(m, marks=[pytest.mark.slow] * (m == "all")) for m in METHODS]
+    "method",
+    [pytest.param(name, marks=pytest.mark.slow if name == "all" else ()) for name in METHODS],
 )
 def test_devices_and_microbatches_do_not_change_the_update(method):
     expected = one_step(METHODS[method])
@@ -77,7 +80,7 @@ def test_devices_and_microbatches_do_not_change_the_update(method):
     "extra", [METHODS["all"] | {"train.microbatches": 2}, METHODS["few unanchored paths"]]
 )
 def test_no_images_move_between_devices(extra):
-    text = train_step.lower(*arguments(extra, devices=4)).compile().as_text()
+    text = train_step.lower(*step_arguments(extra, devices=4)).compile().as_text()
     moved = re.findall(r"= (.*?) (?:all-gather|all-to-all|collective-permute)(?:-start)?\(", text)
     shapes = [shape for result in moved for shape in re.findall(r"\[([\d,]+)\]", result)]
     # Only the paths' 4×4 Gram matrices may, which is at most 16 × 16 numbers.
@@ -91,11 +94,11 @@ def test_no_images_move_between_devices(extra):
     [METHODS["all"] | {"train.microbatches": 2, "model.dropout": 0.1}, RESNET | METHODS["ED"]],
 )
 def test_differentiating_in_turn_gives_the_same_update(overrides):
-    plan, *rest = arguments(overrides)
+    plan, *rest = step_arguments(overrides)
     plan = dataclasses.replace(plan, in_turn=True)
-    apart = "optimization_barrier" in train_step.lower(plan, *rest).as_text()
-    assert apart == ("model.stages" not in overrides)  # Paths use the batch's statistics.
-    if apart:
+    has_barrier = "optimization_barrier" in train_step.lower(plan, *rest).as_text()
+    assert has_barrier == ("model.stages" not in overrides)  # Paths use the batch's statistics.
+    if has_barrier:
         state, metrics = train_step(plan, *rest)
         assert_same((state.variables, metrics), one_step(overrides), atol=2e-5)
 
@@ -107,12 +110,15 @@ def test_own_anchors_give_unanchored_ed_on_any_devices_and_microbatches():
         "ed.anchors": "outputs",
         "augment.flip": False,
         "optimizer.weight_decay": 0,
+        "train.batch_size": 32,
     }
-    keys["train.batch_size"] = 32
-    plan, state, *rest = arguments(keys)
-    task, ((_, penalty),) = plan.task, plan.penalties
-    key = jax.random.split(jax.random.fold_in(rest[-1], 0), 3)[0]
-    alphas, x = penalty.draw(None, None, key), task.prepare(BATCH["inputs"])
+    plan, state, *rest = step_arguments(keys)
+    task = plan.task
+    ((_, penalty),) = plan.penalties
+    # This is the key with which the first step draws its paths.
+    draw_key = jax.random.split(jax.random.fold_in(rest[-1], 0), 3)[0]
+    alphas = penalty.draw(None, None, draw_key)
+    x = task.prepare(BATCH["inputs"])
 
     def loss(params):
         f = functools.partial(task.predict, {**state.variables, "params": params})
@@ -130,10 +136,11 @@ def test_own_anchors_give_unanchored_ed_on_any_devices_and_microbatches():
 
 def test_regmixup_takes_the_plain_step_and_mixups_at_once():
     keys = {"optimizer.weight_decay": 0, "mixup.alpha": 10}
-    start = jax.device_get(arguments(keys)[1].variables)
-    forms = {"mixup.alpha": 0}, {}, {"mixup.kind": "regmixup"}
-    (plain, first), (mixed, second), (both, metrics) = (one_step(keys | form) for form in forms)
-    assert metrics["loss"] == pytest.approx(first["loss"] + second["loss"], rel=1e-5)
+    start = jax.device_get(step_arguments(keys)[1].variables)
+    plain, plain_metrics = one_step(keys | {"mixup.alpha": 0})
+    mixed, mixed_metrics = one_step(keys)
+    both, metrics = one_step(keys | {"mixup.kind": "regmixup"})
+    assert metrics["loss"] == pytest.approx(plain_metrics["loss"] + mixed_metrics["loss"], rel=1e-5)
     assert_same(both, jax.tree.map(lambda a, b, c: a + b - c, plain, mixed, start), atol=1e-6)
 
 
@@ -146,7 +153,7 @@ def test_cutmix_is_refused_on_a_table_before_anything_is_written(tmp_path):
 
 
 def test_the_state_is_donated():
-    plan, state, *rest = arguments({})
+    plan, state, *rest = step_arguments({})
     train_step(plan, state, *rest)
     assert all(x.is_deleted() for x in jax.tree.leaves(state.variables))
 
@@ -162,13 +169,15 @@ def test_the_state_is_donated():
 )
 def test_extra_points_seen_by_the_model(overrides, extra):
     class Counting(Classification):
+        """Marks each pass of the model with an `asinh`, whose shape the program then shows."""
+
         def predict(self, variables, points):
             return super().predict(variables, jnp.arcsinh(points))
 
         def predict_training(self, variables, points, key):
             return super().predict_training(variables, jnp.arcsinh(points), key)
 
-    plan, *rest = arguments(overrides)
+    plan, *rest = step_arguments(overrides)
     task = Counting(None, 0)
     vars(task).update(vars(plan.task))
     program = train_step.trace(dataclasses.replace(plan, task=task), *rest).jaxpr
@@ -177,9 +186,9 @@ def test_extra_points_seen_by_the_model(overrides, extra):
 
 @pytest.mark.thorough
 def test_at_strength_zero_every_method_is_the_baseline():
-    assert arguments({"sam.adaptive": True, "ed.num_nodes": 9})[0] == arguments({})[0]
-    plan, state, batch, _, key = arguments(METHODS["all"])
-    state, _ = train_step(plan, state, batch, arguments({})[3], key)
+    assert step_arguments({"sam.adaptive": True, "ed.num_nodes": 9})[0] == step_arguments({})[0]
+    plan, state, batch, _, key = step_arguments(METHODS["all"])
+    state, _ = train_step(plan, state, batch, step_arguments({})[3], key)
     assert_same(state.variables, one_step({})[0], atol=1e-7)
 
 
@@ -188,13 +197,13 @@ def test_extra_passes_leave_batch_norm_statistics_alone():
     plain = one_step(RESNET)[0]
     everything = RESNET | METHODS["all"] | {"mixup.alpha": 0}
     assert_same(one_step(everything, 4)[0]["batch_stats"], plain["batch_stats"], atol=1e-6)
-    plan, state, *rest = arguments(RESNET | {"augment.flip": False})
+    plan, state, *rest = step_arguments(RESNET | {"augment.flip": False})
     task = plan.task
-    _, flax_own = task.model.apply(
+    _, flax_state = task.model.apply(
         state.variables, task.prepare(BATCH["inputs"]), train=True, mutable="batch_stats"
     )
     ours = train_step(plan, state, *rest)[0].variables["batch_stats"]
-    assert_same(ours, flax_own["batch_stats"], atol=1e-6)
+    assert_same(ours, flax_state["batch_stats"], atol=1e-6)
 
 
 def test_paths_see_no_dropout_mixing_or_smoothing():
@@ -205,7 +214,7 @@ def test_paths_see_no_dropout_mixing_or_smoothing():
 
 
 def test_mixed_targets_are_smoothed_once():
-    plan, state, batch, hyperparameters, key = arguments(METHODS["mixup"])
+    plan, state, batch, hyperparameters, key = step_arguments(METHODS["mixup"])
     logits = np.array([2.0, 0, 1, 0, -1], np.float32)
     state.variables["params"]["head"] = {"kernel": jnp.zeros((16, 5)), "bias": jnp.asarray(logits)}
     _, metrics = train_step(plan, state, batch, hyperparameters, key)
@@ -220,7 +229,7 @@ def test_remat_and_bfloat16():
     vit = {"model.name": "vit", "model.patch_size": 4, "model.dropout": 0.1, "ed.weight": 1}
 
     def two_steps(overrides):  # The head starts at zero, so only the second reaches the blocks.
-        plan, state, *rest = arguments(vit | overrides)
+        plan, state, *rest = step_arguments(vit | overrides)
         return train_step(plan, train_step(plan, state, *rest)[0], *rest)
 
     expected = two_steps({})
@@ -228,6 +237,21 @@ def test_remat_and_bfloat16():
     state, metrics = two_steps({"model.dtype": "bfloat16"})
     assert {x.dtype for x in jax.tree.leaves((state.variables, metrics))} == {jnp.dtype("float32")}
     assert 0 < abs(metrics["loss"] - expected[1]["loss"]) < 0.02
+
+
+@pytest.mark.parametrize(("overrides", "suits"), [({}, True), (RESNET, False)])
+def test_a_convolution_at_any_depth_keeps_a_cpu_out_of_the_loop(overrides, suits, monkeypatch):
+    class Nested(Classification):
+        def predict(self, variables, points):
+            return jax.jit(jax.checkpoint(super().predict))(variables, points)
+
+    plan = build_plan(tiny_config(PLAIN | overrides), 5, sharding.data_mesh())
+    nested = Nested(None, 0)
+    vars(nested).update(vars(plan.task))
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    for task in (plan.task, nested):
+        problem = types.SimpleNamespace(task=task, example=BATCH["inputs"][:1])
+        assert scanned.suits_a_loop(problem) == suits
 
 
 def test_the_clip_recipe_decays_every_parameter():
