@@ -7,16 +7,21 @@ from typing import Any, Protocol
 
 import numpy as np
 
+_FINGERPRINTED_EXAMPLES = 16
+
 
 class Source(Protocol):
-    """One split. An input is an array, or the bytes of an image file."""
+    """The examples of one split, as `(input, label)` by index.
+
+    An input is an array, or the bytes of an image file.
+    """
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> tuple[np.ndarray | bytes, int]: ...
 
     def describe(self, index: int, /) -> str:
-        """Where an example comes from, for error messages."""
+        """Says where an example comes from, for error messages."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,16 +37,18 @@ class ArraySource:
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, Any]:
         label = self.labels[index]
-        return self.inputs[index], int(label) if isinstance(label, np.integer) else label
+        if isinstance(label, np.integer):
+            label = int(label)
+        return self.inputs[index], label
 
     def describe(self, index: int) -> str:
-        """The example's number."""
+        """Names an example by its number."""
         return f"example {index} of {self.origin}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subset:
-    """Some of a source's examples."""
+    """The examples of another source that lie at `indices`."""
 
     source: Source
     indices: np.ndarray
@@ -53,7 +60,7 @@ class Subset:
         return self.source[int(self.indices[index])]
 
     def describe(self, index: int) -> str:
-        """As the whole source does."""
+        """Names an example by its place in the whole source."""
         return self.source.describe(int(self.indices[index]))
 
 
@@ -72,25 +79,25 @@ class Relabelled:
         return content, self.labels[label]
 
     def describe(self, index: int) -> str:
-        """As the source does."""
+        """Names an example as the underlying source does."""
         return self.source.describe(index)
 
 
 @dataclasses.dataclass(frozen=True)
 class Catalog:
-    """What a location holds.
+    """The splits and classes that a reader found at one location.
 
     Attributes:
       origin: the location, for messages.
       splits: the names of its splits. Data that is not split has only `train`.
-      open: reads a split.
-      class_names: in the order of the labels.
+      open: reads a split, given its name.
+      class_names: the classes' names, in the order of their labels.
       main_score: the score by which its makers judge a model.
       notes: what its reader chose or changed, to be shown.
-      encode: for inputs that depend on the training split. `encode(splits)` returns the final
-        splits, their `Dataset.encoding`, and further notes.
-      links: a split's `Links` by ids and time, if its reader knows of any.
-      hashes: of each of a split's inputs, if those are not encoded yet.
+      encode: present if the inputs depend on the training split, as a table's do.
+        `encode(splits)` returns the final splits, their `Dataset.encoding`, and further notes.
+      links: returns a split's `Links` by ids and time, if the reader knows of any.
+      hashes: returns a hash of each of a split's inputs, if those are not encoded yet.
     """
 
     origin: str
@@ -104,60 +111,68 @@ class Catalog:
     hashes: Callable[[str], np.ndarray | None] | None = None
 
 
-_SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLIT_NAMES |= dict.fromkeys(("validation", "val", "valid", "dev"), "validation")
+_SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "validation": "validation",
+    "val": "validation",
+    "valid": "validation",
+    "dev": "validation",
+    "test": "test",
+    "testing": "test",
+}
 
 
 def standard_split_name(name: str) -> str | None:
-    """`train`, `validation` or `test` for their usual spellings, and otherwise None."""
+    """Returns `train`, `validation` or `test` for their usual spellings, and otherwise None."""
     return _SPLIT_NAMES.get(name.lower())
 
 
 def select(source: Source, indices: np.ndarray) -> Source:
-    """The examples at `indices`. Arrays stay arrays."""
+    """Returns the examples at `indices`. An `ArraySource` stays one."""
     if isinstance(source, ArraySource):
         return ArraySource(source.inputs[indices], source.labels[indices], source.origin)
     return Subset(source, indices)
 
 
 def fixed_order(size: int) -> np.ndarray:
-    """One shuffle for all seeds and hosts, from the generator that NumPy keeps frozen."""
+    """Returns one shuffle for all seeds and hosts, from the generator that NumPy keeps frozen."""
     return np.random.RandomState(0).permutation(size)
 
 
 def sample(source: Source, count: int) -> Source:
-    """The same `count` examples every time; all of them if `count` is 0 or too large."""
+    """Picks `count` examples, the same every time, or all of them if `count` is 0 or too large."""
     if not 0 < count < len(source):
         return source
     return select(source, fixed_order(len(source))[:count])
 
 
 def fingerprinted(source: Source) -> list[int]:
-    """The examples that stand for a streamed split in its `fingerprint`."""
-    return np.linspace(0, len(source) - 1, 16).astype(int).tolist()
+    """Returns the indices of the examples that stand for a streamed split in its `fingerprint`."""
+    return np.linspace(0, len(source) - 1, _FINGERPRINTED_EXAMPLES).astype(int).tolist()
 
 
 def fingerprint(source: Source) -> str:
-    """A hash of a split's content, wherever it lies: all of an array, or 16 spaced examples."""
+    """Hashes a split's content, wherever it lies: all of an array, or else 16 spaced examples."""
     digest = hashlib.sha256(str(len(source)).encode())
     if isinstance(source, ArraySource):
         digest.update(np.ascontiguousarray(source.inputs).data)
-        digest.update(
-            source.labels.astype("<f4" if source.labels.dtype.kind == "f" else "<i4").tobytes()
-        )
+        label_dtype = "<f4" if source.labels.dtype.kind == "f" else "<i4"
+        digest.update(source.labels.astype(label_dtype).tobytes())
     else:
         for index in fingerprinted(source):
             content, label = source[index]
-            digest.update(bytes(content) + str(np.asarray(label).tolist()).encode())
+            label_text = str(np.asarray(label).tolist())
+            digest.update(bytes(content) + label_text.encode())
     return digest.hexdigest()[:16]
 
 
 def few(names: Sequence[str], most: int = 10) -> str:
-    """The first few names, and how many more there are."""
+    """Lists the first few names for a message, and says how many more there are."""
     more = f", and {len(names) - most:,} more" if len(names) > most else ""
     return printable(", ".join(names[:most])) + more
 
 
 def printable(name: str) -> str:
-    """A byte that is no UTF-8, as an old archive leaves in a name, is shown by its number."""
+    """Escapes the bytes of a name that are not UTF-8, such as an old archive leaves behind."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

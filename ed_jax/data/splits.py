@@ -1,102 +1,140 @@
-"""Holds splits out of a catalog, and encodes them by the training split."""
+"""Chooses a catalog's training, validation and test splits, and holds out those that it lacks."""
 
 import dataclasses
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ed_jax.core.errors import InputError
 from ed_jax.data import sources
-from ed_jax.data.links import Links, input_hashes, numbered
+from ed_jax.data.holdout import LinkedSplit, hold_out, hold_out_fold, separate_in_time
+from ed_jax.data.links import Links, input_hashes, number_by_first_row
 from ed_jax.data.sources import ArraySource, Catalog, Source, few
 from ed_jax.data.spec import DataSpec
-from ed_jax.data.targets import MAX_READ, Scaling, by_label, labels_of, scaled, stratified
 
+# The splits that can serve as the test set, in order of preference.
+USUAL_TEST_SPLITS = ("test", "validation")
+# Neighbours in time are alike, so a split that is held out by time counts as this many groups.
 _TIME_BLOCKS = 10
+_NAME_AND_SLICE = re.compile(r"(?P<name>[^\[]+)(?:\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
 
 
 class Splits(NamedTuple):
-    """The sources, and for those whose examples are linked each one's group."""
+    """The splits of a run, before they are encoded.
+
+    Attributes:
+      sources: `train`, `test`, and `validation` if there is one.
+      groups: each example's group, for the held-out splits whose examples are linked.
+      notes: the choices that were made on the user's behalf.
+      foldable: whether the test set was held out of the training split, so that folds apply.
+    """
 
     sources: dict[str, Source]
     groups: dict[str, np.ndarray]
     notes: list[str]
-    foldable: bool  # Whether the test set was held out here.
-
-
-class _Part(NamedTuple):
-    source: Source
-    units: np.ndarray  # Examples with the same one stay together.
-    in_time: bool
-    how: str  # For the note.
-    times: np.ndarray | None = None  # If groups may share no period either.
-
-    def take(self, rows: np.ndarray) -> "_Part":
-        source, times = sources.select(self.source, rows), self.times
-        return _Part(source, self.units[rows], *self[2:4], None if times is None else times[rows])
+    foldable: bool
 
 
 def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
-    """Opens the named splits, and holds out of training those that the data lacks."""
-    notes = []
+    """Opens the splits that `spec` names, and holds out of training those that the data lacks."""
+    train = _open_linked(catalog, spec, spec.train_split, "train_split")
+    test_name, notes = _choose_test_split(catalog, spec)
+    validation_name = _choose_validation_split(catalog, spec, test_name)
 
-    def part(text: str, key: str) -> _Part:
-        name, whole, rows = _locate(catalog, text, key)
-        found = _linked(catalog, name, whole, spec, training=key == "train_split")
-        return found if rows is None else found.take(rows)
+    train, test = _take_test_split(catalog, spec, train, test_name)
+    held_out = {"test": test}
+    cut_from_training = [] if test_name else ["test"]
+    if validation_name:
+        validation = _open_linked(catalog, spec, validation_name, "validation_split")
+        held_out = {"validation": validation, "test": test}
+    elif spec.validation_fraction:
+        train, validation = hold_out(train, spec, "validation_fraction")
+        held_out = {"validation": validation, "test": test}
+        cut_from_training.append("validation")
 
-    train = part(spec.train_split, "train_split")
-    test_name = spec.test_split
-    held_out_names = ("test", "validation")
-    if test_name in held_out_names and test_name not in catalog.splits:
-        test_name = next((name for name in held_out_names if name in catalog.splits), "")
-        notes.append(f"The data has no {spec.test_split} split.")
-        if test_name:
-            notes.append(f"Its {test_name} split is the test set.")
+    if cut_from_training:
+        train, late = separate_in_time(train, {name: held_out[name] for name in cut_from_training})
+        held_out.update(late)
+        notes.append(f"The split is {train.description}.")
+    if not test_name:
+        notes.append(f"{len(held_out['test']):,} examples are held out of training to test on.")
+    unused = _unused_splits(catalog, [spec.train_split, test_name, validation_name])
+    if unused:
+        notes.append(f"Splits that are not used: {few(unused)}. data.test_split can name one.")
+    if len(train) < 2:
+        raise InputError(f"The training split of {catalog.origin} has 1 example; it needs two.")
+
+    chosen = {"train": sources.sample(train.source, spec.train_examples)}
+    chosen.update({name: split.source for name, split in held_out.items()})
+    return Splits(chosen, _groups_of(held_out), notes, foldable=not test_name)
+
+
+def _choose_test_split(catalog: Catalog, spec: DataSpec) -> tuple[str, list[str]]:
+    """Returns the split to test on, or "" if one must be held out, and notes on that choice."""
+    if spec.test_split not in USUAL_TEST_SPLITS or spec.test_split in catalog.splits:
+        return spec.test_split, []
+    absent = f"The data has no {spec.test_split} split."
+    for name in USUAL_TEST_SPLITS:
+        if name in catalog.splits:
+            return name, [absent, f"Its {name} split is the test set."]
+    return "", [absent]
+
+
+def _choose_validation_split(catalog: Catalog, spec: DataSpec, test_name: str) -> str:
+    """Returns the split to validate on, or "" if the data has none to spare."""
+    if spec.validation_split:
+        return spec.validation_split
+    already_used = test_name.startswith("val") or spec.train_split.startswith("val")
+    return "validation" if "validation" in catalog.splits and not already_used else ""
+
+
+def _take_test_split(
+    catalog: Catalog, spec: DataSpec, train: LinkedSplit, test_name: str
+) -> tuple[LinkedSplit, LinkedSplit]:
+    """Returns what is left to train on, and the test split, which is opened or else held out."""
     if test_name and spec.folds:
         raise InputError(f"{catalog.origin} has its own test set; unset data.folds.")
     if test_name:
-        test = part(test_name, "test_split")
+        test = _open_linked(catalog, spec, test_name, "test_split")
+    elif spec.folds:
+        train, test = hold_out_fold(train, spec)
     else:
-        train, test = _fold(train, spec) if spec.folds else _hold_out(train, spec, "test_fraction")
-    if 0 < spec.test_examples < len(test.source):
-        test = test.take(sources.fixed_order(len(test.source))[: spec.test_examples])
+        train, test = hold_out(train, spec, "test_fraction")
+    if 0 < spec.test_examples < len(test):
+        test = test.take(sources.fixed_order(len(test))[: spec.test_examples])
+    return train, test
 
-    held_out, own = {"test": test}, [] if test_name else ["test"]
-    taken = any(name.startswith("val") for name in (test_name, spec.train_split))
-    if spec.validation_split or ("validation" in catalog.splits and not taken):
-        name = spec.validation_split or "validation"
-        held_out = {"validation": part(name, "validation_split"), **held_out}
-    elif spec.validation_fraction:
-        train, validation = _hold_out(train, spec, "validation_fraction")
-        held_out, own = {"validation": validation, **held_out}, [*own, "validation"]
-    if own:
-        train, later = _apart_in_time(train, {name: held_out[name] for name in own})
-        held_out |= later
-        notes.append(f"The split is {train.how}.")
-    if not test_name:
-        notes.append(
-            f"{len(held_out['test'].source):,} examples are held out of training to test on."
-        )
-    third = spec.validation_split or ("" if taken else "validation")
-    names = [name.partition("[")[0].strip() for name in (spec.train_split, test_name, third)]
+
+def _unused_splits(catalog: Catalog, selections: list[str]) -> list[str]:
+    names = [selection.partition("[")[0].strip() for selection in selections]
     used = {*names, *map(sources.standard_split_name, names)}
-    if unused := [name for name in catalog.splits if name not in used]:
-        notes.append(f"Splits that are not used: {few(unused)}. data.test_split can name one.")
-    if len(train.source) < 2:
-        raise InputError(f"The training split of {catalog.origin} has 1 example; it needs two.")
-    found, groups = {"train": sources.sample(train.source, spec.train_examples)}, {}
-    for name, (source, units, in_time, *_) in held_out.items():
-        found[name] = source
-        values, codes = np.unique(units, return_inverse=True)
-        if in_time or len(values) < len(units):  # Neighbours in time are alike too.
-            groups[name] = numbered(codes * _TIME_BLOCKS // len(values) if in_time else codes)
-    return Splits(found, groups, notes, not test_name)
+    return [name for name in catalog.splits if name not in used]
 
 
-def _linked(catalog: Catalog, name: str, source: Source, spec: DataSpec, training: bool) -> _Part:
-    """A split with its `Links.units`, and why they are so."""
+def _groups_of(held_out: dict[str, LinkedSplit]) -> dict[str, np.ndarray]:
+    """Numbers each example's group, in the splits whose examples are not independent."""
+    groups = {}
+    for name, split in held_out.items():
+        units, unit_of_row = np.unique(split.units, return_inverse=True)
+        if split.ordered_by_time:
+            groups[name] = number_by_first_row(unit_of_row * _TIME_BLOCKS // len(units))
+        elif len(units) < len(unit_of_row):
+            groups[name] = number_by_first_row(unit_of_row)
+    return groups
+
+
+def _open_linked(catalog: Catalog, spec: DataSpec, selection: str, key: str) -> LinkedSplit:
+    """Opens a split or a slice of one, and finds out which of its examples must stay together."""
+    name, source, rows = _locate(catalog, selection, key)
+    split = _link_examples(catalog, spec, name, source, training=key == "train_split")
+    return split if rows is None else split.take(rows)
+
+
+def _link_examples(
+    catalog: Catalog, spec: DataSpec, name: str, source: Source, training: bool
+) -> LinkedSplit:
+    """Ties a split's examples together by ids, time and equal inputs, as `data.split` asks."""
     rows = np.arange(len(source))
     links = catalog.links(name) if catalog.links else Links(rows)
     if not catalog.links and (spec.group_column or spec.time_column):
@@ -105,7 +143,7 @@ def _linked(catalog: Catalog, name: str, source: Source, spec: DataSpec, trainin
             "Python, pass groups=; data.split=time holds out the last rows."
         )
     if spec.split == "random":
-        return _Part(source, rows, False, "random, by data.split")
+        return LinkedSplit(source, rows, ordered_by_time=False, description="random, by data.split")
     if spec.split == "group" and training and not (links.by or spec.group_column):
         raise InputError(
             f"data.split=group, but no id repeats in {catalog.origin}; set data.group_column, or "
@@ -113,141 +151,63 @@ def _linked(catalog: Catalog, name: str, source: Source, spec: DataSpec, trainin
         )
     if spec.split == "time" and links.times is None:
         links = dataclasses.replace(links, times=rows, clock="the rows' order")
-    timed = spec.split != "group" and links.by and links.times is not None
-    # Reading a streamed test set would only narrow or widen an interval.
-    if spec.synthetic is None and (training or isinstance(source, ArraySource)):
+    # Only groups by id can share a trend, so this is decided before equal inputs are joined.
+    times = links.times if links.by and spec.split != "group" else None
+
+    # Reading a streamed test set to find its copies would only narrow or widen an interval.
+    worth_hashing = training or isinstance(source, ArraySource)
+    if worth_hashing and spec.synthetic is None:
         hashes = catalog.hashes(name) if catalog.hashes else input_hashes(source)
         links = links.joined(hashes, "inputs")
-    units, in_time = links.units()
+    units, ordered_by_time = links.units()
+    return LinkedSplit(source, units, ordered_by_time, _describe(links, ordered_by_time), times)
+
+
+def _describe(links: Links, ordered_by_time: bool) -> str:
+    """Says how a split with these links is cut, in words that follow "The split is"."""
     together = f"examples with the same {' or '.join(links.by)} stay together"
-    if in_time:
-        why = f"by time: the last by {links.clock} are held out" + f", and {together}" * bool(
-            links.by
-        )
-    else:
-        why = f"by group: {together}" if links.by else "random, as nothing links the examples"
-    return _Part(source, units, in_time, why, links.times if timed else None)
+    if ordered_by_time:
+        by_time = f"by time: the last by {links.clock} are held out"
+        return f"{by_time}, and {together}" if links.by else by_time
+    return f"by group: {together}" if links.by else "random, as nothing links the examples"
 
 
-def _apart_in_time(train: _Part, held: dict[str, _Part]) -> tuple[_Part, dict[str, _Part]]:
-    """If groups share a trend, a training row gives away other groups' rows of its time."""
-    if train.times is None:
-        return train, held
-    times: Any = {name: part.times for name, part in held.items()}
-    start = max(np.quantile(train.times, 2 / 3, method="higher"), min(map(min, times.values())))
-    start = min(start, *map(max, times.values()))
-    if len(early := np.flatnonzero(train.times < start)) < 2:
-        raise InputError(
-            "The table has both ids and times, and no period is left to train on before the "
-            "held-out ids' rows. Set data.split=group to test on new ids, or time on later rows."
-        )
-    late = {name: part.take(np.flatnonzero(times[name] >= start)) for name, part in held.items()}
-    lost = len(train.times) - len(early) + sum(len(times[k]) - len(late[k].units) for k in held)
-    how = (
-        f"{train.how}. As they may share a trend, training also ends before the held-out rows "
-        f"begin, and {lost:,} rows are not used; data.split=group or time uses them"
-    )
-    return train.take(early)._replace(how=how), late
+def open_split(catalog: Catalog, selection: str, key: str) -> Source:
+    """Opens a split by its name, or a slice in TFDS's notation, such as `train[90%:]`.
 
-
-def _hold_out(part: _Part, spec: DataSpec, key: str) -> tuple[_Part, _Part]:
-    source, fraction = part.source, getattr(spec, key)
-    count = max(round(fraction * len(source)), 1)
-    _, first, units, sizes = np.unique(part.units, True, True, True)
-    if part.in_time:
-        held = np.arange(len(sizes))[np.abs(sizes[::-1].cumsum()[::-1] - count).argmin() :]
-    else:
-        small = np.flatnonzero(sizes <= max(count, np.median(sizes)))  # No giant fills the split.
-        number = min(max(round(count / sizes[small].mean()), 1), len(small))
-        held = small[sources.fixed_order(len(small))[-number:]]
-        if spec.stratify and (len(source) <= MAX_READ or isinstance(source, ArraySource)):
-            held = small[stratified(labels_of(source)[first[small]], number)]
-    chosen = np.isin(units, held)
-    if (~chosen).sum() < 2:
-        groups = f" in {len(sizes)} group(s)" * (len(sizes) < len(source))
-        raise InputError(
-            f"{len(source)} examples{groups} are too few to hold out data.{key}={fraction:g} and "
-            "train on the rest; add data, or lower it."
-        )
-    return part.take(np.flatnonzero(~chosen)), part.take(np.flatnonzero(chosen))
-
-
-def _fold(part: _Part, spec: DataSpec) -> tuple[_Part, _Part]:
-    """Units are dealt out. In time, the folds cut up the later half, and train on what precedes."""
-    _, first, units, sizes = np.unique(part.units, True, True, True)
-    if part.in_time:
-        shares = (sizes.cumsum() - sizes / 2) / sizes.sum()
-        folds = np.floor((2 * shares - 1) * spec.folds)[units]
-        kept = folds < spec.fold
-    else:
-        order = sources.fixed_order(len(sizes))
-        if spec.stratify and (len(units) <= MAX_READ or isinstance(part.source, ArraySource)):
-            order = by_label(labels_of(part.source)[first], order)
-        folds = np.argsort(order)[units] % spec.folds
-        kept = folds != spec.fold
-    if kept.sum() < 2 or spec.fold not in folds:
-        raise InputError(f"{len(sizes)} examples or groups are too few for {spec.folds} folds.")
-    return part.take(np.flatnonzero(kept)), part.take(np.flatnonzero(folds == spec.fold))
-
-
-def open_split(catalog: Catalog, text: str, key: str) -> Source:
-    """Opens `name`, or a slice of it in TFDS's notation: `name[:500]`, `name[90%:]`."""
-    _, source, rows = _locate(catalog, text, key)
+    `key` is the `data.*` key that holds the selection, for error messages.
+    """
+    _, source, rows = _locate(catalog, selection, key)
     return source if rows is None else sources.select(source, rows)
 
 
-def _locate(catalog: Catalog, text: str, key: str) -> tuple[str, Source, np.ndarray | None]:
-    match = re.fullmatch(r"([^\[]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?", text.strip())
-    name = match and match[1]
-    if name and name not in catalog.splits:
-        name = sources.standard_split_name(name)
+def _locate(catalog: Catalog, selection: str, key: str) -> tuple[str, Source, np.ndarray | None]:
+    """Returns a selection's split name, that whole split, and its rows if it is a slice."""
+    match = _NAME_AND_SLICE.fullmatch(selection.strip())
+    name = match["name"] if match else ""
+    if name not in catalog.splits:
+        name = sources.standard_split_name(name) or name
     if not match or name not in catalog.splits:
         raise InputError(
-            f"data.{key} is {text!r}, but {catalog.origin} has the splits "
+            f"data.{key} is {selection!r}, but {catalog.origin} has the splits "
             f"{', '.join(catalog.splits)}. Name one, or a slice such as train[:80%]."
         )
-    size = len(source := catalog.open(str(name)))
-    start, stop = (
-        None if end is None else round(int(end[:-1]) * size / 100) if "%" in end else int(end)
-        for end in (match[2], match[3])
-    )
-    if not len(rows := np.arange(size)[start:stop]):
-        raise InputError(f"data.{key}={text!r} holds no examples; choose another split or slice.")
-    return str(name), source, rows if match[2] or match[3] else None
-
-
-def encode_splits(
-    catalog: Catalog, splits: dict[str, Source], spec: DataSpec
-) -> tuple[dict[str, Source], dict[str, Any], list[str]]:
-    """Applies whatever must be learnt from the training split alone."""
-    stored = spec.stored
-    table = bool(catalog.encode) and not spec.tokenizer
-    if spec.encoding and table != ("columns" in stored):  # Their features are encoded otherwise.
+    source = catalog.open(name)
+    start = _slice_bound(match["start"], len(source))
+    stop = _slice_bound(match["stop"], len(source))
+    rows = np.arange(len(source))[start:stop]
+    if len(rows) == 0:
         raise InputError(
-            f"{catalog.origin} is {'a' if table else 'no'} table, and the model was "
-            f"{'not ' * table}trained on a table's file; give data in the form that it was."
+            f"data.{key}={selection!r} holds no examples; choose another split or slice."
         )
-    splits, encoding, notes = catalog.encode(splits) if catalog.encode else (splits, {}, [])
-    train: Any = next(iter(splits.values()))
-    whole = isinstance(train, ArraySource)
-    train = train if whole else sources.sample(train, MAX_READ)
-    inputs, targets = (Scaling.stored(stored, name) for name in ("inputs", "targets"))
-    if inputs and np.shape(train[0][0]) != (len(inputs.mean),):
-        raise InputError(
-            f"The model takes {len(inputs.mean)} features, but {catalog.origin} has inputs of "
-            f"shape {list(np.shape(train[0][0]))}; use data like that it was trained on."
-        )
-    if spec.task == "regression":
-        fits = targets and np.shape(train[0][1]) == (len(targets.mean),)
-        targets = targets if fits else Scaling.of(labels_of(train))
-    if spec.standardize and not (catalog.encode or spec.encoding) and _are_features(train[0][0]):
-        rows = train.inputs if whole else np.stack([train[i][0] for i in range(len(train))])
-        inputs = Scaling.of(Scaling.of(rows).narrowed(rows))
-        notes = ["The features are standardised."]
-    scalings = {"inputs": inputs, "targets": targets}
-    encoding |= {name: scaling._asdict() for name, scaling in scalings.items() if scaling}
-    return {k: scaled(x, inputs, targets) for k, x in splits.items()}, encoding, notes
+    is_whole = start is None and stop is None
+    return name, source, None if is_whole else rows
 
 
-def _are_features(example: Any) -> bool:
-    return isinstance(example, np.ndarray) and example.ndim == 1
+def _slice_bound(text: str | None, size: int) -> int | None:
+    """Converts one end of a slice, such as `500` or `90%`, to a row number."""
+    if text is None:
+        return None
+    if text.endswith("%"):
+        return round(int(text[:-1]) * size / 100)
+    return int(text)

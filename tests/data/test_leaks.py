@@ -14,16 +14,24 @@ from ed_jax.training.scores import jackknife
 
 
 def rows_of(tmp_path, frame, name="t.csv", **keys):
-    """Each split's rows of the frame, which the target numbers, and the data set."""
+    """Saves a frame with its row numbers as the target, and loads it.
+
+    Returns:
+      The numbers of the frame's rows in each split, and the data set.
+    """
     frame = frame.assign(target=np.arange(len(frame)))
-    frame.to_parquet(tmp_path / name) if "parquet" in name else frame.to_csv(
-        tmp_path / name, index=False
-    )
-    found = load_dataset(DataSpec(path=str(tmp_path / name), task="regression", **keys))
-    (mean,), (scale,) = found.encoding["targets"].values()
-    rows = {k: np.rint(x.labels[:, 0] * scale + mean).astype(int) for k, x in found.splits.items()}
+    if name.endswith(".parquet"):
+        frame.to_parquet(tmp_path / name)
+    else:
+        frame.to_csv(tmp_path / name, index=False)
+    dataset = load_dataset(DataSpec(path=str(tmp_path / name), task="regression", **keys))
+    (mean,), (scale,) = dataset.encoding["targets"].values()
+    rows = {
+        split: np.rint(source.labels[:, 0] * scale + mean).astype(int)
+        for split, source in dataset.splits.items()
+    }
     assert sorted(np.concatenate(list(rows.values()))) == list(range(len(frame)))
-    return rows, found
+    return rows, dataset
 
 
 def noise(count=240):
@@ -31,11 +39,12 @@ def noise(count=240):
 
 
 def apart(rows, values):
-    sets = [set(np.asarray(values)[own]) for own in rows.values()]
+    """Tells whether no value occurs in the rows of two splits."""
+    sets = [set(np.asarray(values)[split_rows]) for split_rows in rows.values()]
     return sum(map(len, sets)) == len(set.union(*sets))
 
 
-def inputs(dataset):
+def input_columns(dataset):
     return [c["name"] for c in dataset.encoding["columns"] if "left out" not in c["use"]]
 
 
@@ -52,27 +61,27 @@ def inputs(dataset):
 @pytest.mark.parametrize("count", [30, 400])  # Many rows for each, or mostly one.
 def test_rows_with_one_id_stay_together_and_it_is_no_input(tmp_path, name, spell, count):
     ids = [spell(i) for i in np.random.default_rng(1).integers(count, size=240)]
-    rows, found = rows_of(tmp_path, noise().assign(**{name: ids}))
+    rows, dataset = rows_of(tmp_path, noise().assign(**{name: ids}))
     assert apart(rows, ids)
-    assert inputs(found) == ["u", "v"]
+    assert input_columns(dataset) == ["u", "v"]
     assert 30 < len(rows["test"]) < 66
-    assert f"The split is by group: examples with the same {name} stay together." in found.notes
-    pairs = set(zip(found.groups["test"], np.array(ids)[rows["test"]], strict=True))
-    assert len(pairs) == len(set(found.groups["test"])) == len({own for _, own in pairs})
+    assert f"The split is by group: examples with the same {name} stay together." in dataset.notes
+    pairs = set(zip(dataset.groups["test"], np.array(ids)[rows["test"]], strict=True))
+    assert len(pairs) == len(set(dataset.groups["test"])) == len({row_id for _, row_id in pairs})
 
 
 def test_ids_that_cannot_split_stay_inputs_unless_asked(tmp_path):
     frame = noise().assign(site_id=np.arange(240) % 5, user_id=np.arange(240) // 10)
     frame["item_id"] = np.arange(240) % 11  # With the users, it would join all rows.
-    rows, found = rows_of(tmp_path, frame)
+    rows, dataset = rows_of(tmp_path, frame)
     assert apart(rows, frame.user_id)
-    assert inputs(found) == ["u", "v", "site_id", "item_id"]
-    rows, found = rows_of(tmp_path, frame, group_column="site_id")
+    assert input_columns(dataset) == ["u", "v", "site_id", "item_id"]
+    rows, dataset = rows_of(tmp_path, frame, group_column="site_id")
     assert apart(rows, frame.site_id)
-    assert "site_id" not in inputs(found)
-    rows, found = rows_of(tmp_path, frame, split="random")
+    assert "site_id" not in input_columns(dataset)
+    rows, dataset = rows_of(tmp_path, frame, split="random")
     assert not apart(rows, frame.user_id)
-    assert not found.groups
+    assert not dataset.groups
 
 
 def test_copies_stay_together_whatever_their_row_numbers(tmp_path):
@@ -91,18 +100,19 @@ def test_a_few_categories_repeat_by_nature(tmp_path):
 def test_copies_in_arrays_stay_together(tmp_path, shape):
     x = np.tile(np.random.default_rng(0).random((40, *shape)), (3, *[1] * len(shape)))
     np.savez(tmp_path / "a.npz", x=x, y=np.arange(120) % 2)
-    for found in (
+    for dataset in (
         load_dataset(DataSpec(path=str(tmp_path / "a.npz"))),
         Problems(data=(x, np.arange(120) % 2)).load(DataSpec()),
         Problems(data=list(zip(x, np.arange(120) % 2, strict=True))).load(DataSpec()),
     ):
-        sets = [{s[i][0].tobytes() for i in range(len(s))} for s in found.splits.values()]
+        sets = [{s[i][0].tobytes() for i in range(len(s))} for s in dataset.splits.values()]
         assert sum(map(len, sets)) == 40
 
 
 def test_copies_of_a_photo_stay_together(tmp_path):
     for i in range(60):
-        (folder := tmp_path / "ab"[i % 2]).mkdir(exist_ok=True)
+        folder = tmp_path / "ab"[i % 2]
+        folder.mkdir(exist_ok=True)
         Image.new("RGB", (4, 4), (i % 20, 0, 0)).save(folder / f"{i}.png")
     splits = load_dataset(DataSpec(path=str(tmp_path))).splits.values()
     assert sum(len({s[i][0] for i in range(len(s))}) for s in splits) == 20
@@ -115,12 +125,12 @@ def test_copies_of_a_photo_stay_together(tmp_path):
 def test_a_table_in_date_order_holds_out_its_last_days(tmp_path, form, step):
     days = pd.date_range("1999-11-01", periods=80).repeat(3)[::step]
     frame = noise().assign(when=days.strftime(form) if form else days)
-    rows, found = rows_of(tmp_path, frame, "t.csv" if form else "t.parquet")
-    train, validation, test = (days[own] for own in rows.values())
+    rows, dataset = rows_of(tmp_path, frame, "t.csv" if form else "t.parquet")
+    train, validation, test = (days[split_rows] for split_rows in rows.values())
     assert train.max() < validation.min() <= validation.max() < test.min()
     assert len(test) == 48
-    assert inputs(found) == ["u", "v"]
-    assert len(set(found.groups["test"])) == 10
+    assert input_columns(dataset) == ["u", "v"]
+    assert len(set(dataset.groups["test"])) == 10
 
 
 def test_hours_order_a_days_rows(tmp_path):
@@ -158,23 +168,26 @@ def test_groups_in_time_share_no_period_whatever_their_targets(tmp_path, by, lat
     walks = rng.normal(size=(60, 20)).cumsum(axis=0)
     frame = pd.DataFrame({"day": pd.date_range("2020", periods=60)[day], "store_id": store})
     frame = frame.assign(u=np.arange(1200) + 0.5, target=walks[day, 0 if shared else store] + store)
-    frame[day >= store * late_openers].sort_values([by, "day"]).to_csv(tmp_path / "t.csv", index=0)
-    found = load_dataset(DataSpec(path=str(tmp_path / "t.csv"), task="regression"))
-    (u,) = (column for column in found.encoding["columns"] if column["name"] == "u")
+    opening_day = store if late_openers else 0
+    is_open = day >= opening_day
+    frame[is_open].sort_values([by, "day"]).to_csv(tmp_path / "t.csv", index=False)
+    dataset = load_dataset(DataSpec(path=str(tmp_path / "t.csv"), task="regression"))
+    (u,) = (column for column in dataset.encoding["columns"] if column["name"] == "u")
     rows = {
-        k: (x.inputs[:, 0] * u["scale"] + u["mean"]).astype(int) for k, x in found.splits.items()
+        k: (x.inputs[:, 0] * u["scale"] + u["mean"]).astype(int) for k, x in dataset.splits.items()
     }
     assert apart(rows, store)
     first_held = min(day[rows[name]].min() for name in ("validation", "test"))
     assert day[rows["train"]].max() < first_held
-    unused = (day >= store * late_openers).sum() - sum(map(len, rows.values()))
-    assert any(f"{unused:,} rows are not used" in note for note in found.notes)
+    unused = is_open.sum() - sum(map(len, rows.values()))
+    assert any(f"{unused:,} rows are not used" in note for note in dataset.notes)
 
 
 def test_groups_in_python():
-    x, ids = np.arange(120.0)[:, None], np.arange(120) // 10
-    found = Problems(data=(x, np.arange(120) % 2), groups=ids).load(DataSpec())
-    assert apart({k: s.inputs[:, 0].astype(int) for k, s in found.splits.items()}, ids)
+    x = np.arange(120.0)[:, None]
+    ids = np.arange(120) // 10
+    dataset = Problems(data=(x, np.arange(120) % 2), groups=ids).load(DataSpec())
+    assert apart({k: s.inputs[:, 0].astype(int) for k, s in dataset.splits.items()}, ids)
     with pytest.raises(InputError, match="one id for each of the 120"):
         Problems(data=(x, np.arange(120) % 2), groups=ids[1:]).load(DataSpec())
 
@@ -183,5 +196,5 @@ def test_the_jackknife_leaves_out_whole_groups():
     groups = np.arange(40) // 10
     metrics = {"loss": groups * 1.0, "confidence": np.ones(40), "classes": np.full(40, 2)}
     metrics |= {"actual": np.ones(40, int), "predicted": (groups > 0).astype(int)}
-    found = jackknife(Classification(None, 2), metrics, ["accuracy"], groups)
-    np.testing.assert_allclose(sorted(found["accuracy"]), [2 / 3, 2 / 3, 2 / 3, 1])
+    dataset = jackknife(Classification(None, 2), metrics, ["accuracy"], groups)
+    np.testing.assert_allclose(sorted(dataset["accuracy"]), [2 / 3, 2 / 3, 2 / 3, 1])
