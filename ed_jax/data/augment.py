@@ -16,12 +16,12 @@ def pad_and_crop(image: jax.Array, key: jax.Array, padding: int) -> jax.Array:
 
 
 def random_flip(image: jax.Array, key: jax.Array) -> jax.Array:
-    """Mirrors left and right, half of the time."""
+    """Mirrors an image left to right, half of the time."""
     return jnp.where(jax.random.bernoulli(key), image[:, ::-1], image)
 
 
 def normalize(image: jax.Array, mean: Sequence[float], std: Sequence[float]) -> jax.Array:
-    """`(pixel − mean) / std` in float32, for pixels that are uint8 or floats with white at 1.
+    """Computes `(pixel − mean) / std` in float32, from uint8 or from floats with white at 1.
 
     `mean` and `std` have one value, or one for each channel. Grey images use their averages.
     """
@@ -35,6 +35,9 @@ def normalize(image: jax.Array, mean: Sequence[float], std: Sequence[float]) -> 
                 f"{channels} channels; got {tuple(values)}."
             )
         array = jnp.asarray(values, jnp.float32)
-        return array.mean() if channels == 1 else array.reshape((1,) * (image.ndim - 1) + (-1,))
+        if channels == 1:
+            return array.mean()
+        leading_axes = (1,) * (image.ndim - 1)
+        return array.reshape(*leading_axes, -1)
 
     return (pixels.astype(jnp.float32) - per_channel(mean)) / per_channel(std)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import io
-import math
 from typing import Any
 
 import numpy as np
@@ -11,62 +10,29 @@ from PIL import Image, ImageOps
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
+from ed_jax.data import crops
 from ed_jax.data.sources import ArraySource, Source, fingerprinted
 
-PixelBox = tuple[int, int, int, int]
-
-
-def as_tensorflow(size: tuple[int, int], min_area: float, rng: np.random.Generator) -> PixelBox:
-    """Like `sample_distorted_bounding_box`: uniform in the height, which favours small crops."""
-    width, height = size
-    least = min_area * width * height
-    for _ in range(100):
-        ratio = rng.uniform(0.75, 1.33)
-        tallest = min(round(math.sqrt(width * height / ratio)), int((width + 0.49) / ratio), height)
-        h = int(rng.integers(min(round(math.sqrt(least / ratio)), tallest), tallest + 1))
-        h += h * round(h * ratio) < least
-        w = round(h * ratio)
-        if w * h >= least and 0 < w <= width and 0 < h <= height:
-            return _anywhere(w, h, size, rng)
-    return 0, 0, width, height
-
-
-def as_torchvision(size: tuple[int, int], min_area: float, rng: np.random.Generator) -> PixelBox:
-    """Like `RandomResizedCrop`: after ten misses, the largest central crop of an allowed ratio."""
-    width, height = size
-    for _ in range(10):
-        area = rng.uniform(min_area, 1) * width * height
-        ratio = (4 / 3) ** rng.uniform(-1, 1)
-        w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-        if 0 < w <= width and 0 < h <= height:
-            return _anywhere(w, h, size, rng)
-    w, h = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
-    left, top = (width - w) // 2, (height - h) // 2
-    return left, top, left + w, top + h
-
-
-def _anywhere(w: int, h: int, size: tuple[int, int], rng: np.random.Generator) -> PixelBox:
-    left, top = int(rng.integers(size[0] - w + 1)), int(rng.integers(size[1] - h + 1))
-    return left, top, left + w, top + h
-
-
-Box = tuple[float, float, float, float]
+# A set of up to this many local files is checked whole before a run.
 _MAX_CHECKED = 5000
-# Without the file, a run that has begun would have other splits.
-_REPLACE = "put a new, readable 8-bit image in its place, and run the same command again."
+# A file cannot simply be removed during a run, which would then have other splits.
+_ADVICE_DURING_RUN = "put a new, readable 8-bit image in its place, and run the same command again."
+_ADVICE_BEFORE_RUN = "replace or remove it."
+_CHANNEL_AXES = ((1,), (3,), (4,))  # What follows height and width in grey, RGB and RGBA arrays.
 
 
 def decode_image(content: bytes | Image.Image, origin: str = "an image") -> Image.Image:
     """Decodes any format that Pillow knows to upright 8-bit RGB, with transparency as white."""
     try:
-        image = (
-            content.copy() if isinstance(content, Image.Image) else Image.open(io.BytesIO(content))
-        )
+        if isinstance(content, Image.Image):
+            image = content.copy()
+        else:
+            image = Image.open(io.BytesIO(content))
         image.load()
         # Pillow turns the pixels first, and then fails to write a damaged EXIF block back.
         with contextlib.suppress(Exception):
             ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255.
+        if _has_over_8_bits(image):  # Pillow would clip its values at 255.
             image = _to_8_bits(image)
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
@@ -74,56 +40,52 @@ def decode_image(content: bytes | Image.Image, origin: str = "an image") -> Imag
         return image if image.mode == "RGB" else image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(f"Cannot read {origin} ({reason}); {_REPLACE}") from None
+        raise InputError(f"Cannot read {origin} ({reason}); {_ADVICE_DURING_RUN}") from None
+
+
+def _has_over_8_bits(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    levels, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65_535
+    """Rescales an image of floats with white at 1, or of 16-bit integers."""
+    levels = np.asarray(image, np.float32)
+    white = 1 if image.mode == "F" else 65_535
     low, high = levels.min(), levels.max()
-    dark = image.mode == "I" and image.format == "TIFF" and 0 < high < 256
-    if dark or not -0.1 * white <= low <= high <= 1.1 * white:
+    may_be_8_bits = image.mode == "I" and image.format == "TIFF" and 0 < high < 256
+    in_range = -0.1 * white <= low <= high <= 1.1 * white
+    if may_be_8_bits or not in_range:
         raise ValueError(f"its values run from {low:g} to {high:g}, and which is white is unknown")
     return Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
 def check_readable(source: Source) -> None:
-    """Before a run: a small set's files by their headers, and those that its fingerprint holds."""
-    sampled = set(fingerprinted(source))
+    """Looks for unreadable image files before a run begins.
+
+    The files that make the source's fingerprint are decoded. In a small local set, all others are
+    checked by their headers.
+    """
     if isinstance(source, ArraySource) or not isinstance(source[0][0], bytes):
         return
-    small = len(source) <= _MAX_CHECKED and not storage.is_remote(source.describe(0))
-    for index in range(len(source)) if small else sampled:
-        content: Any = source[index][0]
-        with contextlib.suppress(Exception):
-            if index not in sampled and Image.open(io.BytesIO(content)).mode[0] not in "IF":
-                continue
+    in_fingerprint = set(fingerprinted(source))
+    check_all = len(source) <= _MAX_CHECKED and not storage.is_remote(source.describe(0))
+    indices = range(len(source)) if check_all else in_fingerprint
+    for index in indices:
+        content = source[index][0]
+        assert isinstance(content, bytes)
+        if index not in in_fingerprint and _has_8_bit_header(content):
+            continue
         try:
             decode_image(content, source.describe(index))
         except InputError as error:
-            raise InputError(str(error).replace(_REPLACE, "replace or remove it.")) from None
+            raise InputError(str(error).replace(_ADVICE_DURING_RUN, _ADVICE_BEFORE_RUN)) from None
 
 
-def inception_box(size: tuple[int, int], min_area: float, rng: np.random.Generator) -> Box:
-    """A random crop of `min_area` to all of the image, with an aspect ratio of 3/4 to 4/3."""
-    width, height = size
-    for _ in range(100):
-        area = rng.uniform(min_area, 1) * width * height
-        ratio = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3)))
-        w, h = math.sqrt(area * ratio), math.sqrt(area / ratio)
-        if w <= width and h <= height:
-            left, top = rng.uniform(0, width - w), rng.uniform(0, height - h)
-            return left, top, left + w, top + h
-    return central_box(size, 1.0)
-
-
-def central_box(size: tuple[int, int], fraction: float) -> Box:
-    """The central square whose side is `fraction` of the shorter one."""
-    width, height = size
-    side = fraction * min(size)
-    return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
-
-
-_SAMPLERS = {"uniform": inception_box, "tensorflow": as_tensorflow, "torchvision": as_torchvision}
+def _has_8_bit_header(content: bytes) -> bool:
+    try:
+        return not _has_over_8_bits(Image.open(io.BytesIO(content)))
+    except Exception:  # Decoding it then says what is wrong.
+        return False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,11 +94,13 @@ class ImagePipeline:
 
     Attributes:
       size: the side of the square result; 0 keeps the stored size.
-      central_fraction: of the shorter side, wherever no random crop is taken.
-      inception_crop: crop at random for training, keeping at least `min_area`.
+      central_fraction: the share of the shorter side that is kept where no random crop is taken.
+      inception_crop: whether training images are cropped at random.
+      min_area: the least share of an image that a random crop keeps.
+      randaugment_ops: how many RandAugment operations each training image gets.
+      randaugment_magnitude: their strength, where 10 is the usual one.
       interpolation: the name of one of Pillow's filters.
       border: pixels to cut from each edge of an image file, before all else.
-      randaugment_ops: how many RandAugment operations each training image gets.
       resize: `squash` keeps the whole image; otherwise a central square is cut.
       channels: 1 or 3 converts between grey and colour; 0 keeps what is stored.
       crop_sampler: `uniform` in the area, or as `tensorflow` or `torchvision` draw a crop.
@@ -155,66 +119,72 @@ class ImagePipeline:
     crop_sampler: str = "torchvision"
 
     def changes(self, shape: tuple[int, ...], train: bool) -> bool:
-        """Whether it does anything to stored arrays of this shape."""
+        """Tells whether `read` would change a stored array of this shape."""
         resized = self.size and shape[:2] != (self.size, self.size)
+        cropped = self.central_fraction != 1
         augmented = train and (self.inception_crop or self.randaugment_ops)
-        return bool(resized or augmented or self.central_fraction != 1 or self._recolours(shape))
+        return bool(resized or cropped or augmented or self._recolours(shape))
 
     def _recolours(self, shape: tuple[int, ...]) -> bool:
-        return self.channels in (1, 3) and shape[2:] in {(1,), (3,), (4,)} - {(self.channels,)}
+        return self.channels in (1, 3) and shape[2:] in _CHANNEL_AXES and shape[2] != self.channels
 
     def read(
         self, source: Source, index: int, rng: np.random.Generator | None = None
     ) -> tuple[np.ndarray, int]:
-        """One example and its label: augmented with an `rng`, and otherwise not."""
-        content: Any
+        """Returns one example and its label. It is augmented only if there is an `rng`."""
         content, label = source[index]
         pixels = None if rng is None else self._jpeg_crop(content, rng)
         if pixels is None:
-            pixels = self._resized(content, source.describe(index), rng)
+            pixels = self._with_pillow(content, source.describe(index), rng)
         if rng is not None and self.randaugment_ops:
             from ed_jax.data.randaugment import randaugment
 
             pixels = randaugment(pixels, self.randaugment_ops, self.randaugment_magnitude, rng)
         return pixels, label
 
-    def _resized(self, content: Any, origin: str, rng: np.random.Generator | None) -> np.ndarray:
-        if (
-            self.channels
-            and isinstance(content, np.ndarray)
-            and self.changes(content.shape, bool(rng))
-        ):
+    def _with_pillow(
+        self, content: np.ndarray | bytes, origin: str, rng: np.random.Generator | None
+    ) -> np.ndarray:
+        """Decodes, crops and resizes any input. An array that needs none of it is returned."""
+        train = rng is not None
+        if isinstance(content, np.ndarray) and self.channels and self.changes(content.shape, train):
             content = for_another_model(content)
         if isinstance(content, bytes | Image.Image):
             image = decode_image(content, origin)
             if self.border:
                 image = ImageOps.crop(image, self.border)
-        elif self.changes(content.shape, rng is not None):
+        elif self.changes(content.shape, train):
             image = _as_image(content, origin)
         else:
             return content
-        image = image.convert("L") if self.channels == 1 else image
+        if self.channels == 1:
+            image = image.convert("L")
+        return np.atleast_3d(np.asarray(self._crop_and_resize(image, rng)))
+
+    def _crop_and_resize(self, image: Image.Image, rng: np.random.Generator | None) -> Image.Image:
         size = (self.size, self.size) if self.size else image.size
         method = Image.Resampling[self.interpolation.upper()]
         if rng is not None and self.inception_crop:
             box = self.random_box(image.size, rng)
-            image = image.resize(size, method, box)
-        elif size != image.size or self.central_fraction != 1:
-            box = central_box(image.size, self.central_fraction)
-            if self.resize == "squash":
-                (width, height), edge = image.size, (1 - self.central_fraction) / 2
-                box = edge * width, edge * height, (1 - edge) * width, (1 - edge) * height
-            image = image.resize(size, method, box)
-        return np.atleast_3d(np.asarray(image))
+        elif size == image.size and self.central_fraction == 1:
+            return image
+        elif self.resize == "squash":
+            box = crops.central_rectangle(image.size, self.central_fraction)
+        else:
+            box = crops.central_box(image.size, self.central_fraction)
+        return image.resize(size, method, box)
 
-    def random_box(self, size: tuple[int, int], rng: np.random.Generator) -> Box:
-        """The random crop of an image of this width and height."""
-        return _SAMPLERS[self.crop_sampler](size, self.min_area, rng)
+    def random_box(self, size: crops.Size, rng: np.random.Generator) -> crops.Box:
+        """Draws the random crop of an image of this width and height."""
+        return crops.SAMPLERS[self.crop_sampler](size, self.min_area, rng)
 
-    def _jpeg_crop(self, content: Any, rng: np.random.Generator) -> np.ndarray | None:
-        """The quick route, if the image and the settings allow it."""
-        plain = self.interpolation == "bilinear" and not self.border and self.channels != 1
-        if not (plain and self.inception_crop and self.size and isinstance(content, bytes)):
+    def _jpeg_crop(
+        self, content: np.ndarray | bytes, rng: np.random.Generator
+    ) -> np.ndarray | None:
+        """Takes a random crop without Pillow, which is quicker, or returns None if it cannot."""
+        crops_to_square = self.inception_crop and self.size
+        needs_pillow = self.interpolation != "bilinear" or self.border or self.channels == 1
+        if needs_pillow or not crops_to_square or not isinstance(content, bytes):
             return None
         from ed_jax.data.jpeg import cropped_jpeg
 
@@ -222,11 +192,15 @@ class ImagePipeline:
 
 
 def for_another_model(array: np.ndarray) -> Any:
-    """Floats in [0, 1], grey and RGBA are converted as an image file would be."""
+    """Makes a Pillow image of a grey, RGB or RGBA array, so that it is treated as a file would be.
+
+    Floats in [0, 1] become 8-bit first. Whatever is still no such image stays an array.
+    """
     if array.dtype.kind == "f" and 0 <= array.min() <= array.max() <= 1:
         array = np.round(255 * array).astype(np.uint8)
-    fits = array.dtype == np.uint8 and array.shape[2:] in ((1,), (3,), (4,))
-    return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array) if fits else array
+    if array.dtype == np.uint8 and array.shape[2:] in _CHANNEL_AXES:
+        return _from_array(array)
+    return array
 
 
 def _as_image(array: np.ndarray, origin: str) -> Image.Image:
@@ -236,4 +210,9 @@ def _as_image(array: np.ndarray, origin: str) -> Image.Image:
             f"{origin} is {array.dtype}{list(array.shape)}. Save uint8 images, or set "
             "data.image_size=0, data.central_fraction=1 and switch those augmentations off."
         )
-    return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+    return _from_array(array)
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    is_grey = array.shape[2] == 1
+    return Image.fromarray(array[..., 0] if is_grey else array)

@@ -12,49 +12,80 @@ from PIL import ExifTags, Image
 
 cv2.setNumThreads(0)  # Each core has a worker of its own.
 
+_MAX_HALVINGS = 3  # The decoder can halve an image, for less than it takes to read it whole.
+_BLOCK_ROWS = 16  # It decodes this many rows at a time.
+# The marker, length and bit depth of a baseline colour frame. Its height and width come next.
+_BASELINE_FRAME = b"\xff\xc0\x00\x11\x08"
+_END_OF_IMAGE = b"\xff\xd9"
+
 
 def cropped_jpeg(
     content: bytes, side: int, draw_box: Callable[[tuple[int, int]], tuple[float, ...]]
 ) -> np.ndarray | None:
-    """A crop at its final size, or None for any but a sound, upright JPEG in RGB or grey."""
+    """Decodes a crop of a JPEG, and resizes it to a square.
+
+    Args:
+      content: the bytes of an image file.
+      side: the side of the result.
+      draw_box: gives the crop's left, top, right and bottom from the image's width and height.
+
+    Returns:
+      The crop, or None for any file but a sound, upright JPEG in RGB or grey.
+    """
+    file = io.BytesIO(content)
     try:
-        header = Image.open(file := io.BytesIO(content), formats=["JPEG"])
+        header = Image.open(file, formats=["JPEG"])
         upright = header.getexif().get(ExifTags.Base.Orientation, 1) == 1
-    except Exception:  # Pillow's route says what is wrong.
+    except Exception:  # The caller falls back on Pillow, which says what is wrong.
         return None
     if not upright or header.mode not in ("RGB", "L"):
         return None
+
     box = draw_box(header.size)
-    # The decoder can halve an image up to three times, for less than it takes to read it whole.
-    spare = min(box[2] - box[0], box[3] - box[1]) / side
-    shrink = 2 ** min(int(math.log2(max(spare, 1))), 3)
-    rows = min(16 * (int(box[3]) // 16 + 2), header.height)
-    top_part = _top_rows(content, file.tell(), header.size, rows)
-    least = {"min_width": -(-header.width // shrink), "min_height": 1}
+    left, top, right, bottom = box
+    spare_resolution = max(min(right - left, bottom - top) / side, 1)
+    halvings = min(int(math.log2(spare_resolution)), _MAX_HALVINGS)
+    # Decoding stops one whole block below the crop.
+    rows = min(_BLOCK_ROWS * (int(bottom) // _BLOCK_ROWS + 2), header.height)
+    shortened = _top_rows(content, file.tell(), header.size, rows)
     try:
-        # Strictly, the rows that are left over would be an error.
-        pixels = simplejpeg.decode_jpeg(top_part or content, strict=not top_part, **least)
+        pixels = simplejpeg.decode_jpeg(
+            shortened or content,
+            strict=not shortened,  # Strictly, the rows that are left over would be an error.
+            min_width=math.ceil(header.width / 2**halvings),
+            min_height=1,
+        )
     except ValueError:
         return None
-    left, top, right, bottom = (round(x * pixels.shape[1] / header.width) for x in box)
+
+    left, top, right, bottom = (round(edge * pixels.shape[1] / header.width) for edge in box)
     crop = pixels[top:bottom, left:right]
     return _resized(crop, side) if crop.size else None
 
 
 def _top_rows(content: bytes, header_end: int, size: tuple[int, int], rows: int) -> bytes:
-    """A complete baseline colour JPEG, claiming so few rows that a decoder stops there; or b""."""
-    frame = b"\xff\xc0\x00\x11\x08"  # Its marker, length and depth. Then come height and width.
-    start = content.rfind(frame + struct.pack(">HH", *size[::-1]), 0, header_end)
-    if start < 0 or not content.endswith(b"\xff\xd9"):
+    """Rewrites a JPEG's height as `rows`, so that a decoder stops there.
+
+    Returns no bytes for any file but a complete baseline JPEG in colour.
+    """
+    width, height = size
+    frame_start = content.rfind(_BASELINE_FRAME + struct.pack(">HH", height, width), 0, header_end)
+    if frame_start < 0 or not content.endswith(_END_OF_IMAGE):
         return b""
-    start += len(frame)
-    return b"".join([content[:start], struct.pack(">H", rows), content[start + 2 :]])
+    height_start = frame_start + len(_BASELINE_FRAME)
+    return b"".join([content[:height_start], struct.pack(">H", rows), content[height_start + 2 :]])
 
 
 def _resized(pixels: np.ndarray, side: int) -> np.ndarray:
-    """Bilinear. To antialias, a blur makes the filter about as wide as Pillow's."""
-    y, x = (math.sqrt(max((length / side) ** 2 - 1, 0.01) / 5) for length in pixels.shape[:2])
-    if max(x, y) > 0.25:
-        reach = 2 * round(2 * x) + 1, 2 * round(2 * y) + 1
-        pixels = cv2.GaussianBlur(pixels, reach, sigmaX=x, sigmaY=y)
+    """Resizes bilinearly, after a blur that antialiases about as much as Pillow does."""
+    height, width = pixels.shape[:2]
+    sigma_x = _blur_sigma(width / side)
+    sigma_y = _blur_sigma(height / side)
+    if max(sigma_x, sigma_y) > 0.25:
+        kernel_size = 2 * round(2 * sigma_x) + 1, 2 * round(2 * sigma_y) + 1
+        pixels = cv2.GaussianBlur(pixels, kernel_size, sigmaX=sigma_x, sigmaY=sigma_y)
     return cv2.resize(pixels, (side, side), interpolation=cv2.INTER_LINEAR)
+
+
+def _blur_sigma(shrink_factor: float) -> float:
+    return math.sqrt(max(shrink_factor**2 - 1, 0.01) / 5)

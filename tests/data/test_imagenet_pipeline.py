@@ -14,13 +14,13 @@ from scipy import stats
 from sklearn.datasets import load_sample_images
 
 from ed_jax import InputError, storage
-from ed_jax.data import images, jpeg, loader, workers
+from ed_jax.data import crops, images, jpeg, loader, workers
 from ed_jax.data.datasets import load_dataset
 from ed_jax.data.images import ImagePipeline
 from ed_jax.data.loader import Batches
 from ed_jax.data.randaugment import OPERATIONS
 from ed_jax.data.readers.class_names import distinct_names, readable_names
-from ed_jax.data.readers.tfds import TFRecordFiles
+from ed_jax.data.readers.tfrecords import TFRecordFiles
 from ed_jax.data.spec import DataSpec
 
 PHOTO = Image.fromarray(load_sample_images().images[0])
@@ -28,7 +28,9 @@ OPENCV = ImagePipeline(224, inception_crop=True, crop_sampler="tensorflow")
 
 
 @dataclasses.dataclass
-class One:
+class OnePhoto:
+    """A source with a single example."""
+
     content: bytes
 
     def __getitem__(self, index):
@@ -39,47 +41,57 @@ class One:
 
 
 def read(pipeline, content, seed=0):
-    return pipeline.read(One(content), 0, np.random.default_rng(seed))[0].astype(float)
+    return pipeline.read(OnePhoto(content), 0, np.random.default_rng(seed))[0].astype(float)
 
 
 def by_pillow(content, seed=0):
-    """An image that is already decoded takes Pillow's route."""
+    """Crops with Pillow, which is the route that an already decoded image takes."""
     return read(OPENCV, images.decode_image(content), seed)
 
 
-def boxes(sampler, size, min_area, count=3000):
+def crop_sizes(sampler, size, min_area, count=3000):
+    """Draws crops, checks that they lie within the image, and returns their widths and heights."""
     rng = np.random.default_rng(0)
-    found = np.array([sampler(size, min_area, rng) for _ in range(count)])
-    assert (found[:, :2] >= 0).all() and (found[:, 2:] <= size).all()
-    return found[:, 2] - found[:, 0], found[:, 3] - found[:, 1]
+    boxes = np.array([sampler(size, min_area, rng) for _ in range(count)])
+    assert (boxes[:, :2] >= 0).all() and (boxes[:, 2:] <= size).all()
+    return boxes[:, 2] - boxes[:, 0], boxes[:, 3] - boxes[:, 1]
 
 
 def test_tensorflows_crops_have_a_median_area_of_three_tenths():
-    w, h = boxes(images.as_tensorflow, (500, 375), 0.05)
-    assert np.median(w * h) / 500 / 375 == pytest.approx(0.30, abs=0.025)
+    widths, heights = crop_sizes(crops.tensorflow_box, (500, 375), 0.05)
+    assert np.median(widths * heights) / 500 / 375 == pytest.approx(0.30, abs=0.025)
     for size in ((1, 1), (2, 900), (900, 3)):
-        assert min(map(np.min, boxes(images.as_tensorflow, size, 0.05, 20))) >= 1
+        assert min(map(np.min, crop_sizes(crops.tensorflow_box, size, 0.05, 20))) >= 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [(500, 375), (300, 700)])
 def test_they_are_distributed_as_tensorflows_own(size):
     tf = pytest.importorskip("tensorflow")
-    options = {"area_range": (0.05, 1), "min_object_covered": 0.0}
-    options["use_image_if_no_bounding_boxes"] = True
-    draw, shape = tf.image.stateless_sample_distorted_bounding_box, (*size[::-1], 3)
-    theirs = np.array([draw(shape, tf.zeros((0, 0, 4)), (i, 0), **options)[1] for i in range(3000)])
-    w, h = boxes(images.as_tensorflow, size, 0.05)
-    assert stats.ks_2samp(w * h, theirs[:, 0] * theirs[:, 1]).pvalue > 1e-3
-    assert stats.ks_2samp(w / h, theirs[:, 1] / theirs[:, 0]).pvalue > 1e-3
+
+    def tensorflows_crop_size(seed):
+        _, crop_size, _ = tf.image.stateless_sample_distorted_bounding_box(
+            (*size[::-1], 3),
+            tf.zeros((0, 0, 4)),
+            (seed, 0),
+            area_range=(0.05, 1),
+            min_object_covered=0.0,
+            use_image_if_no_bounding_boxes=True,
+        )
+        return crop_size
+
+    theirs = np.array([tensorflows_crop_size(seed) for seed in range(3000)])
+    widths, heights = crop_sizes(crops.tensorflow_box, size, 0.05)
+    assert stats.ks_2samp(widths * heights, theirs[:, 0] * theirs[:, 1]).pvalue > 1e-3
+    assert stats.ks_2samp(widths / heights, theirs[:, 1] / theirs[:, 0]).pvalue > 1e-3
 
 
 def test_where_no_crop_fits_torchvision_takes_the_widest_allowed():
     rng = np.random.default_rng(0)
-    assert images.as_torchvision((900, 300), 0.9, rng) == (250, 0, 650, 300)
-    assert images.as_torchvision((300, 900), 0.9, rng) == (0, 250, 300, 650)
-    w, h = boxes(images.as_torchvision, (400, 400), 0.9)
-    assert 0.89 < (w * h).min() / 400**2 < 0.91
+    assert crops.torchvision_box((900, 300), 0.9, rng) == (250, 0, 650, 300)
+    assert crops.torchvision_box((300, 900), 0.9, rng) == (0, 250, 300, 650)
+    widths, heights = crop_sizes(crops.torchvision_box, (400, 400), 0.9)
+    assert 0.89 < (widths * heights).min() / 400**2 < 0.91
 
 
 @pytest.mark.parametrize("level", [0.3, 1.0, 2.0])
@@ -89,14 +101,14 @@ def test_each_operation_of_opencv_is_pillows(name, level):
     faded = PHOTO.resize((224, 224)).point(lambda x: x // 2 + 9)
     for image in (faded, faded.resize((300, 200)).convert("L"), Image.new("RGB", (9, 9))):
         for seed in range(3):
-            first, second = np.random.default_rng(seed), np.random.default_rng(seed)
-            expected = np.atleast_3d(
-                pillow_randaugment.OPERATIONS[name](image, level, first)
-            ).astype(int)
-            found = np.atleast_3d(OPERATIONS[name](np.atleast_3d(image), level, second))
+            pillow_rng = np.random.default_rng(seed)
+            opencv_rng = np.random.default_rng(seed)
+            expected = pillow_randaugment.OPERATIONS[name](image, level, pillow_rng)
+            actual = OPERATIONS[name](np.atleast_3d(image), level, opencv_rng)
+            differences = np.atleast_3d(actual) - np.atleast_3d(expected).astype(int)
             # A tie between two pixels may fall either way, and Pillow leaves the edge unsharpened.
-            assert np.mean(np.abs(found - expected) > 2) < 0.04
-            assert first.random() == second.random()
+            assert np.mean(np.abs(differences) > 2) < 0.04
+            assert pillow_rng.random() == opencv_rng.random()
 
 
 @pytest.mark.parametrize(("scale", "mode"), [(0.3, "RGB"), (1, "RGB"), (1, "L"), (5, "RGB")])
@@ -120,9 +132,11 @@ def test_opencv_antialiases(side):
 )
 def test_stopping_below_the_crop_changes_no_pixel(options, monkeypatch):
     files = [encode(PHOTO.resize(size), "JPEG", **options) for size in ((333, 217), (1501, 1003))]
-    found = [read(OPENCV, content, seed) for content in files for seed in range(8)]
+    stopped_early = [read(OPENCV, content, seed) for content in files for seed in range(8)]
     monkeypatch.setattr(jpeg, "_top_rows", lambda *arguments: b"")
-    assert_same(found, [read(OPENCV, content, seed) for content in files for seed in range(8)])
+    assert_same(
+        stopped_early, [read(OPENCV, content, seed) for content in files for seed in range(8)]
+    )
 
 
 def test_odd_files_are_left_to_pillow():
@@ -142,13 +156,15 @@ def test_a_batch_is_the_same_in_pieces(tmp_path, monkeypatch):
     photos = load_dataset(DataSpec(path=str(write_photos(tmp_path)))).splits["train"]
     plan = Batches(photos, dataclasses.replace(OPENCV, size=8), 16, np.arange(8, 16))
     monkeypatch.setattr(workers, "PIECE_BYTES", 3 * 8 * 8 * 3)
-    found = list(loader._from_host(plan, 1, range(3, 6), num_workers=2))
-    assert_same(found, [plan.for_training(1, step) for step in range(3, 6)])
+    from_pieces = list(loader._host_batches(plan, 1, range(3, 6), num_workers=2))
+    assert_same(from_pieces, [plan.for_training(1, step) for step in range(3, 6)])
 
 
 def test_a_passing_fault_of_the_disk_is_outlasted(tmp_path, monkeypatch):
     photos = load_dataset(DataSpec(path=str(write_photos(tmp_path)))).splits["train"]
-    expected, read_bytes, faults = photos[0], pathlib.Path.read_bytes, []
+    expected = photos[0]
+    read_bytes = pathlib.Path.read_bytes
+    faults = []
 
     def flaky(path):
         if faults:
@@ -167,7 +183,8 @@ def test_a_passing_fault_of_the_disk_is_outlasted(tmp_path, monkeypatch):
 
 def test_workers_get_the_offsets_of_tfrecords(tmp_path, monkeypatch):
     paths = sorted(map(str, write_tfds(tmp_path, "tfrecord").glob("*train*")))
-    copy = pickle.loads(pickle.dumps(records := TFRecordFiles(paths, [7, 3])))
+    records = TFRecordFiles(paths, [7, 3])
+    copy = pickle.loads(pickle.dumps(records))
     monkeypatch.delattr(TFRecordFiles, "_index")
     assert [copy[i] for i in range(10)] == [records[i] for i in range(10)]
 
@@ -178,9 +195,12 @@ def test_classes_that_share_a_name_get_their_own(tmp_path):
         "n03126707": "crane",
         "n0": "maillot",
         "n1": "maillot, tank suit",
+        "n2": "Cardigan, Cardigan Welsh corgi",
+        "n3": "cardigan",
+        "n4": "tench, Tinca tinca",
     }
-    names |= {"n2": "Cardigan, Cardigan Welsh corgi", "n3": "cardigan", "n4": "tench, Tinca tinca"}
-    storage.write_json(path := storage.as_path(tmp_path / "names.json"), names)
+    path = storage.as_path(tmp_path / "names.json")
+    storage.write_json(path, names)
     assert distinct_names(list(names), path) == (
         "crane bird", "construction crane", "maillot", "tank suit", "Cardigan Welsh corgi",
         "cardigan", "tench",
@@ -192,6 +212,7 @@ def test_classes_that_share_a_name_get_their_own(tmp_path):
 
 def test_imagenets_homonyms_are_told_apart_without_synonyms(tmp_path):
     names = {"n02113186": "Cardigan", "n02963159": "cardigan", "638": "maillot", "639": "maillot"}
-    storage.write_json(path := storage.as_path(tmp_path / "names.json"), names)
+    path = storage.as_path(tmp_path / "names.json")
+    storage.write_json(path, names)
     told_apart = ("Cardigan Welsh corgi", "cardigan", "maillot", "tank suit")
     assert distinct_names(list(names), path) == told_apart

@@ -7,7 +7,7 @@ from helpers import encode, write_photos
 from PIL import Image
 
 from ed_jax import InputError
-from ed_jax.data import augment, images, randaugment
+from ed_jax.data import augment, crops, randaugment
 from ed_jax.data.datasets import load_dataset
 from ed_jax.data.images import ImagePipeline, decode_image
 from ed_jax.data.sources import ArraySource
@@ -17,6 +17,7 @@ from ed_jax.data.spec import DataSpec
 COLOURS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [220, 220, 40]]], np.uint8)
 PIXELS = COLOURS.repeat(16, axis=0).repeat(24, axis=1)
 PHOTO = Image.fromarray(PIXELS)
+WHITE = np.full_like(PIXELS, 255)
 GREY = np.asarray(PHOTO.convert("L"))
 
 
@@ -31,8 +32,8 @@ FILES = {
     "palette": (encode(PHOTO.quantize(4)), PIXELS),
     "GIF": (encode(PHOTO, "GIF"), PIXELS),
     "opaque alpha": (encode(PHOTO.convert("RGBA")), PIXELS),
-    "transparent": (encode(Image.new("RGBA", (48, 32), (9, 9, 9, 0))), 255 + 0 * PIXELS),
-    "transparent palette": (encode(Image.new("P", (48, 32)), transparency=0), 255 + 0 * PIXELS),
+    "transparent": (encode(Image.new("RGBA", (48, 32), (9, 9, 9, 0))), WHITE),
+    "transparent palette": (encode(Image.new("P", (48, 32)), transparency=0), WHITE),
     "EXIF rotation": (rotated(), PIXELS),
     "grey": (encode(Image.fromarray(GREY), "JPEG", quality=98), np.dstack([GREY] * 3)),
     "grey with alpha": (encode(PHOTO.convert("LA")), np.dstack([GREY] * 3)),
@@ -112,24 +113,27 @@ def test_evaluation_takes_the_central_square():
 
 def test_inception_boxes():
     rng = np.random.default_rng(0)
-    boxes = np.array([images.inception_box((300, 300), 0.05, rng) for _ in range(2000)])
+    boxes = np.array([crops.inception_box((300, 300), 0.05, rng) for _ in range(2000)])
     widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
     areas = widths * heights / 300**2
     assert boxes.min() >= 0 and boxes.max() <= 300
     assert 0.05 <= areas.min() < 0.06 and areas.max() > 0.9
     assert np.abs(np.log(widths / heights)).max() == pytest.approx(np.log(4 / 3), abs=0.01)
-    assert images.inception_box((1000, 10), 0.5, rng) == (495, 0, 505, 10)
+    assert crops.inception_box((1000, 10), 0.5, rng) == (495, 0, 505, 10)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_each_randaugment_operation_changes_a_copy(mode):
     image = np.atleast_3d(PHOTO.convert(mode)).copy()
     before = np.array(image)
-    for name, own in randaugment.OPERATIONS.items():
-        operation = lambda *arguments, own=own: np.atleast_3d(own(*arguments))  # noqa: E731
+
+    def apply(operation, level):
+        return np.atleast_3d(operation(image, level, np.random.default_rng(0)))
+
+    for name, operation in randaugment.OPERATIONS.items():
         for level in (0, 1, 3):
-            assert np.shape(operation(image, level, np.random.default_rng(0))) == before.shape
-        changed = (np.asarray(operation(image, 0.6, np.random.default_rng(0))) != before).any()
+            assert apply(operation, level).shape == before.shape
+        changed = (apply(operation, 0.6) != before).any()
         assert changed or (name, mode) == ("color", "L"), name
     np.testing.assert_array_equal(image, before)
 

@@ -1,6 +1,7 @@
 """Batches: their order, their division among hosts, workers, and memory."""
 
 import functools
+import math
 import subprocess
 import sys
 
@@ -106,7 +107,7 @@ def test_a_set_of_prime_size_is_evaluated_exactly_once(batch_size, hosts):
     seen = []
     for rows in np.split(np.arange(batch_size), hosts):
         plan = Batches(NUMBERED, ImagePipeline(), batch_size, rows)
-        for batch in map(plan.for_evaluation, range(-(-37 // plan.batch_size))):
+        for batch in map(plan.for_evaluation, range(math.ceil(37 / batch_size))):
             seen += batch["labels"][batch["mask"]].tolist()
     assert sorted(seen) == list(range(37))
 

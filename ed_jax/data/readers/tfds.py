@@ -1,15 +1,9 @@
 """Prepared TensorFlow Datasets, as ArrayRecords or TFRecords, read without TensorFlow."""
 
-import concurrent.futures
-import contextlib
 import dataclasses
-import itertools
 import math
 import os
 import re
-import struct
-import threading
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,39 +13,56 @@ from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data.images import decode_image
 from ed_jax.data.readers.rows import Row, usual_texts
+from ed_jax.data.readers.tfrecords import TFRecordFiles
 from ed_jax.data.sources import ArraySource, Catalog, Source
 from ed_jax.data.workers import allow_open_files
 
 # Sets of small images, such as CIFAR's, are decoded once if a split is at most this large.
 _MAX_DECODED_BYTES = 256 * 2**20
+# The places of the input and of the label in a data set's `supervised_keys`.
+_INPUT = 0
+_LABEL = 1
 
 
 def default_data_dir() -> epath.Path:
-    """Where TFDS itself would look."""
+    """Returns the directory in which TFDS itself would look for data."""
     return storage.as_path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
 
 
 def find_prepared(root: epath.Path, name: str) -> epath.Path | None:
-    """The newest version's folder, given that folder, the data set's, or the data directory."""
+    """Finds a prepared version's folder, given that folder, the data set's, or the data directory.
+
+    The newest version is taken, unless `name` ends in one, as `cifar10:3.0.2` does.
+    """
     name, _, version = name.partition(":")
-    for folder in (root / name, root) if name else (root,):
-        if (folder / "dataset_info.json").exists():
+    candidates = [root / name, root] if name else [root]
+    for folder in candidates:
+        if _is_prepared(folder):
             return folder
-        if folder.is_dir():
-            versions = [
-                child
-                for child in storage.visible_children(folder)
-                if re.fullmatch(r"\d+\.\d+\.\d+", child.name)
-                and version in ("", child.name)
-                and (child / "dataset_info.json").exists()
-            ]
-            if versions:
-                return max(versions, key=lambda child: list(map(int, child.name.split("."))))
+        if not folder.is_dir():
+            continue
+        versions = [
+            child
+            for child in storage.visible_children(folder)
+            if re.fullmatch(r"\d+\.\d+\.\d+", child.name)
+            and version in ("", child.name)
+            and _is_prepared(child)
+        ]
+        if versions:
+            return max(versions, key=_version_numbers)
     return None
 
 
+def _is_prepared(folder: epath.Path) -> bool:
+    return (folder / "dataset_info.json").exists()
+
+
+def _version_numbers(folder: epath.Path) -> list[int]:
+    return [int(number) for number in folder.name.split(".")]
+
+
 def require_prepared(name: str) -> epath.Path:
-    """A data set's folder there, or an error that says how to prepare it."""
+    """Finds a data set in TFDS's default directory, or raises an error on how to prepare it."""
     root = default_data_dir()
     if prepared := find_prepared(root, name):
         return prepared
@@ -127,7 +138,7 @@ class RecordSource:
         return image, label
 
     def describe(self, index: int) -> str:
-        """The record's number."""
+        """Names an example by its record's number."""
         return f"record {index} of {self.origin}"
 
 
@@ -136,8 +147,8 @@ def open_tfds(folder: epath.Path) -> Catalog:
     import tensorflow_datasets as tfds
 
     info = _read_info(folder)
-    image_key = _feature(info, tfds.features.Image, 0, "image", folder)
-    label_key = _feature(info, tfds.features.ClassLabel, 1, "label", folder)
+    image_key = _find_feature(info, tfds.features.Image, _INPUT, "image", folder)
+    label_key = _find_feature(info, tfds.features.ClassLabel, _LABEL, "label", folder)
     class_names = tuple(info.features[label_key].names)
     shape = info.features[image_key].shape
 
@@ -145,21 +156,25 @@ def open_tfds(folder: epath.Path) -> Catalog:
         records = _open_records(info.splits[name].file_instructions, info.file_format, folder)
         origin = f"the {name} split of {folder}"
         source = RecordSource(records, image_key, label_key, len(class_names), origin)
-        small = None not in shape and 0 < len(source) * math.prod(shape) <= _MAX_DECODED_BYTES
-        return _decode_all(source, shape[-1]) if small else source
+        has_fixed_shape = None not in shape
+        if has_fixed_shape and 0 < len(source) * math.prod(shape) <= _MAX_DECODED_BYTES:
+            return _decode_all(source, channels=shape[-1])
+        return source
 
     return Catalog(str(folder), tuple(info.splits), open_split, class_names)
 
 
 def read_texts(folder: epath.Path) -> tuple[dict[str, list[Row]], tuple[str, ...]]:
-    """The rows of each labelled split of a text set, and its class names."""
+    """Reads the rows of each labelled split of a text set, and its class names."""
     import tensorflow_datasets as tfds
     from tensorflow_datasets.proto import tf_example_pb2
 
     info = _read_info(folder)
-    label_key = _feature(info, tfds.features.ClassLabel, 1, "label", folder)
+    label_key = _find_feature(info, tfds.features.ClassLabel, _LABEL, "label", folder)
     class_names = tuple(info.features[label_key].names)
-    keys = usual_texts(info.features) or (_feature(info, tfds.features.Text, 0, "text", folder),)
+    text_keys = usual_texts(info.features)
+    if not text_keys:
+        text_keys = (_find_feature(info, tfds.features.Text, _INPUT, "text", folder),)
     splits = {}
     for name, split in info.splits.items():
         records = _open_records(split.file_instructions, info.file_format, folder)
@@ -172,7 +187,7 @@ def read_texts(folder: epath.Path) -> tuple[dict[str, list[Row]], tuple[str, ...
             if not 0 <= label < len(class_names):
                 raise InputError(f"Record {index} of {name} in {folder} has no label; remove it.")
             number = features["idx"].int64_list.value[0] if "idx" in features else index
-            texts = tuple(features[key].bytes_list.value[0].decode().strip() for key in keys)
+            texts = tuple(features[key].bytes_list.value[0].decode().strip() for key in text_keys)
             rows.append(Row(number, texts, class_names[label]))
         if rows:
             splits[name] = sorted(rows)  # TFDS shuffles; `idx` gives the original order.
@@ -191,12 +206,18 @@ def _read_info(folder: epath.Path) -> Any:
         ) from None
 
 
-def _feature(info: Any, kind: type, position: int, usual: str, folder: epath.Path) -> str:
+def _find_feature(info: Any, kind: type, position: int, usual: str, folder: epath.Path) -> str:
+    """Returns the key of a feature of this kind: the supervised one, the usual one or the only one.
+
+    `position` is its place in the data set's `supervised_keys`.
+    """
     keys = [key for key, feature in info.features.items() if isinstance(feature, kind)]
     supervised = info.supervised_keys[position] if info.supervised_keys else None
-    for key in (supervised, usual, *(keys if len(keys) == 1 else ())):
+    for key in (supervised, usual):
         if key in keys:
             return str(key)
+    if len(keys) == 1:
+        return str(keys[0])
     raise InputError(
         f"{folder} has no single {usual} among its features ({', '.join(info.features)}); "
         "use an image classification set, or a text one with a BERT as model.pretrained."
@@ -204,12 +225,14 @@ def _feature(info: Any, kind: type, position: int, usual: str, folder: epath.Pat
 
 
 def _open_records(files: list[Any], file_format: Any, folder: epath.Path) -> Any:
+    """Opens a split's shards as one sequence of serialised records."""
     name = file_format.value if file_format else "tfrecord"
     if name == "array_record":
         from array_record.python.array_record_data_source import ArrayRecordDataSource
 
-        each = 3 if storage.is_remote(folder) else 1  # A reader keeps every shard open.
-        allow_open_files(each * len(files), f"The {len(files):,} shards of {folder}")
+        # A reader keeps every shard open.
+        files_per_shard = 3 if storage.is_remote(folder) else 1
+        allow_open_files(files_per_shard * len(files), f"The {len(files):,} shards of {folder}")
         return ArrayRecordDataSource(files)
     if name == "tfrecord" and not storage.is_remote(folder):
         return TFRecordFiles([file.filename for file in files], [file.take for file in files])
@@ -220,57 +243,11 @@ def _open_records(files: list[Any], file_format: Any, folder: epath.Path) -> Any
 
 
 def _decode_all(source: RecordSource, channels: int) -> ArraySource:
-    images, labels = [], []
+    images = []
+    labels = []
     for index in range(len(source)):
         content, label = source[index]
-        images.append(np.asarray(decode_image(content, source.describe(index)))[..., :channels])
+        rgb = np.asarray(decode_image(content, source.describe(index)))
+        images.append(rgb[..., :channels])
         labels.append(label)
     return ArraySource(np.stack(images), np.array(labels, np.int32), source.origin)
-
-
-# A record is its length (8 bytes), a checksum (4), its data, and a checksum (4).
-_HEADER, _FOOTER = 12, 4
-_INDEXING = threading.Lock()  # Workers are started from several threads at once.
-
-
-class TFRecordFiles:
-    """The records of several files in order. Each file is indexed once.
-
-    That is when it is first read, or before the records are copied to worker processes.
-    """
-
-    def __init__(self, paths: Sequence[str], counts: Sequence[int]) -> None:
-        self._paths, self._counts = list(paths), list(counts)
-        self._starts = np.array([0, *itertools.accumulate(counts)])
-        self._offsets: dict[int, np.ndarray] = {}
-
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def __getitem__(self, index: int) -> bytes:
-        shard = int(np.searchsorted(self._starts, index, side="right")) - 1
-        row = index - int(self._starts[shard])
-        with open(self._paths[shard], "rb", buffering=0) as file:
-            if shard not in self._offsets:
-                self._offsets[shard] = self._index(file.fileno(), shard)
-            start, end = self._offsets[shard][row : row + 2].tolist()
-            return os.pread(file.fileno(), end - start - _HEADER - _FOOTER, start + _HEADER)
-
-    def __getstate__(self) -> dict[str, Any]:
-        def first_record(shard: int) -> None:
-            with contextlib.suppress(OSError, ValueError):  # The worker that meets it says so.
-                self[int(self._starts[shard])]
-
-        with _INDEXING, concurrent.futures.ThreadPoolExecutor(32) as pool:
-            unread = [i for i, count in enumerate(self._counts) if count and i not in self._offsets]
-            list(pool.map(first_record, unread))
-        return vars(self)
-
-    def _index(self, descriptor: int, shard: int) -> np.ndarray:
-        size, offsets = os.fstat(descriptor).st_size, [0]
-        while offsets[-1] + _HEADER <= size:
-            (length,) = struct.unpack("<Q", os.pread(descriptor, 8, offsets[-1]))
-            offsets.append(offsets[-1] + _HEADER + length + _FOOTER)
-        if offsets[-1] != size or len(offsets) - 1 != self._counts[shard]:
-            raise ValueError(f"{self._paths[shard]} is cut short or damaged")
-        return np.array(offsets)
