@@ -28,6 +28,7 @@ from ed_jax.training.train import prepare
 
 
 def swatch(number):
+    """Makes an image file whose colour spells a class's number."""
     return encode(Image.new("RGB", (6, 6), (number // 100, number % 100, 0)))
 
 
@@ -67,36 +68,37 @@ def test_each_shift_maps_its_classes(name, classes, decoy, root):
     assert sorted(i for group in test.groups for i in group) == list(classes)
     rows = sharding.by_row(sharding.data_mesh())
     batches = loader.evaluation_batches(test.source, ImagePipeline(2), rows, batch_size=500)
-    metrics = example_metrics(task := Oracle(decoy), {}, batches, test.groups)
+    task = Oracle(decoy)
+    metrics = example_metrics(task, {}, batches, test.groups)
     scores = summarize(task, metrics, task.score_names)
     assert (scores["accuracy"], scores["examples"]) == (1, SHIFTS[name].num_classes)
-    assert test.border == 2 * (name == "objectnet")
+    assert test.border == (2 if name == "objectnet" else 0)
 
 
 def test_a_border_is_cut_before_resizing():
     framed = Image.new("RGB", (8, 8), "red")
     framed.paste("blue", (2, 2, 6, 6))
 
-    class One(list):
+    class ListSource(list):
         describe = str
 
-    image, _ = ImagePipeline(2, border=2).read(One([(encode(framed), 0)]), 0)
+    image, _ = ImagePipeline(2, border=2).read(ListSource([(encode(framed), 0)]), 0)
     assert (image == (0, 0, 255)).all()
 
 
 def test_absent_and_incomplete_sets(root, tmp_path):
-    def open_(listing, classes=WNIDS):
+    def open_listing(listing, classes=WNIDS):
         return open_extra_tests(listing, str(tmp_path), classes, DataSpec())
 
-    assert open_("imagenet_a, mine=/no/such")[0] == {"imagenet_a": None, "mine": None}
+    assert open_listing("imagenet_a, mine=/no/such")[0] == {"imagenet_a": None, "mine": None}
     shutil.copytree(root / "imagenet-r", tmp_path / "imagenet-r")
     with pytest.raises(InputError, match="1,000 classes"):
-        open_("imagenet_r", ["cat", "dog"])
+        open_listing("imagenet_r", ["cat", "dog"])
     shutil.rmtree(tmp_path / "imagenet-r" / WNIDS[0])
     with pytest.raises(InputError, match=r"has 200 classes, but .* has 199"):
-        open_("imagenet_r")
+        open_listing("imagenet_r")
     with pytest.raises(InputError, match="NAME=PATH"):
-        open_("/only/a/path")
+        open_listing("/only/a/path")
 
 
 def test_what_a_further_set_leaves_out_is_said(tmp_path):
@@ -123,7 +125,8 @@ def test_scores_match_scikit_learn(classes):
     predicted = np.where(rng.random(99) < 0.5, actual, rng.integers(classes, size=99))
     counts = (np.bincount(x) for x in (actual, predicted, actual[actual == predicted]))
     average = "binary" if classes == 2 else "macro"
-    assert {k: x for k, x in class_scores(*counts).items() if "balanced" not in k} == pytest.approx(
+    scores = {name: x for name, x in class_scores(*counts).items() if "balanced" not in name}
+    assert scores == pytest.approx(
         {
             "accuracy": sklearn.metrics.accuracy_score(actual, predicted),
             "f1": sklearn.metrics.f1_score(actual, predicted, average=average),
@@ -166,13 +169,15 @@ def test_files_of_class_names(content, tmp_path):
     ],
 )
 def test_a_class_without_a_name_is_refused(file, content, message, tmp_path):
-    (path := epath.Path(tmp_path / file)).write_text(content)
+    path = epath.Path(tmp_path / file)
+    path.write_text(content)
     with pytest.raises(InputError, match=message):
         readable_names(("n01", "n02", "n03"), path)
 
 
 def test_classes_that_differ_in_case_keep_their_own_names(tmp_path):
-    (path := epath.Path(tmp_path / "a.txt")).write_text("a small a\nA capital a")
+    path = epath.Path(tmp_path / "a.txt")
+    path.write_text("a small a\nA capital a")
     assert readable_names(("A", "a"), path) == ("capital a", "small a")
 
 
@@ -180,12 +185,14 @@ def test_classes_that_differ_in_case_keep_their_own_names(tmp_path):
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_a_quoted_name_may_hold_quotes_and_line_breaks(keys, end, tmp_path):
     content = f'{keys[0]}"7"" record"{end}{keys[1]}"white{end}shark"{end}'
-    (path := epath.Path(tmp_path / "a.csv")).write_bytes(content.encode())
+    path = epath.Path(tmp_path / "a.csv")
+    path.write_bytes(content.encode())
     assert readable_names(("n01", "n02"), path) == ('7" record', "white shark")
 
 
 def test_a_listed_name_may_begin_with_a_number(tmp_path):
-    (path := epath.Path(tmp_path / "a.txt")).write_text("1 star\n2 stars\n3 stars")
+    path = epath.Path(tmp_path / "a.txt")
+    path.write_text("1 star\n2 stars\n3 stars")
     assert readable_names(("0", "1", "2"), path) == ("1 star", "2 stars", "3 stars")
 
 

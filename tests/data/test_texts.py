@@ -26,12 +26,14 @@ ROWS = [
 
 
 def examples(path, split="train", **options):
+    """Reads a split back as pairs of a text and a label."""
     source = open_catalog(DataSpec(path=str(path), tokenizer=Bytes(), **options)).open(split)
     texts = [bytes(row.tolist()).decode().strip() for row in source.inputs]
     return list(zip(texts, source.labels.tolist(), strict=True))
 
 
 def table(rows=ROWS, header=("text", "label"), **options):
+    """Returns the text of a CSV file with these rows."""
     buffer = io.StringIO()
     csv.writer(buffer, **{"lineterminator": "\n", **options}).writerows([header, *rows])
     return buffer.getvalue()
@@ -73,7 +75,8 @@ def test_every_form_gives_the_same_examples(name, tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_whatever_the_csv_module_writes_is_read_back(seed, tmp_path):
-    rng, path = random.Random(seed), epath.Path(tmp_path / "any.csv")
+    rng = random.Random(seed)
+    path = epath.Path(tmp_path / "any.csv")
     for delimiter in ",;\t|":
         words = ["".join(rng.choices("ab\"',;\t|\n é\u2028", k=6)) for _ in range(60)]
         rows = [(f"x{a}x", f'"{b}x', "1") for a, b in zip(words[::2], words[1::2], strict=True)]
@@ -146,15 +149,10 @@ def test_glue_has_all_its_rows(name, counts, score, large_data):
     assert catalog.main_score == score
 
 
-def test_tfds_gives_the_examples_of_the_tsv(tmp_path):
+def write_mrpc_as_tfds(tmp_path, rows):
+    """Writes five rows as TFDS would: shuffled, and with secret labels in the test split."""
     import tensorflow_datasets as tfds
     from tensorflow_datasets.proto import tf_example_pb2
-
-    rows = [(f'" one {i}', f"two {i}", i % 2) for i in range(5)]
-    (tmp_path / "MRPC").mkdir()
-    lines = ["\t".join(glue.TASKS["mrpc"].header), *(f"{y}\t1\t2\t{a}\t{b}" for a, b, y in rows)]
-    for file in ("train.tsv", "dev.tsv"):
-        (tmp_path / "MRPC" / file).write_text("\n".join(lines), encoding="utf-8-sig")
 
     folder = tmp_path / "tfds/glue/mrpc/2.0.0"
     folder.mkdir(parents=True)
@@ -176,6 +174,17 @@ def test_tfds_gives_the_examples_of_the_tsv(tmp_path):
     splits = [{"name": s, "shardLengths": ["5"]} for s in ("train", "validation", "test")]
     info = {"name": "glue", "version": "2.0.0", "fileFormat": "tfrecord", "splits": splits}
     (folder / "dataset_info.json").write_text(json.dumps(info))
+    return folder
+
+
+def test_tfds_gives_the_examples_of_the_tsv(tmp_path):
+    rows = [(f'" one {i}', f"two {i}", i % 2) for i in range(5)]
+    (tmp_path / "MRPC").mkdir()
+    lines = ["\t".join(glue.TASKS["mrpc"].header), *(f"{y}\t1\t2\t{a}\t{b}" for a, b, y in rows)]
+    for file in ("train.tsv", "dev.tsv"):
+        (tmp_path / "MRPC" / file).write_text("\n".join(lines), encoding="utf-8-sig")
+
+    folder = write_mrpc_as_tfds(tmp_path, rows)
 
     expected = [(f"{a}|{b}", y) for a, b, y in rows]
     assert examples(tmp_path, name="glue/mrpc") == examples(tmp_path / "MRPC") == expected

@@ -19,9 +19,8 @@ from ed_jax.data.spec import DataSpec
 
 
 def read_all(source):
-    images, labels = zip(
-        *(ImagePipeline().read(source, i) for i in range(len(source))), strict=True
-    )
+    examples = [ImagePipeline().read(source, i) for i in range(len(source))]
+    images, labels = zip(*examples, strict=True)
     return np.stack(images), list(labels)
 
 
@@ -84,7 +83,7 @@ if __name__ == "__main__":
 
 
 def write_imagenet_archives(photos, folder):
-    """Archives laid out as ImageNet's: every photo to train on, and 13 of them to validate."""
+    """Writes archives laid out as ImageNet's, with every photo to train on and 13 to validate."""
     import tensorflow_datasets as tfds
 
     def archive(members):

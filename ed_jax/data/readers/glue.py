@@ -13,46 +13,67 @@ from ed_jax.data.tables.headers import find_encoding, open_text
 
 
 class GlueTask(NamedTuple):
-    """The layout of one task's TSV files."""
+    """The layout of one task's TSV files.
 
-    header: tuple[str, ...]  # Empty for none.
+    Attributes:
+      header: the cells of the first row, or none if the files have no header.
+      width: the number of cells in a row.
+      columns: the positions of the texts, and last that of the label.
+      labels: the labels as the files spell them.
+      class_names: the labels as TFDS spells them.
+      main_score: the score by which GLUE judges the task.
+    """
+
+    header: tuple[str, ...]
     width: int
-    columns: tuple[int, ...]  # Of the texts, and last of the label.
-    labels: tuple[str, ...]  # As the files spell them.
-    class_names: tuple[str, ...]  # As TFDS does.
+    columns: tuple[int, ...]
+    labels: tuple[str, ...]
+    class_names: tuple[str, ...]
     main_score: str = "accuracy"
 
 
 _ENTAILMENT = ("entailment", "not_entailment")
 TASKS = {
     "rte": GlueTask(
-        ("index", "sentence1", "sentence2", "label"), 4, (1, 2, 3), _ENTAILMENT, _ENTAILMENT
+        header=("index", "sentence1", "sentence2", "label"),
+        width=4,
+        columns=(1, 2, 3),
+        labels=_ENTAILMENT,
+        class_names=_ENTAILMENT,
     ),
     "mrpc": GlueTask(
-        ("Quality", "#1 ID", "#2 ID", "#1 String", "#2 String"),
-        5,
-        (3, 4, 0),
-        ("0", "1"),
-        ("not_equivalent", "equivalent"),
+        header=("Quality", "#1 ID", "#2 ID", "#1 String", "#2 String"),
+        width=5,
+        columns=(3, 4, 0),
+        labels=("0", "1"),
+        class_names=("not_equivalent", "equivalent"),
     ),
-    "cola": GlueTask((), 4, (3, 1), ("0", "1"), ("unacceptable", "acceptable"), "matthews"),
+    "cola": GlueTask(
+        header=(),
+        width=4,
+        columns=(3, 1),
+        labels=("0", "1"),
+        class_names=("unacceptable", "acceptable"),
+        main_score="matthews",
+    ),
 }
 
 
 def find_folder(root: epath.Path, name: str) -> epath.Path:
-    """The folder of the task `glue/NAME` within a folder of tasks, or else `root` itself."""
+    """Returns the folder of the task `glue/NAME` in a folder of tasks, or else `root` itself."""
     wanted = name.lower().removeprefix("glue/")
     children = storage.visible_children(root) if wanted in TASKS else []
     return next((child for child in children if child.name.lower() == wanted), root)
 
 
 def recognise(folder: epath.Path) -> GlueTask | None:
-    """The task whose files a folder holds, by the first row of `train.tsv`."""
+    """Tells which task's files a folder holds, if any, by the first two rows of `train.tsv`."""
     if not (folder / "train.tsv").exists():
         return None
     for _, cells in itertools.islice(_records(folder / "train.tsv"), 2):
         if tuple(cells) == TASKS["mrpc"].header:
             return TASKS["mrpc"]
+        # CoLA's third cell is the mark by which the sentence's author judged it.
         if len(cells) == 4 and cells[1] in ("0", "1") and set(cells[2]) <= set("*?"):
             return TASKS["cola"]
         # Other sets have RTE's header, and other labels.
@@ -69,16 +90,19 @@ def _records(path: epath.Path) -> Iterator[Record]:
 
 
 def read_rows(path: epath.Path, task: GlueTask) -> list[Row]:
-    """The rows, with class names for labels. In these files a quote is an ordinary character."""
+    """Reads a file's rows, with class names for labels. A quote is an ordinary character here."""
+    header = [cell.lower() for cell in task.header]
+    label_column = task.columns[-1]
     rows = []
     for number, (line, cells) in enumerate(_records(path)):
-        if not number and [c.lower() for c in cells] == [c.lower() for c in task.header]:
+        if number == 0 and [cell.lower() for cell in cells] == header:
             continue
-        if len(cells) != task.width or cells[task.columns[-1]].strip() not in task.labels:
+        if len(cells) != task.width or cells[label_column].strip() not in task.labels:
             raise InputError(
                 f"{path}, line {line}: expected {task.width} cells, with a label of "
                 f"{' or '.join(task.labels)}. Restore the original file."
             )
         row = make_row(path, line, [cells[i] for i in task.columns])
-        rows.append(row._replace(label=task.class_names[task.labels.index(row.label)]))
+        class_name = task.class_names[task.labels.index(row.label)]
+        rows.append(row._replace(label=class_name))
     return rows
