@@ -46,7 +46,8 @@ class EDConfig:
       normalize: divide each path's ED by `Σ |c_k|`.
       scale_free: for measuring only. Fit the outputs before any softmax or sigmoid, and divide ED
         by their size on the data. See `for_ranking`.
-      kernel: `auto` lets the penalty use a tuned route; `plain` is ordinary JAX.
+      kernel: `auto` lets the penalty use a tuned route, and lets a measurement run the model at
+        a quarter of a smooth path's nodes. `plain` is the paper's procedure in ordinary JAX.
     """
 
     num_paths: int | None = None
@@ -113,7 +114,8 @@ class EDConfig:
 
     def ranking_beside(self, output: str) -> "EDConfig":
         """`for_ranking` on this config's paths and nodes, so that one pass measures both."""
-        shared = {name: getattr(self, name) for name in ("num_paths", "num_nodes", "nodes", "path")}
+        names = ("num_paths", "num_nodes", "nodes", "path", "kernel")
+        shared = {name: getattr(self, name) for name in names}
         degree = min(self.for_ranking().degree, self.num_nodes - 1)
         return self.for_ranking(**shared, degree=degree, output=output)
 

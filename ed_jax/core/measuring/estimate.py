@@ -56,6 +56,7 @@ class EDEstimate(NamedTuple):
       tail: the share of ED in the top quarter of degrees. Above 2%, ED has not converged in `K`.
       kept: `[P]`, the share of each path's positions that `where` keeps.
       sizes: `[P]`, for `EDConfig.for_ranking`: each path's margin over the mean margin.
+      passes: `[P]`, at how many of each path's nodes the model ran. See `EDConfig.kernel`.
     """
 
     mean: jax.Array
@@ -69,6 +70,7 @@ class EDEstimate(NamedTuple):
     tail: Any = None
     kept: Any = None
     sizes: Any = None
+    passes: Any = None
 
     def __float__(self) -> float:
         return float(self.mean)

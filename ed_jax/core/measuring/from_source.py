@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import InputError, check_integer, check_number
-from ed_jax.core.measuring import probe, sizes
+from ed_jax.core.measuring import probe, routes, sizes
 from ed_jax.core.measuring.configs import ByOutput, Configs, OutputConfigs
 from ed_jax.core.measuring.devices import Placement, fitting_chunk, place_model
 from ed_jax.core.measuring.estimate import EDEstimate
@@ -21,7 +21,6 @@ from ed_jax.core.measuring.models import HostModel, Model, ModelFn, TracedModel
 from ed_jax.core.measuring.programs import Program
 from ed_jax.core.measuring.sizes import DEFAULT_CHUNK_SIZE
 from ed_jax.core.measuring.summary import summarize
-from ed_jax.core.measuring.tally import tally_group
 from ed_jax.core.numerics import PyTree
 from ed_jax.core.pairs import checked_pairs
 
@@ -166,7 +165,8 @@ class _Measurement:
         self._done: list[tuple[ByOutput, np.ndarray]] = []
 
         per_call = placement.shares_per_call
-        group, _ = paths.read(0, self._share_size(chunk_size) * per_call)
+        share_size = sizes.paths_at_once(chunk_size, self._num_nodes, self._paths_per_share)
+        group, _ = paths.read(0, share_size * per_call)
         self._survey = model.survey(
             placement.params, placement.as_one_call(group), chunk_size * per_call
         )
@@ -206,7 +206,7 @@ class _Measurement:
         return summarize(self._model.configs, self._survey, tallies, pairs)
 
     def _share_size(self, chunk_size: int) -> int:
-        return sizes.paths_at_once(chunk_size, self._num_nodes, self._paths_per_share)
+        return routes.paths_at_once(self._model, self._survey, chunk_size, self._paths_per_share)
 
     def _read(self, start: int, chunk_size: int) -> tuple[Group, np.ndarray]:
         group_size = self._share_size(chunk_size) * self._placement.shares
@@ -215,7 +215,7 @@ class _Measurement:
 
     def _program(self, group: Group, chunk_size: int) -> Any:
         points = chunk_size * self._placement.shares_per_call
-        f = functools.partial(tally_group, self._model, self._survey, points)
+        f = functools.partial(routes.tally_group, self._model, self._survey, points)
         return self._placement.program(f, group, path_by_path=True)
 
 

@@ -11,7 +11,7 @@ from ed_jax.core.batches import as_batch, count_examples
 from ed_jax.core.checks.arguments import check_rows
 from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import check_integer
-from ed_jax.core.measuring import probe, sizes
+from ed_jax.core.measuring import probe, routes, sizes
 from ed_jax.core.measuring.configs import ByOutput, Configs, OutputConfigs
 from ed_jax.core.measuring.groups import Group, Rows, chosen_pairs, count_paths, draw_paths
 from ed_jax.core.measuring.models import ModelFn, TracedModel
@@ -19,7 +19,6 @@ from ed_jax.core.measuring.params import wrap_static
 from ed_jax.core.measuring.programs import Program
 from ed_jax.core.measuring.sizes import DEFAULT_CHUNK_SIZE
 from ed_jax.core.measuring.summary import summarize
-from ed_jax.core.measuring.tally import tally_group
 from ed_jax.core.numerics import PyTree
 from ed_jax.core.pairs import checked_pairs, take_pairs
 from ed_jax.core.sharding import with_auto_sharding
@@ -43,7 +42,8 @@ def estimate_ed(
 
     It is pure. Each call traces the model anew, and compiles only if it computes something else:
     other weights, or a fresh lambda, cost no compilation. The ends of each path are drawn
-    independently, so the standard error is that over keys for this `data`.
+    independently, so the standard error is that over keys for this `data`. For a progress bar, use
+    `measure_ed`, which takes the same arguments.
 
     Args:
       apply_fn: `apply_fn(params, batch)` returns `[n]`, `[n, C]` or `[n, ..., C]`, or a dict of
@@ -96,12 +96,12 @@ def estimate_ed(
     first_group, _ = jax.eval_shape(draw_group, rows, key, given_pairs, numbers)
     survey = model.survey(params, first_group, chunk_size)
     chunk_size = sizes.points_at_once(chunk_size, survey.numbers_per_point)
-    group_size = sizes.paths_at_once(chunk_size, shared.num_nodes, num_paths)
+    group_size = routes.paths_at_once(model, survey, chunk_size, num_paths)
 
     def measure(params: Any, rows: Rows, key: jax.Array, pairs: Any) -> tuple[Any, Any]:
         def measure_group(start: jax.Array) -> tuple[ByOutput, jax.Array]:
             group, ends = draw_group(rows, key, pairs, start + jnp.arange(group_size))
-            return tally_group(model, survey, chunk_size, params, group), ends
+            return routes.tally_group(model, survey, chunk_size, params, group), ends
 
         by_group = jax.lax.map(measure_group, jnp.arange(0, num_paths, group_size))
         # The last group was filled up with further paths, which are dropped here.

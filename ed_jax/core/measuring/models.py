@@ -35,15 +35,19 @@ class Survey(NamedTuple):
       endings: for each output, how it is computed last.
       depths: for each output, the length of the longest chain of operations behind it.
       numbers_per_point: the size of the model's largest array, for each point of a batch.
+      outputs_per_point: the size of its largest output, for each point.
       epsilon: the precision of the narrow floats that it still rounds to, or 0 if it has none.
       exact: whether all of its arithmetic is known to have float32's precision.
+      fixed_batch: whether it has refused a batch of one point.
     """
 
     endings: dict[Any, Ending]
     depths: dict[Any, int]
     numbers_per_point: int
+    outputs_per_point: int
     epsilon: float = 0.0
     exact: bool = False
+    fixed_batch: bool = False
 
 
 class Model(abc.ABC):
@@ -132,6 +136,7 @@ class TracedModel(Model):
             endings,
             depths={name: node.depth for name, node in nodes.items()},
             numbers_per_point=math.ceil(largest / num_points),
+            outputs_per_point=max(map(numbers_per_row, shapes.values())),
             epsilon=epsilon,
             exact=not epsilon and self._precision in ("highest", "float32"),
         )
@@ -183,16 +188,21 @@ class HostModel(Model):
     def survey(self, params: Any, group: Group, chunk_size: int) -> Survey:
         """Tries a single point first, in case its outputs are huge."""
         group = self._embedded(params, group)
+        fixed_batch = False
         try:
             first_path = jax.tree.map(lambda x: x[:1], group)
             outputs = self._call(params, first_path.at_nodes(first_path.paths.alphas[:, :1]))
         except Exception:  # Its batch may have a fixed size. If not, it fails again.
             pieces = np.asarray(sizes.split_nodes(group.paths.alphas, chunk_size))
             outputs = self._call(params, group.at_nodes(pieces[0]))
+            fixed_batch = True
+        largest = max(map(numbers_per_row, outputs.values()))
         return Survey(
             endings=dict.fromkeys(outputs, Ending.UNKNOWN),
             depths=dict.fromkeys(outputs, 0),
-            numbers_per_point=max(map(numbers_per_row, outputs.values())),
+            numbers_per_point=largest,
+            outputs_per_point=largest,
+            fixed_batch=fixed_batch,
         )
 
     def outputs(self, params: Any, group: Group, chunk_size: int) -> ByOutput:

@@ -32,19 +32,23 @@ class Program:
     def __init__(self, f: Callable[..., PyTree], *arguments: PyTree) -> None:
         closed, self.shapes = jax.make_jaxpr(lambda *x: f(*x), return_shape=True)(*arguments)
         self.jaxpr, self.consts = closed.jaxpr, list(closed.consts)
+        self._f = f
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         """Runs it compiled. Programs with the same operations share one compilation."""
         leaves = jax.tree.leaves(arguments)
         if any(isinstance(x, jax.core.Tracer) for x in (*self.consts, *leaves)):
             # The caller may differentiate it, and then its own derivative rules count.
-            return jax.jit(lambda *x: self._inline(*x))(*arguments)
+            return jax.jit(lambda *x: self.inline(*x))(*arguments)
         return jax.tree.unflatten(
             jax.tree.structure(self.shapes), _run(self._key, self.consts, leaves)
         )
 
-    def _inline(self, *arguments: PyTree) -> PyTree:
-        """Runs its operations within the current trace."""
+    def inline(self, *arguments: PyTree) -> PyTree:
+        """Runs its operations within the current trace, or traces it anew for other types."""
+        types = [jax.typeof(x) for x in jax.tree.leaves(arguments)]
+        if types != [variable.aval for variable in self.jaxpr.invars]:
+            return self._f(*arguments)
         results = jax.core.eval_jaxpr(self.jaxpr, self.consts, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 

@@ -69,6 +69,7 @@ def _estimate(tally: Tally, pairs: jax.Array) -> tuple[EDEstimate, _Faults]:
         tail=safe_divide(average(fits.tail), average(fits.ed)),
         kept=weights,
         sizes=sizes,
+        passes=tally.passes,
     )
     return estimate, _Faults(
         nothing_kept=~counted.any(),

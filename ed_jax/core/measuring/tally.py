@@ -43,6 +43,7 @@ class Tally(NamedTuple):
     kept: jax.Array  # The share of positions that count.
     node_range: jax.Array  # [2]: the least node and the greatest.
     rounding: jax.Array  # What one more rounding of the outputs would add to its ED.
+    passes: jax.Array  # At how many of its nodes the model ran.
 
 
 def tally_group(
@@ -53,12 +54,13 @@ def tally_group(
     for name, outputs in model.outputs(params, group, chunk_size).items():
         epsilon = epsilon_of_values(outputs.values) if model.on_host else survey.epsilon
         with float64_if_any(outputs.values):
-            tally = _tally_output(outputs, group.paths.alphas, model.configs[name], epsilon)
+            tally = tally_output(outputs, group.paths.alphas, model.configs[name], epsilon)
         tallies[name] = jax.device_get(tally) if model.on_host else tally
     return tallies
 
 
-def _tally_output(outputs: PathOutputs, alphas: Any, config: EDConfig, epsilon: float) -> Tally:
+def tally_output(outputs: PathOutputs, alphas: Any, config: EDConfig, epsilon: float) -> Tally:
+    """Fits one output along each path. `epsilon` is the precision that it was rounded to, or 0."""
     alphas = jnp.asarray(alphas, jnp.result_type(alphas, outputs.values))
     designs = jax.vmap(lambda a: path_design(a, config.degree, config.basis, config.weights))(
         alphas
@@ -97,25 +99,19 @@ def _tally(
         errors = jax.random.uniform(jax.random.key(0), outputs.values.shape, minval=-1) / 2
         rounding = fit_paths(upcast(outputs.values) * (1 + epsilon * errors)).ed - fits.ed
     node_range = jnp.stack([alphas.min(axis=1), alphas.max(axis=1)], axis=1)
-    return Tally(fits, outputs.share.astype(alphas.dtype), node_range, rounding)
+    passes = jnp.full(len(alphas), alphas.shape[1])
+    return Tally(fits, outputs.share.astype(alphas.dtype), node_range, rounding, passes)
 
 
 def _fit(
     design: Design, raw: jax.Array, output: str, scale_free: bool, settings: FitSettings
 ) -> Fits:
     """Fits the model's outputs `[r, C]` at one position of one path."""
-    if scale_free:
-        outputs, size = centred_and_size(raw, output, settings.pca_dim)
-    else:
-        outputs, size = activate(raw, output), None
+    outputs, size = fitted_outputs(raw, output, scale_free, settings.pca_dim)
     fit, ed = fit_and_ed(design, outputs.astype(design.matrix.dtype), settings)
 
     degrees = np.arange(len(design.weights))
     top_quarter = jnp.where(4 * degrees > 3 * degrees[-1], design.weights, 0)
-    if output == "softmax" and raw.shape[1] > 1:
-        like_probabilities = are_probabilities(raw)
-    else:
-        like_probabilities = (raw >= 0) & (raw <= 1)
     return Fits(
         ed=ed,
         tail=weighted_size(fit.coefficients, top_quarter, settings.normalize),
@@ -123,9 +119,23 @@ def _fit(
         missed=jnp.sum((fit.values - fit.fitted) ** 2),
         variance=len(raw) * jnp.var(fit.values - fit.values[:1], axis=0).sum(),
         not_finite=~jnp.isfinite(outputs).all(),
-        like_logits=~like_probabilities.all(),
+        like_logits=like_logits(raw, output),
         size=size,
     )
+
+
+def fitted_outputs(
+    raw: jax.Array, output: str, scale_free: bool, pca_dim: int
+) -> tuple[jax.Array, jax.Array | None]:
+    """What is fitted of one path's outputs `[r, C]`, and in the ranking form their size."""
+    return centred_and_size(raw, output, pca_dim) if scale_free else (activate(raw, output), None)
+
+
+def like_logits(raw: jax.Array, output: str) -> jax.Array:
+    """Whether some of the outputs `[r, C]` are unlike what the activation gives."""
+    if output == "softmax" and raw.shape[1] > 1:
+        return ~are_probabilities(raw).all()
+    return ~((raw >= 0) & (raw <= 1)).all()
 
 
 def _mean_over_kept(fits: Fits, kept: jax.Array, dtype: Any) -> Fits:
