@@ -124,14 +124,20 @@ def _traced(evaluate: Callable[..., Any], judge: Callable[..., Any], num_paths: 
             for name, outputs in evaluator.inline(paths, quarter).items()
         )
         tallies, is_rough = judger.inline(known, rough)
-        return known, tallies, jnp.where(call == 0, is_rough, rough)
+        return _varying_alike(known, tallies, jnp.where(call == 0, is_rough, rough))
 
     def run_if_needed(state: Any, call: jax.Array) -> tuple[Any, None]:
         _, _, used = _work(call, state[2])
         return jax.lax.cond(used.any(), run, lambda call, *state: state, call, *state), None
 
-    (_, tallies, _), _ = jax.lax.scan(run_if_needed, (known, *_zeros(judger)), jnp.arange(QUARTERS))
+    start = _varying_alike(known, *_zeros(judger))
+    (_, tallies, _), _ = jax.lax.scan(run_if_needed, start, jnp.arange(QUARTERS))
     return tallies
+
+
+def _varying_alike(known: ByOutput, tallies: ByOutput, rough: jax.Array) -> Any:
+    """Changes no value. Under `jax.shard_map`, all then vary over the devices as `rough` does."""
+    return jax.tree.map(lambda x: jnp.where(rough[0], x, x), (known, tallies, rough))
 
 
 def _zeros(program: Program) -> Any:
