@@ -12,9 +12,11 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from ed_jax.core.numerics import PyTree
+
 
 def with_auto_sharding(
-    step: Callable[..., Any], *arrays: Any, like: Any = None, rows: int = 1, **static: Any
+    step: Callable[..., Any], *arrays: Any, like: PyTree = None, rows: int = 1, **static: Any
 ) -> Any:
     """`step(*arrays, **static)`, with any Explicit axes turned to Auto while it runs.
 

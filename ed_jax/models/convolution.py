@@ -1,35 +1,60 @@
-"""A convolution whose gradient stays fast inside `lax.scan` on a CPU.
+"""Convolutions whose gradients stay fast on a CPU, where XLA's own has two cliffs.
 
 JAX writes the gradients as convolutions over permuted axes. XLA's CPU backend rearranges those
-for its fast kernel only outside loops, and inside one they run about ten times slower.
+for its fast kernel only outside loops, and inside one they run about ten times slower. And on a
+map that is smaller than the kernel, they run some fifty times slower anywhere.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 Padding = tuple[tuple[int, int], ...]  # How much is added before and after each spatial axis.
+_SMALL_MAP = 4  # Up to this side, one matrix product is at least as fast as a convolution.
 _convolve = functools.partial(
     jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC")
 )
 
 
-def for_scan() -> Callable[..., jax.Array] | None:
-    """Returns the `conv_general_dilated` for a plain 2D `nn.Conv` that runs inside a loop.
+def for_backend(in_loop: bool) -> Callable[..., jax.Array] | None:
+    """Returns the `conv_general_dilated` for a plain 2D `nn.Conv`, or None for Flax's default.
 
-    On a CPU it allows no forward-mode derivative. Elsewhere it is None, which is Flax's default.
+    On a CPU, the one for use `in_loop` allows no forward-mode derivative.
     """
-    return _reverse_only if jax.default_backend() == "cpu" else None
+    return functools.partial(_on_cpu, in_loop) if jax.default_backend() == "cpu" else None
 
 
-def _reverse_only(
-    x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **unused: Any
+def _on_cpu(
+    in_loop: bool,
+    x: jax.Array,
+    kernel: jax.Array,
+    strides: Sequence[int],
+    padding: Any,
+    **unused: Any,
 ) -> jax.Array:
     if isinstance(padding, str):
         padding = jax.lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
-    return _conv(x, kernel, tuple(strides), tuple(map(tuple, padding)))
+    steps, sides = tuple(strides), tuple(map(tuple, padding))
+    if min(x.shape[1:3]) <= _SMALL_MAP:
+        return _as_matrix_product(x, kernel, steps, sides)
+    return _conv(x, kernel, steps, sides) if in_loop else _convolve(x, kernel, steps, sides)
+
+
+def _as_matrix_product(
+    x: jax.Array, kernel: jax.Array, strides: tuple[int, ...], padding: Padding
+) -> jax.Array:
+    """Lays each window along the channels. On large maps that is slower than a convolution."""
+    padded = jnp.pad(x, [(0, 0), *padding, (0, 0)])
+    shifts = [
+        [slice(start, start + side - size + 1, stride) for start in range(size)]
+        for side, size, stride in zip(padded.shape[1:3], kernel.shape[:2], strides, strict=True)
+    ]
+    windows = [padded[:, rows, columns] for rows, columns in itertools.product(*shifts)]
+    return jnp.concatenate(windows, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))

@@ -20,7 +20,7 @@ class Impala(nn.Module):
         residual blocks.
       width: the width of the dense layer after the stages.
       patch_size: above 1, patches are first embedded linearly, which makes the rest cheaper.
-      in_loop: whether it is trained inside `lax.scan`, and so uses `convolution.for_scan`.
+      in_loop: whether it is trained inside `lax.scan`. See `convolution`.
     """
 
     num_actions: int
@@ -42,7 +42,7 @@ class Impala(nn.Module):
             embed = nn.Dense(self.channels[0], dtype=self.dtype, name="patch_embedding")
             embedded = nn.relu(embed(patches(x, size)))
             x = embedded.reshape(len(x), x.shape[1] // size, x.shape[2] // size, -1)
-        convolve = convolution.for_scan() if self.in_loop else None
+        convolve = convolution.for_backend(self.in_loop)
         for stage, channels in enumerate(self.channels):
             conv = functools.partial(
                 nn.Conv, channels, (3, 3), dtype=self.dtype, conv_general_dilated=convolve

@@ -23,7 +23,7 @@ def _conv(
         use_bias=False,
         kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal"),
         dtype=parent.dtype,
-        conv_general_dilated=convolution.for_scan() if parent.in_loop else None,
+        conv_general_dilated=convolution.for_backend(parent.in_loop),
         name=name,
     )
 
@@ -72,7 +72,7 @@ class ResNet(nn.Module):
       momentum: the share of BatchNorm's stored statistics that a training pass keeps.
       remat: recompute each block in the backward pass, to save memory.
       dtype: the type to compute in. Parameters, statistics and logits are always float32.
-      in_loop: whether it is trained inside `lax.scan`, and so uses `convolution.for_scan`.
+      in_loop: whether it is trained inside `lax.scan`. See `convolution`.
       bottleneck: use the blocks of ResNet-50, whose outputs are four times as wide.
     """
 

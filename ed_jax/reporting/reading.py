@@ -67,7 +67,7 @@ class Reading(NamedTuple):
     layers: Mapping[str, EDEstimate] = {}
     history: Sequence[Mapping[str, Any]] = ()
     scores: Mapping[str, str] = {}
-    output_name: Any = None
+    output_name: str | None = None
 
 
 def measure(
@@ -109,7 +109,7 @@ def explain(
     subject: Subject,
     key: jax.Array,
     *,
-    labels: Any = None,
+    labels: np.ndarray | None = None,
     class_names: Sequence[str] = (),
     column_names: Sequence[str] = (),
     image_shape: Sequence[int] | None = None,

@@ -65,7 +65,7 @@ def activated_twice(output: str) -> str:
     )
 
 
-def are_probabilities(values: jax.Array, tolerance: Any = SUM_TOLERANCE) -> jax.Array:
+def are_probabilities(values: jax.Array, tolerance: float | jax.Array = SUM_TOLERANCE) -> jax.Array:
     """Whether each row along the last axis is a distribution."""
     return (values >= 0).all(axis=-1) & (jnp.abs(upcast(values).sum(axis=-1) - 1) < tolerance)
 

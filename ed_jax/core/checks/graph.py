@@ -35,7 +35,7 @@ class Node:
     operands: tuple["Node", ...] = ()
     depth: int = 0
     repeats: int = 1
-    value: Any = None
+    value: object = None
 
     def source(self) -> "Node":
         """The node whose values this one holds, before any reshaping, slicing or casting."""

@@ -132,7 +132,7 @@ class EDEstimate(NamedTuple):
 
 
 def mean_and_stderr(
-    values: jax.Array, weights: jax.Array, sizes: Any = None
+    values: jax.Array, weights: jax.Array, sizes: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """A weighted mean over paths, and its standard error."""
     mean = jnp.sum(weights * values) / weights.sum()

@@ -35,7 +35,7 @@ def measure_ed(
     source: Indexable | dict[str, Any],
     key: jax.Array,
     *,
-    where: Any = None,
+    where: ArrayLike | None = None,
     context: PyTree = None,
     pairs: ArrayLike | None = None,
     config: Configs = EDConfig.for_measuring(),

@@ -17,7 +17,7 @@ class Rows(NamedTuple):
     """Some examples: their inputs, and their rows of `where` and `context`."""
 
     inputs: PyTree
-    where: Any = None
+    where: PyTree = None
     context: PyTree = None
 
 
@@ -36,7 +36,7 @@ class Group(NamedTuple):
         return cls(numbers, Paths(alphas, first.inputs, second.inputs), where, first.context)
 
     def at_nodes(self, alphas: Any) -> "Group":
-        """The same paths with other nodes `[P, n]`."""
+        """Returns these paths with other nodes `[P, n]`."""
         return self._replace(paths=self.paths._replace(alphas=alphas))
 
 

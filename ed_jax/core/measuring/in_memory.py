@@ -30,7 +30,7 @@ def estimate_ed(
     data: PyTree,
     key: jax.Array,
     *,
-    where: Any = None,
+    where: ArrayLike | None = None,
     context: PyTree = None,
     pairs: ArrayLike | None = None,
     config: Configs = EDConfig.for_measuring(),

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, Literal
 
 from ed_jax.core.numerics import PyTree
 
@@ -64,7 +64,7 @@ class Program:
 @dataclasses.dataclass
 class _Operations:
     fingerprint: Hashable
-    jaxpr: Any = dataclasses.field(compare=False, repr=False)
+    jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
 
     def __hash__(self) -> int:
         return len(self.jaxpr.eqns)
