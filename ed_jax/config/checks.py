@@ -26,6 +26,16 @@ def check_config(config: Settings, *, labels: bool = True) -> None:
     `labels` says whether its targets are classes.
     """
     check_values(flatten(config))
+    _check_model_and_data(config)
+    _check_weights(config)
+    if config.ed.weight:
+        _check_penalty(config, labels and config.task == "classification")
+    _check_measurements(config)
+    if config.model.name in TOKEN_MODELS:
+        _check_tokens(config)
+
+
+def _check_model_and_data(config: Settings) -> None:
     name = config.model.name
     if name not in (*MODELS, CUSTOM) and ":" not in name:
         raise InputError(
@@ -42,27 +52,32 @@ def check_config(config: Settings, *, labels: bool = True) -> None:
         raise InputError("data.train_examples must be 0, or at least 2.")
     if config.data.folds == 1 or config.data.fold >= max(config.data.folds, 1):
         raise InputError("data.folds must be 0 or at least 2, and data.fold below it.")
+
+
+def _check_weights(config: Settings) -> None:
+    """Refuses a weight that would have nothing to weigh."""
     if config.penalty.weight != 1 and not config.penalty.name:
         raise InputError("penalty.weight is that of one of your penalties=; set penalty.name.")
     if config.mixup.kind != "regmixup" and config.mixup.alpha and config.mixup.weight != 1:
         raise InputError("mixup.weight is RegMixup's; set mixup.kind=regmixup, or leave it at 1.")
-    if config.ed.weight:
-        _check_penalty(config, labels and config.task == "classification")
+
+
+def _check_measurements(config: Settings) -> None:
     if config.measure.num_paths:
+        # Building these checks them.
         method_config(config, "measure", imports=False)
         pairing_rule(config, "measure", imports=False)
     elif config.measure.predictors != "off":
         raise InputError("measure.predictors includes ED; set measure.num_paths to at least 2.")
     if config.eval.interpolation_steps and not config.model.pretrained:
         raise InputError("eval.interpolation_steps starts at model.pretrained; set that too.")
-    if name in TOKEN_MODELS:
-        _check_tokens(config)
 
 
 def _check_tokens(config: Settings) -> None:
-    settings, defaults = flatten(config), flatten(Settings())
+    """Refuses the keys for images, in a run whose model takes tokens."""
+    defaults = flatten(Settings())
     for_images = ("augment.", "data.image_size", "data.central_", "data.shortcut", "ed.ends")
-    for key, value in settings.items():
+    for key, value in flatten(config).items():
         if key.startswith(for_images) and value != defaults[key]:
             raise InputError(
                 f"{key}={value} is for images, and a {config.model.name} takes tokens; set it to "
@@ -91,24 +106,30 @@ def _check_penalty(config: Settings, labels: bool) -> None:
 
 def check_divisible(config: Settings, num_devices: int) -> None:
     """Requires that the batch and its paths split evenly over devices and microbatches."""
-    size, microbatches = config.train.batch_size, config.train.microbatches
-    parts = num_devices * microbatches
-    paired = parts > 1 and bool(config.ed.weight or config.mixup.alpha)
-    if size % (parts * (2 if paired else 1)):
+    batch_size = config.train.batch_size
+    num_parts = num_devices * config.train.microbatches
+    parts_text = f"{num_devices} device(s) × {config.train.microbatches} microbatch(es)"
+
+    parts_hold_pairs = num_parts > 1 and bool(config.ed.weight or config.mixup.alpha)
+    multiple = 2 * num_parts if parts_hold_pairs else num_parts
+    if batch_size % multiple:
+        reason = " × 2, as ED and mixup work on pairs" if parts_hold_pairs else ""
         raise InputError(
-            f"train.batch_size={size} must be a multiple of {parts * (2 if paired else 1)}: "
-            f"{num_devices} device(s) × {microbatches} microbatch(es)"
-            f"{' × 2, as ED and mixup work on pairs' if paired else ''}."
+            f"train.batch_size={batch_size} must be a multiple of {multiple}: {parts_text}{reason}."
         )
-    pairs = config.mixup.alpha or config.ed.anchors == "outputs"
-    unit = parts * config.ed.task_stride * (2 if pairs else 1)
-    if config.ed.weight and config.ed.task_stride > 1 and size % unit:
+    if not config.ed.weight:
+        return
+
+    stride = config.ed.task_stride
+    task_needs_pairs = config.mixup.alpha or config.ed.anchors == "outputs"
+    multiple = num_parts * stride * (2 if task_needs_pairs else 1)
+    if stride > 1 and batch_size % multiple:
         raise InputError(
-            f"With ed.task_stride={config.ed.task_stride}, train.batch_size={size} must be a "
-            f"multiple of {unit}; change either."
+            f"With ed.task_stride={stride}, train.batch_size={batch_size} must be a "
+            f"multiple of {multiple}; change either."
         )
-    if config.ed.weight and count_paths(config) % parts:
+    num_paths = count_paths(config)
+    if num_paths % num_parts:
         raise InputError(
-            f"ed.num_paths={count_paths(config)} must be a multiple of {parts}: "
-            f"{num_devices} device(s) × {microbatches} microbatch(es)."
+            f"ed.num_paths={num_paths} must be a multiple of {num_parts}: {parts_text}."
         )

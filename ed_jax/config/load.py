@@ -13,16 +13,17 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from ed_jax import storage
-from ed_jax.config.keys import Section, Settings, declared
+from ed_jax.config.keys import Settings, declared
 from ed_jax.config.ppo import PPOSettings
+from ed_jax.config.schema import Section, is_number
 from ed_jax.core.errors import InputError
 
 Config: TypeAlias = ConfigDict
-Either = TypeVar("Either", bound=Config | Section)
+ConfigOrSettings = TypeVar("ConfigOrSettings", bound=Config | Section)
 
 
 def schema_of(config: Container[str] | Section) -> Any:
-    """The class of settings for a config, nested or under dotted keys."""
+    """Returns the class of settings that a config belongs to. Its keys may be nested or dotted."""
     if isinstance(config, Section):
         return type(config)
     return PPOSettings if "env" in config or "env.name" in config else Settings
@@ -54,12 +55,12 @@ def ppo_config() -> Config:
 
 
 def completed(config: Any) -> Config:
-    """Settings, a config or a dict as a new config, with any key that it lacks at its default."""
+    """Turns settings, a config or a dict into a new config, with missing keys at their defaults."""
     return override(defaults_of(schema_of(config)), flatten(config))
 
 
 def resolve(config: Any) -> Any:
-    """The same as frozen, typed settings."""
+    """Turns a config or a dict into frozen, typed settings, with missing keys at their defaults."""
     if isinstance(config, Section):
         return config
     return override(schema_of(config)(), flatten(config))
@@ -79,13 +80,7 @@ def load_config(name: storage.PathLike, *, folder: str = "") -> Config:
       name: such as `configs/digits_vit.py`, `my_config.py` or `digits_vit`.
       folder: the folder of shipped configs in which to look for a name.
     """
-    path, shipped = pathlib.Path(name).expanduser(), builtin_configs() / folder
-    if not (path.suffix.lower() == ".py" and path.is_file()):
-        by_name = path.parent.as_posix() in (".", folder, f"configs/{folder}".rstrip("/"))
-        path = shipped / f"{path.stem}.py"
-        if not by_name or not path.is_file():
-            names = ", ".join(sorted(file.stem for file in shipped.glob("[!_]*.py")))
-            raise InputError(f"There is no config {name}. Give a .py file, or one of: {names}.")
+    path = _find_config(name, folder)
     try:
         config = runpy.run_path(str(path))["get_config"]()
     except InputError:
@@ -100,10 +95,25 @@ def load_config(name: storage.PathLike, *, folder: str = "") -> Config:
     return config
 
 
+def _find_config(name: storage.PathLike, folder: str) -> pathlib.Path:
+    """Returns the user's file if it exists, or else the shipped config of that name."""
+    path = pathlib.Path(name).expanduser()
+    if path.suffix.lower() == ".py" and path.is_file():
+        return path
+    shipped_folder = builtin_configs() / folder
+    shipped = shipped_folder / f"{path.stem}.py"
+    may_be_shipped = path.parent.as_posix() in (".", folder, f"configs/{folder}".rstrip("/"))
+    if may_be_shipped and shipped.is_file():
+        return shipped
+    names = ", ".join(sorted(file.stem for file in shipped_folder.glob("[!_]*.py")))
+    raise InputError(f"There is no config {name}. Give a .py file, or one of: {names}.")
+
+
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
-    """Every leaf, under its dotted key. Lists become tuples."""
+    """Returns every leaf of a config under its dotted key. Lists become tuples."""
     flat: dict[str, Any] = {}
-    for key, value in (vars(config) if isinstance(config, Section) else config).items():
+    children = vars(config) if isinstance(config, Section) else config
+    for key, value in children.items():
         if isinstance(value, Section | dict | ConfigDict):
             flat |= flatten(value, f"{prefix}{key}.")
         else:
@@ -112,64 +122,73 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def fields_of(kind: Any, section: Any) -> dict[str, Any]:
-    """The keys of a config's section that are also fields of a dataclass."""
+    """Returns the values of a section's keys that are also fields of the dataclass `kind`."""
     values = flatten(section)
     return {f.name: values[f.name] for f in dataclasses.fields(kind) if f.name in values}
 
 
-def override(config: Either, values: Mapping[str, Any]) -> Either:
-    """A copy with dotted keys replaced. Text, as from a command line, is read by the key's type.
+def override(config: ConfigOrSettings, values: Mapping[str, Any]) -> ConfigOrSettings:
+    """Returns a copy of a config with the values of some dotted keys replaced.
 
+    Text, as from a command line, is read by the key's type.
     Setting `train.epochs` clears `train.steps`, which would otherwise take precedence.
 
     >>> override(default_config(), {"ed.weight": "3"}).ed.weight
     3.0
     """
-    frozen = isinstance(config, Section)
-    changed: Any = config if frozen else copy.deepcopy(config)
-    known, keys = flatten(config), declared(schema_of(changed))
-    if values.get("train.epochs") is not None and "train.epochs" in known:
+    known_keys = flatten(config)
+    declarations = declared(schema_of(config))
+    if values.get("train.epochs") is not None and "train.epochs" in known_keys:
         values = {"train.steps": None, **values}
+    changed = config if isinstance(config, Section) else copy.deepcopy(config)
     for key, value in values.items():
-        if key not in known:
-            close = difflib.get_close_matches(key, known, n=1)
+        if key not in known_keys:
+            close = difflib.get_close_matches(key, known_keys, n=1)
             hint = f"Did you mean {close[0]}?" if close else "docs/keys.md lists them all."
             raise InputError(f"Unknown config key {key}. {hint}")
-        section, _, leaf = key.rpartition(".")
-        optional = key in keys and keys[key].default is None
-        if frozen:
-            own = {leaf: _convert(key, value, keys[key].kind, optional)}
-            own = {section: dataclasses.replace(vars(changed)[section], **own)} if section else own
-            changed = dataclasses.replace(changed, **own)
+        optional = key in declarations and declarations[key].default is None
+        if isinstance(changed, Section):
+            changed = _replaced(
+                changed, key, _convert(key, value, declarations[key].kind, optional)
+            )
         else:
+            section, _, leaf = key.rpartition(".")
             parent = changed[section] if section else changed
             parent[leaf] = _convert(key, value, parent.get_type(leaf), optional)
     return changed
 
 
+def _replaced(settings: Any, key: str, value: Any) -> Any:
+    """Returns a copy of frozen settings in which one dotted key has a new value."""
+    name, _, rest = key.partition(".")
+    if rest:
+        value = _replaced(getattr(settings, name), rest, value)
+    return dataclasses.replace(settings, **{name: value})
+
+
 def _convert(key: str, given: Any, kind: type, optional: bool) -> Any:
+    """Converts a value to its key's type, or refuses it. An `optional` key also takes None."""
     if kind is str:
         return str(given)
-    value = given
-    if isinstance(value, str):
-        try:
-            value = ast.literal_eval(value.strip().capitalize())
-        except (ValueError, SyntaxError):
-            value = given
+    value = _parse(given) if isinstance(given, str) else given
     if value is None and optional:
         return None
     if kind is tuple:
         items = tuple(value) if isinstance(value, list | tuple) else (value,)
-        if all(map(_is_number, items)):
+        if all(map(is_number, items)):
             return items
     elif kind is bool:
         if value in (True, False):
             return bool(value)
-    elif _is_number(value) and (kind is float or float(value).is_integer()):
+    elif is_number(value) and (kind is float or float(value).is_integer()):
         return kind(value)
     expected = {tuple: "numbers such as (1,2)", bool: "true or false", int: "a whole number"}
     raise InputError(f"{key} takes {expected.get(kind, 'a number')}, not {given!r}.")
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+def _parse(text: str) -> Any:
+    """Reads a Python literal in any case, such as `true`. Other text is returned as it is."""
+    try:
+        return ast.literal_eval(text.strip().capitalize())
+    except (ValueError, SyntaxError):
+        return text

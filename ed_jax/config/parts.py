@@ -1,4 +1,4 @@
-"""From the sections `ed` and `measure` to the method's settings, with the functions they name."""
+"""Turns the sections `ed` and `measure` into an `EDConfig`, and imports the code that they name."""
 
 import functools
 import importlib
@@ -32,7 +32,7 @@ _RULES: dict[str, Rule | None] = {"random": None, **CLASS_RULES, "nearest": _nea
 
 
 def import_function(name: str) -> Any:
-    """What `package.module:function` names. The working directory is searched too.
+    """Imports what `package.module:function` names. The working directory is searched too.
 
     It is for a config or a flag that the user gives, and never for one from a run folder.
     """
@@ -44,16 +44,20 @@ def import_function(name: str) -> Any:
 
 
 def named_code(config: Any, section: str) -> dict[str, str]:
-    """The keys of a section that name a user's function, with those names."""
+    """Returns the keys of a section that name a user's function, with those names."""
     values = flatten(getattr(config, section))
     return {name: values[name] for name in (*PARTS, "pairs") if ":" in values.get(name, "")}
 
 
 def method_config(config: Any, section: str, *, imports: bool = True) -> EDConfig:
-    """The `EDConfig` of the section `ed` or `measure`. Without `imports` it is only checked."""
-    values, named = fields_of(EDConfig, getattr(config, section)), named_code(config, section)
-    for part in set(named) & set(PARTS):
-        values[part] = import_function(named[part]) if imports else getattr(EDConfig, part)
+    """Builds the `EDConfig` of the section `ed` or `measure`.
+
+    Without `imports`, defaults stand in for a user's functions, so the result serves only to check.
+    """
+    values = fields_of(EDConfig, getattr(config, section))
+    for part, function_name in named_code(config, section).items():
+        if part in PARTS:
+            values[part] = import_function(function_name) if imports else getattr(EDConfig, part)
     if values["output"] == "auto":  # A run has resolved it by now, so this is only a check.
         del values["output"]
     try:
@@ -64,16 +68,17 @@ def method_config(config: Any, section: str, *, imports: bool = True) -> EDConfi
 
 
 def method_entries(config: Any) -> dict[str, Any]:
-    """The entries of a run's results that say how its ED was measured, if it was."""
-    settings, pairs = (
-        fields_of(EDConfig, config.measure),
-        getattr(config.measure, "pairs", "random"),
-    )
-    return {"ed_settings": settings, "ed_pairs": pairs} if config.measure.num_paths else {}
+    """Returns the entries of a run's results that say how its ED was measured, if it was."""
+    if not config.measure.num_paths:
+        return {}
+    return {
+        "ed_settings": fields_of(EDConfig, config.measure),
+        "ed_pairs": getattr(config.measure, "pairs", "random"),  # PPO has no such key.
+    }
 
 
 def pairing_rule(config: Settings, section: str, *, imports: bool = True) -> Rule | None:
-    """The rule that a section's `pairs` names, or None for random pairs."""
+    """Returns the rule that a section's `pairs` names, or None for random pairs."""
     name = getattr(config, section).pairs
     if ":" in name:
         return _checked_rule(import_function(name)) if imports else None
@@ -98,6 +103,7 @@ def _checked_rule(rule: Rule) -> Rule:
 
 
 def count_paths(config: Settings) -> int:
-    """The paths in a step: `ed.num_paths`, or else `ed.path_fraction` of the batch."""
-    share = int(round(config.ed.path_fraction * config.train.batch_size, 6))
-    return config.ed.num_paths or max(share, 1)
+    """Counts the paths in a step: `ed.num_paths`, or else `ed.path_fraction` of the batch."""
+    # Rounding first keeps a product such as 28.999999999999996 from losing a path.
+    from_fraction = int(round(config.ed.path_fraction * config.train.batch_size, 6))
+    return config.ed.num_paths or max(from_fraction, 1)
