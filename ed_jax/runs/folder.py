@@ -22,7 +22,8 @@ from ed_jax.runs import hosts, lock, migrate
 from ed_jax.runs.behaviour import VERSION, Behaviour, changed_parts
 
 FORMAT_VERSION = 1
-CONFIG_FILE, RESULTS_FILE = "config.json", "results.json"
+CONFIG_FILE = "config.json"
+RESULTS_FILE = "results.json"
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 _NFS_SECONDS = 65  # For up to a minute, NFS may tell a host that a new file does not exist.
 
@@ -65,75 +66,65 @@ class Record:
 
 
 def _identity(settings: Mapping[str, Any], fingerprint: Mapping[str, str]) -> dict[str, Any]:
-    """Data and weights count by their content, so they can move, but not change."""
+    """Returns all that defines an experiment: its dotted keys and its fingerprint's entries.
+
+    Data and weights count by their content, so they can move, but not change.
+    """
     schema = schema_of(settings)
-    keys, values = declared(schema), {**settings, **schema.without_effect(settings)}
+    keys = declared(schema)
+    values = {**settings, **schema.without_effect(settings)}
     if values.get("model.pretrained"):
         values |= {key: keys[key].default for key in ARCHITECTURE_KEYS}
-    defining = {k: v for k, v in values.items() if not (k in keys and keys[k].operational)}
-    return defining | {
-        name if name.startswith("the ") else f"the {name} data": digest
-        for name, digest in fingerprint.items()
-    }
+    operational = {name for name, key in keys.items() if key.operational}
+    identity = {name: value for name, value in values.items() if name not in operational}
+    for name, digest in fingerprint.items():
+        identity[name if name.startswith("the ") else f"the {name} data"] = digest
+    return identity
 
 
 def short_hash(values: Mapping[str, Any]) -> str:
-    """Names some dotted keys. Those at their first default are left out, as are new ones then."""
-    defaults = migrate.first_defaults(schema_of(values))
-    changed = {
+    """Hashes the values of some dotted keys into ten hexadecimal digits, for a folder's name."""
+    hashed = {
         key: [float(x) for x in value] if isinstance(value, tuple) else value
-        for key, value in {**values, **migrate.hashed_too(values)}.items()
-        if key not in defaults or value != defaults[key]
+        for key, value in migrate.values_to_hash(values).items()
     }
-    return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:10]
+    return hashlib.sha256(json.dumps(hashed, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def _differences(stored: Mapping[str, Any], record: Record) -> dict[str, str]:
-    """A description of each way in which a stored run is another experiment."""
-    old, new = _identity(stored["config"], stored["dataset"]["fingerprint"]), record.identity
+    """Describes each entry of the identity in which a stored run is another experiment."""
+    old = _identity(stored["config"], stored["dataset"]["fingerprint"])
+    new = record.identity
     different = [key for key in sorted({*old, *new}) if old.get(key) != new.get(key)]
-    same_splits = not {f"the {name} data" for name in ("train", "validation", "test")} & {
-        *different
-    }
-    idle = {  # These keys act only through something that is the same here.
-        "data.split": same_splits,
-        "data.stratify": same_splits,
-        "data.distinct_names": "the prompt data" not in different,
-        "augment.crop_sampler": not new.get("augment.inception_crop"),
-    }
-    different = [key for key in different if not idle.get(key)]
-    return {
-        key: key
-        if key.startswith("the ")
-        else f"{key} ({old.get(key)!r} there, {new.get(key)!r} here)"
-        for key in different
-    }
+    harmless = migrate.harmless_differences(different, new)
+
+    def describe(key: str) -> str:
+        if key.startswith("the "):  # Its values are hashes, which would tell the user nothing.
+            return key
+        return f"{key} ({old.get(key)!r} there, {new.get(key)!r} here)"
+
+    return {key: describe(key) for key in different if key not in harmless}
 
 
-def _explain(different: Mapping[str, str]) -> str:
-    text = "; ".join(different.values()) + "."
-    if "data.resize" in different:
-        text += " A run whose images were cropped goes on with --config.data.resize=crop."
-    if changed := [key for key in different if key in migrate.FIRST_DEFAULTS]:
-        text += f" To go on with it, set {' and '.join(changed)} as there."
-    elif "the train data" in different:
-        text += " Either the data has changed, or it is now read otherwise: see docs/data.md."
-    return text
+def _explain(differences: Mapping[str, str]) -> str:
+    listing = "; ".join(differences.values()) + "."
+    return " ".join([listing, *migrate.advice_on_resuming(differences)])
 
 
 def changed_code(stored: Mapping[str, Any], given: Behaviour) -> list[str]:
-    """The parts of a stored run's code that compute something else now."""
+    """Returns the parts of a stored run's code that compute something else now."""
     same_device = stored.get("devices", {}).get("kind") == jax.local_devices()[0].device_kind
     return changed_parts(stored.get("behaviour", {}), given, same_device)
 
 
 def default_workdir(record: Record) -> tuple[epath.Path, str]:
-    """The folder under `runs/` in which the same command and code find the same run, and a note.
+    """Returns the folder in which the same command and code find the same run, and a note.
 
-    After an edit of the code that is `NAME-HASH-2`, and so on.
+    The folder is `runs/NAME-HASH`. After an edit of the code it is `runs/NAME-HASH-2`, and so on.
     """
     first, note = _folder_by_settings(record)
-    folder, number = first, 1
+    folder = first
+    number = 1
     while (folder / CONFIG_FILE).exists():
         changed = changed_code(read_record(folder), record.behaviour)
         if not changed:
@@ -147,30 +138,32 @@ def default_workdir(record: Record) -> tuple[epath.Path, str]:
 
 
 def _folder_by_settings(record: Record) -> tuple[epath.Path, str]:
-    """If the folder is new, the note names a run that differs only in how its data is read."""
-    name, settings, note = record.config.name, flatten(record.config), ""
+    """Returns the folder for a run's settings, whatever its code computes, and a note.
+
+    If the folder is new, the note names a run that differs only in how its data is read.
+    """
+    name = record.config.name
     folder = storage.as_path(f"runs/{name}-{record.hash}")
-    for path in () if folder.exists() else sorted(folder.parent.glob(f"*/{CONFIG_FILE}")):
+    if folder.exists():
+        return folder, ""
+    data_path = flatten(record.config).get("data.path")
+    note = ""
+    for path in sorted(folder.parent.glob(f"*/{CONFIG_FILE}")):
         with contextlib.suppress(InputError):
             stored = read_record(path.parent)
-            if stored["config"]["name"] != name or stored["retired"]:
+            if stored["config"]["name"] != name or migrate.retired_options(stored):
                 continue
-            different = _differences(stored, record)
-            if not different and path.parent.name.rpartition("-")[0] == name:
-                return path.parent, ""  # Its name is from another default that changes nothing.
-            reading = ("data.resize", *migrate.FIRST_DEFAULTS)
-            near = all(key in reading or key.endswith(" data") for key in different)
-            if (
-                different
-                and near
-                and stored["config"].get("data.path") == settings.get("data.path")
-            ):
-                note = f"This starts anew: {path.parent} differs in {_explain(different)}"
+            differences = _differences(stored, record)
+            if not differences and path.parent.name.rpartition("-")[0] == name:
+                return path.parent, ""  # Its hash differs only through keys that change nothing.
+            same_path = stored["config"].get("data.path") == data_path
+            if differences and same_path and migrate.may_be_due_to_release(differences):
+                note = f"This starts anew: {path.parent} differs in {_explain(differences)}"
     return folder, note
 
 
 def read_record(folder: epath.Path) -> dict[str, Any]:
-    """A run's `config.json` in today's form, in which `config` has dotted keys."""
+    """Reads a run's `config.json` in today's form, in which `config` has dotted keys."""
     path = folder / CONFIG_FILE
     if not path.exists():
         raise InputError(f"{folder} is not a run folder, as it has no {CONFIG_FILE}.")
@@ -182,28 +175,29 @@ def read_record(folder: epath.Path) -> dict[str, Any]:
             f"{folder} has format {record['format_version']}, and this release reads "
             f"{FORMAT_VERSION}; upgrade ed_jax."
         )
-    if lacking := _lacking(record):
+    if damaged := _damaged_entry(record):
         raise InputError(
-            f"{path} is damaged, as it has no sound {lacking}; restore it from a copy."
+            f"{path} is damaged, as it has no sound {damaged}; restore it from a copy."
         )
     return migrate.upgrade_record(record)
 
 
-def _lacking(record: dict[str, Any]) -> str:
+def _damaged_entry(record: dict[str, Any]) -> str:
+    """Names the first entry of a record that is missing or of the wrong type, if there is one."""
     config, dataset = record["config"], record["dataset"]
     if not isinstance(config, dict) or not isinstance(config.get("train"), dict):
         return "config"
     kinds: dict[str, type] = {"fingerprint": dict}
     if schema_of(config) is Settings:
         kinds |= {"input_shape": list, "input_dtype": str, "num_classes": int, "class_names": list}
-    own = dataset if isinstance(dataset, dict) else {}
-    return next(
-        (f"dataset.{k}" for k, kind in kinds.items() if not isinstance(own.get(k), kind)), ""
-    )
+    for name, kind in kinds.items():
+        if not isinstance(dataset, dict) or not isinstance(dataset.get(name), kind):
+            return f"dataset.{name}"
+    return ""
 
 
 def read_supervised(folder: epath.Path) -> tuple[Config, dict[str, Any]]:
-    """A supervised run's config and record."""
+    """Reads a supervised run's config and its whole record, and refuses any other kind of run."""
     record = read_record(folder)
     if schema_of(record["config"]) is not Settings:
         raise InputError(
@@ -227,12 +221,10 @@ def claim(folder: epath.Path, record: Record) -> Iterator[Callable[[], None]]:
             check_reusable(folder, record)
             check = stack.enter_context(lock.exclusive(folder))
             check_reusable(folder, record)  # Another run may have finished meanwhile.
-            finished = (folder / RESULTS_FILE).exists()
-            if (
-                finished
-                and read_record(folder)["config"]["train.steps"] < record.config.train.steps
-            ):
-                set_results_aside(folder)
+            if (folder / RESULTS_FILE).exists():
+                finished_steps = read_record(folder)["config"]["train.steps"]
+                if finished_steps < record.config.train.steps:
+                    set_results_aside(folder)
             _write(folder, record)
             return check
 
@@ -249,7 +241,7 @@ def claim(folder: epath.Path, record: Record) -> Iterator[Callable[[], None]]:
 
 
 def set_results_aside(folder: epath.Path) -> None:
-    """Before a run goes on: `results.json` would mark it as finished."""
+    """Renames the `results.json` of a run that goes on, as that file marks it as finished."""
     path = folder / RESULTS_FILE
     if path.exists():
         path.replace(folder / f"results_at_step_{storage.read_json(path)['step']}.json")
@@ -262,18 +254,15 @@ def check_reusable(folder: epath.Path, record: Record) -> None:
     if not folder.is_dir():
         raise InputError(f"--workdir {folder} is a file; name a folder.")
     if not (folder / CONFIG_FILE).exists():
-        logs = (".log", ".out", ".err")  # A scheduler may already have put the job's output here.
-        if others := [p for p in storage.visible_children(folder) if p.suffix not in logs]:
-            raise InputError(
-                f"{folder} holds other files ({others[0].name}) and no run; choose a new --workdir."
-            )
+        _refuse_other_files(folder)
         return
     stored = read_record(folder)
     if schema_of(stored["config"]) is not type(record.config):
         raise InputError(f"{folder} holds another kind of run; choose another --workdir.")
-    inherit = "; --config.init_from starts a new run from its weights"
-    advice = f"Choose another --workdir{inherit if 'init_from' in stored['config'] else ''}."
-    if retired := ", ".join(f"{key}={value}" for key, value in stored["retired"].items()):
+    advice = "Choose another --workdir."
+    if "init_from" in stored["config"]:
+        advice = "Choose another --workdir; --config.init_from starts a new run from its weights."
+    if retired := migrate.retired_options(stored):
         raise InputError(
             f"{folder} cannot resume, as it trained with {retired}, which is gone. {advice}"
         )
@@ -288,6 +277,15 @@ def check_reusable(folder: epath.Path, record: Record) -> None:
         raise InputError(
             f"{folder} holds a different experiment, which other code computed. It differs in "
             f"{', '.join(changed)}. {advice}"
+        )
+
+
+def _refuse_other_files(folder: epath.Path) -> None:
+    logs = (".log", ".out", ".err")  # A scheduler may already have put the job's output here.
+    others = [path for path in storage.visible_children(folder) if path.suffix not in logs]
+    if others:
+        raise InputError(
+            f"{folder} holds other files ({others[0].name}) and no run; choose a new --workdir."
         )
 
 

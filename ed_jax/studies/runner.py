@@ -7,7 +7,6 @@ devices to itself. Both are the trainer's own step, in the trainer's own loop.
 import collections
 import concurrent.futures
 import contextlib
-import functools
 import json
 import queue
 import threading
@@ -34,7 +33,8 @@ from ed_jax.training import train as supervised
 from ed_jax.training.own import Parts
 from ed_jax.training.scores import JACKKNIFE_FILE
 
-_DIVERGED_FILE, _SECONDS_FILE = "diverged.json", "seconds.json"
+_DIVERGED_FILE = "diverged.json"
+_SECONDS_FILE = "seconds.json"
 _MAX_THREADS = 16
 
 
@@ -43,11 +43,11 @@ class Job(NamedTuple):
 
     Attributes:
       choice: what its `Result` says was chosen.
-      trial: it serves a choice, and so reads no test data.
+      trial: whether it serves a choice, and so reads no test data.
       kept: whether a small trial saves its weights all the same.
       asked: the keys that the study has set. A small run drops what none of them asks for.
       reported: the keys in which rows that share the run differ. Each has its own results.
-      parts: in place of the runner's.
+      parts: the user's parts for this run, in place of the runner's.
     """
 
     config: Any
@@ -60,110 +60,146 @@ class Job(NamedTuple):
     parts: Parts | None = None
 
 
+class _Waiting(NamedTuple):
+    """A small run that has yet to be trained, with its position among the jobs."""
+
+    position: int
+    job: Job
+    run: Any
+
+
 class Runner:
-    """For runs with the same own parts."""
+    """Trains or recalls runs that share the parts which a user has passed in Python."""
 
     def __init__(
         self, parts: Parts, *, progress: bool = False, callbacks: Sequence[Callback] = ()
     ) -> None:
-        self.parts, self._progress, self._callbacks = parts, progress, callbacks
+        self.parts = parts
+        self._progress = progress
+        self._callbacks = callbacks
         self._locks = collections.defaultdict[str, threading.Lock](threading.Lock)
 
     def prepare(self, job: Job, device: Any = None) -> Any:
-        """The `Run` of a config of either kind. A small one goes on `device`, or the first."""
+        """Builds a job's supervised or PPO run. A small one goes on `device`, or else the first."""
         if schema_of(job.config) is not Settings:
             if self.parts:
                 raise InputError(
                     "PPO takes no model, data, optimizer, penalties or task; leave them out."
                 )
             return ppo.prepare(job.config, tested=not job.trial)
-        config, parts = resolve(job.config), self.parts if job.parts is None else job.parts
-        unread: dict[str, Any] = {"log.tensorboard": False}
-        unread |= {"log.every": max(config.log.every, scanned.MAX_STEPS)}
-        if not self._callbacks and config.measure.predictors == "off":
-            unread |= {"eval.every": 0} | ({"measure.num_paths": 0} if job.trial else {})
-        lean = override(config, {k: x for k, x in unread.items() if k not in job.asked})
-        problem = parts.problems.build(*parts.problems.resolve(config))[1]
+        given = resolve(job.config)
+        parts = self.parts if job.parts is None else job.parts
+        config, problem = parts.problems.build(*parts.problems.resolve(given))
+        tested = not job.trial
         if not scanned.is_small(problem):
-            return supervised.prepare(config, parts, tested=not job.trial)
+            mesh = sharding.data_mesh()
+            return supervised.build_run(given, config, problem, parts, mesh, tested=tested)
         mesh = sharding.data_mesh([device or jax.local_devices()[0]])
-        run = supervised.prepare(lean, parts, mesh=mesh, tested=not job.trial)
-        run.small, run.scans, run.measurer.whole = True, scanned.suits_a_loop(problem), True
+        lean_config = self._without_unread_output(config, job)
+        run = supervised.build_run(given, lean_config, problem, parts, mesh, tested=tested)
+        run.small = True
+        run.scans = scanned.suits_a_loop(problem)
+        run.measurer.whole = True
         return run
 
+    def _without_unread_output(self, config: Settings, job: Job) -> Settings:
+        """Turns off the logs and evaluations of a small run that the study does not read.
+
+        These keys are operational, so the run stays the same experiment.
+        """
+        values = {"log.tensorboard": False, "log.every": max(config.log.every, scanned.MAX_STEPS)}
+        if not self._callbacks and config.measure.predictors == "off":
+            values["eval.every"] = 0
+            if job.trial:
+                values["measure.num_paths"] = 0
+        return override(config, {key: x for key, x in values.items() if key not in job.asked})
+
     def recall(self, job: Job, run: Run | None = None) -> Result | None:
-        """A job's result, or None if it is unfinished."""
+        """Returns a job's stored result, or None if the job is unfinished."""
         run = run or self.prepare(job)
-        folder, score = job.parent / run.record.hash, run.report.main_score
+        folder = job.parent / run.record.hash
         if (folder / CONFIG_FILE).exists():
             check_reusable(folder, run.record)  # Its name says nothing of the code.
         results = None
         if not (folder / _DIVERGED_FILE).exists():
-            results = migrate.upgrade_results(_optional(folder / _results_file(job, run)) or {})
-            wanted = json.loads(storage.to_json(run.report.entries))
-            needed = f"{'test' if run.tested else 'validation'}_{score}"
-            if needed not in results or any(results.get(k) != x for k, x in wanted.items()):
+            results = _stored_results(folder / _results_file(job, run), run)
+            if results is None:
                 return None
-            results["lower_is_better"] = wanted.get("lower_is_better", False)
-        further = _optional(folder / JACKKNIFE_FILE), _optional(folder / _SECONDS_FILE)
-        name, seed = f"{job.parent.name}/{folder.name}", run.record.config.seed
-        return Result(dict(job.choice), seed, name, results, score, *further)
+        name = f"{job.parent.name}/{folder.name}"
+        jackknife = _read_if_present(folder / JACKKNIFE_FILE)
+        seconds = _read_if_present(folder / _SECONDS_FILE)
+        seed = run.record.config.seed
+        return Result(
+            dict(job.choice), seed, name, results, run.report.main_score, jackknife, seconds
+        )
 
     def finish(
         self, jobs: Sequence[Job], done: Callable[[int, Result], None] = lambda i, result: None
     ) -> list[Result]:
-        """Each job's result. `done` hears of those that had to be trained, by their positions."""
-        results, waiting = dict[int, Result](), []
-        for i, job in enumerate(jobs):
-            if known := self.recall(job, run := self.prepare(job)):
-                results[i] = known
+        """Returns each job's result. `done(position, result)` hears of each that is trained."""
+        results: dict[int, Result] = {}
+        waiting = []
+        for position, job in enumerate(jobs):
+            run = self.prepare(job)
+            if stored := self.recall(job, run):
+                results[position] = stored
             elif getattr(run, "small", False):
-                waiting.append((i, job, run))
+                waiting.append(_Waiting(position, job, run))
             else:
-                results[i] = self._train(job, run)
-                done(i, results[i])
+                results[position] = self._train(job, run)
+                done(position, results[position])
         with signals.stop_requests(), contextlib.closing(self._side_by_side(waiting)) as finished:
             try:
-                for i, results[i] in finished:
-                    done(i, results[i])
+                for position, result in finished:
+                    results[position] = result
+                    done(position, result)
                 signals.poll()
             except signals.StopRequested as request:
                 raise Interrupted("Stopped. The same command resumes.", *request.args) from None
-        return [results[i] for i in range(len(jobs))]
+        return [results[position] for position in range(len(jobs))]
 
     def _side_by_side(
-        self, waiting: Sequence[tuple[int, Job, Any]]
+        self, waiting: Sequence[_Waiting]
     ) -> Generator[tuple[int, Result], None, None]:
         """Trains small runs, and yields each as it ends. Closing it stops those under way."""
         devices = self._devices()[: len(waiting)]
-        free, stop = queue.SimpleQueue[Any](), threading.Event()
+        free_devices = queue.SimpleQueue[Any]()
         for device in devices:
-            free.put(device)
+            free_devices.put(device)
 
-        def train(i: int, job: Job, run: Any, beside: int = len(devices)) -> tuple[int, Result]:
-            device = free.get()
+        def train(entry: _Waiting, runs_at_once: int) -> tuple[int, Result]:
+            device = free_devices.get()
             try:
-                run = run if run.record.devices == [device] else self.prepare(job, device)
-                return i, self._train(job, run, beside)
+                run = entry.run
+                if run.record.devices != [device]:
+                    run = self.prepare(entry.job, device)
+                return entry.position, self._train(entry.job, run, runs_at_once)
             finally:
-                free.put(device)
+                free_devices.put(device)
 
+        stop = threading.Event()
         threads = concurrent.futures.ThreadPoolExecutor(max(len(devices), 1))
         try:
             # A setting of JAX that a `with` block has made holds in this thread alone.
-            same = threads.submit(lambda: jax.config.values).result() == jax.config.values
-            if len(devices) < 2 or not same:
-                yield from (train(*own, beside=1) for own in waiting)
+            threads_agree = threads.submit(lambda: jax.config.values).result() == jax.config.values
+            if len(devices) < 2 or not threads_agree:
+                for entry in waiting:
+                    yield train(entry, runs_at_once=1)
                 return
-            context = functools.partial(signals.context_that_also_stops, stop)
-            futures = [threads.submit(context().run, train, i, job, run) for i, job, run in waiting]
-            yield from (future.result() for future in concurrent.futures.as_completed(futures))
+            futures = [
+                threads.submit(
+                    signals.context_that_also_stops(stop).run, train, entry, len(devices)
+                )
+                for entry in waiting
+            ]
+            for future in concurrent.futures.as_completed(futures):
+                yield future.result()
         finally:
             stop.set()
             threads.shutdown(cancel_futures=True)
 
     def _devices(self) -> list[Any]:
-        """One for each small run at a time. A CPU takes as many as it has cores."""
+        """Returns a device for each small run that can go at once. A CPU takes one a core."""
         devices = jax.local_devices()
         if self._callbacks:  # They may count on seeing one run after another.
             return devices[:1]
@@ -171,11 +207,11 @@ class Runner:
             return devices[:1] * min(hosts.usable_cores(), _MAX_THREADS)
         return devices
 
-    def _train(self, job: Job, run: Any, beside: int = 1) -> Result:
-        """`beside` counts the runs that share its time."""
-        folder, small = job.parent / run.record.hash, getattr(run, "small", False)
-        options: Any = {"lean": small, "kept": job.kept or not (small and job.trial)}
-        options |= {"progress": self._progress and not small, "callbacks": self._callbacks}
+    def _train(self, job: Job, run: Any, runs_at_once: int = 1) -> Result:
+        """Trains a job unless it is finished. Its seconds are divided by `runs_at_once`."""
+        folder = job.parent / run.record.hash
+        small = getattr(run, "small", False)
+        keeps_weights = job.kept or not (small and job.trial)
         with self._locks[str(folder)]:
             while (result := self.recall(job, run)) is None:
                 start = time.monotonic()
@@ -183,7 +219,14 @@ class Runner:
                     check_reusable(folder, run.record)
                     (folder / RESULTS_FILE).unlink(missing_ok=True)  # A trial's, which is rerun.
                 try:
-                    results = follow(run, folder, **options)
+                    results = follow(
+                        run,
+                        folder,
+                        progress=self._progress and not small,
+                        callbacks=self._callbacks,
+                        lean=small,
+                        kept=keeps_weights,
+                    )
                     if job.reported:
                         storage.write_json(folder / _results_file(job, run), results)
                 except DivergedError as error:
@@ -191,19 +234,33 @@ class Runner:
                 except FolderBusyError:  # Two rows can share a run, and another job has begun it.
                     time.sleep(signals.polled(5))
                     continue
-                storage.write_json(folder / _SECONDS_FILE, (time.monotonic() - start) / beside)
+                seconds = (time.monotonic() - start) / runs_at_once
+                storage.write_json(folder / _SECONDS_FILE, seconds)
                 result = self.recall(job, run)
                 assert result is not None
                 break
         return result
 
 
+def _stored_results(path: epath.Path, run: Run) -> dict[str, Any] | None:
+    """Reads a run's results, or returns None unless they hold all that the run would report."""
+    results = migrate.upgrade_results(_read_if_present(path) or {})
+    entries = json.loads(storage.to_json(run.report.entries))
+    split = "test" if run.tested else "validation"
+    has_main_score = f"{split}_{run.report.main_score}" in results
+    if not has_main_score or any(results.get(name) != value for name, value in entries.items()):
+        return None
+    results["lower_is_better"] = entries.get("lower_is_better", False)
+    return results
+
+
 def _results_file(job: Job, run: Run) -> str:
+    """Names the file of a job's results. Rows that share a run each have their own."""
     if not job.reported:
         return RESULTS_FILE
     settings = flatten(run.record.config)
     return f"results_{short_hash({f'row {key}': settings[key] for key in job.reported})}.json"
 
 
-def _optional(path: epath.Path) -> Any:
+def _read_if_present(path: epath.Path) -> Any:
     return storage.read_json(path) if path.exists() else None

@@ -1,26 +1,22 @@
-"""Builds the model and the task that a config describes, and checks that they fit the data."""
+"""Builds the model and the task that a config describes."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ed_jax import models
-from ed_jax.config.keys import Settings
-from ed_jax.core.errors import InputError, explaining
+from ed_jax.config.keys import Model, Settings
+from ed_jax.core.errors import InputError
 from ed_jax.data.targets import Scaling
 from ed_jax.pretrained import Pretrained, open_pretrained
-from ed_jax.regularizers import check_images
 from ed_jax.tasks.classification import Classification
 from ed_jax.tasks.multilabel import Multilabel
 from ed_jax.tasks.regression import Regression
 from ed_jax.tasks.task import Pixels, Task
 
-# For each value of the key `task`.
+# The class for each value of the key `task`.
 KINDS: dict[str, type[Task]] = {
     "classification": Classification,
     "regression": Regression,
@@ -37,101 +33,87 @@ def build_task(
     task: Any = None,
     encoding: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`pretrained` stands for `model.pretrained`, and a user's adapted `model` for `model.*`.
+    """Builds the task that a config describes, with its model.
 
-    `encoding` is the data set's, which holds the units of regression's targets.
+    Args:
+      config: the run's settings.
+      num_classes: the number of the model's outputs.
+      pretrained: the checkpoint that `model.pretrained` names, if it is already open.
+      model: a user's adapted model, in place of the `model.*` keys.
+      task: a user's subclass of `Task`, in place of the key `task`.
+      encoding: the data set's encoding, which holds the units of regression's targets.
     """
     if pretrained is None and model is None and config.model.pretrained:
         pretrained = open_pretrained(config.model.pretrained)
     model = model or _build_model(config.model, num_classes, pretrained)
-    tokens = isinstance(model, models.Bert | models.Transformer) or getattr(model, "tokens", False)
-    built: Any = (task or KINDS[config.task])(model, num_classes)
-    pad, flip = config.augment.pad, config.augment.flip
-    if task is None and not tokens:
-        built.pixels = Pixels(config.data.mean, config.data.std, pad, flip)
-    elif pad or flip:
-        name = task.__name__ if task else "A model of tokens"
-        raise InputError(f"{name} does not apply augment.pad or augment.flip; unset them.")
-    elif task is None:
-        built.tokens, built.method = True, "classify"
-    if scaling := Scaling.stored(encoding or {}, "targets"):
-        built.scale = scaling.scale
-    if encoding and "f1_class" in encoding:
-        built.f1_class = encoding["f1_class"]
+    task_class = task or KINDS[config.task]
+    built = task_class(model, num_classes)
+    _set_up_inputs(built, model, config, is_built_in=task is None)
+    encoding = encoding or {}
+    # `Regression` and `Classification` read these two, and a user's task may.
+    if scaling := Scaling.stored(encoding, "targets"):
+        built.scale = scaling.scale  # type: ignore[union-attr]
+    if "f1_class" in encoding:
+        built.f1_class = encoding["f1_class"]  # type: ignore[union-attr]
     return built
 
 
-def _build_model(settings: Any, num_classes: int, pretrained: Pretrained | None) -> nn.Module:
-    def keys(*names: str) -> dict[str, Any]:
-        return {name: getattr(settings, name) for name in names}
+def _set_up_inputs(task: Task, model: Any, config: Settings, is_built_in: bool) -> None:
+    """Tells a built-in task whether it takes pixels or tokens. A user's task decides for itself."""
+    takes_tokens = isinstance(model, models.Bert | models.Transformer) or getattr(
+        model, "tokens", False
+    )
+    pad, flip = config.augment.pad, config.augment.flip
+    if is_built_in and not takes_tokens:
+        task.pixels = Pixels(config.data.mean, config.data.std, pad, flip)
+    elif pad or flip:
+        name = "A model of tokens" if is_built_in else type(task).__name__
+        raise InputError(f"{name} does not apply augment.pad or augment.flip; unset them.")
+    elif is_built_in:
+        task.tokens = True
+        task.method = "classify"
 
-    common = keys("dropout", "remat")
-    common.update(num_classes=num_classes, dtype=jnp.dtype(settings.dtype))
+
+# For each built-in architecture, the `model.*` keys that are its fields under the same names.
+_FIELDS = {
+    "mlp": ("width", "depth"),
+    "cnn": ("width", "depth"),
+    "resnet": ("width", "stages", "stem"),
+    "vit": (
+        "width",
+        "depth",
+        "num_heads",
+        "mlp_ratio",
+        "patch_size",
+        "pool",
+        "positions",
+        "pre_logits",
+    ),
+    "transformer": ("width", "depth", "num_heads", "mlp_ratio", "equation"),
+}
+
+
+def _build_model(settings: Model, num_classes: int, pretrained: Pretrained | None) -> nn.Module:
+    fields: dict[str, Any] = {
+        "num_classes": num_classes,
+        "dropout": settings.dropout,
+        "remat": settings.remat,
+        "dtype": jnp.dtype(settings.dtype),
+    }
     if pretrained:
-        return pretrained.model.clone(**common)
-    common |= keys("width")
-    if settings.name in ("mlp", "cnn"):
-        return (models.MLP if settings.name == "mlp" else models.CNN)(**keys("depth"), **common)
+        return pretrained.model.clone(**fields)
+    fields |= {name: getattr(settings, name) for name in _FIELDS.get(settings.name, ())}
+    if settings.name == "mlp":
+        return models.MLP(**fields)
+    if settings.name == "cnn":
+        return models.CNN(**fields)
     if settings.name == "resnet":
-        momentum = settings.batch_norm_momentum
-        return models.ResNet(momentum=momentum, **keys("stages", "stem"), **common)
-    common |= keys("depth", "num_heads", "mlp_ratio")
+        return models.ResNet(momentum=settings.batch_norm_momentum, **fields)
     if settings.name == "vit":
-        return models.ViT(**keys("patch_size", "pool", "positions", "pre_logits"), **common)
+        return models.ViT(**fields)
     if settings.name == "transformer":
-        return models.Transformer(vocab_size=num_classes, **keys("equation"), **common)
+        return models.Transformer(vocab_size=num_classes, **fields)
     raise InputError(
         f"model.name={settings.name} starts from weights; set model.pretrained to a Hugging Face "
         "name or a folder."
     )
-
-
-def check_model(task: Task, example: np.ndarray, config: Settings) -> None:
-    """Traces a user's model or data in both modes, on a batch of two."""
-    inputs = jax.ShapeDtypeStruct((2, *example.shape[1:]), example.dtype)
-    channels_first = example.ndim == 4 and example.shape[1] in (1, 3) and example.shape[3] > 4
-    moved = config.augment.pad or config.augment.flip
-    if channels_first and (moved or config.model.name in ("cnn", "vit", "resnet", "clip")):
-        raise InputError(
-            f"The images have shape {list(example.shape[1:])}, but the built-in models and "
-            "augment.* take [height, width, channels]; move the channels last."
-        )
-    points = _traced(task, inputs)
-    if config.mixup.alpha and config.mixup.kind == "cutmix":
-        check_images(points)
-    blending = (
-        config.ed.weight,
-        config.measure.num_paths,
-        config.mixup.alpha,
-        config.jacobian.weight,
-        config.train.input_noise,
-    )
-    floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(points))
-    if any(blending) and not floats:
-        raise InputError(
-            f"Inputs of type {example.dtype} cannot be interpolated. Convert features to floats; "
-            "for token ids, give the model the methods embed(ids) and classify(embeddings)."
-        )
-
-
-@functools.lru_cache(maxsize=8)  # A study asks for each of its runs.
-def _traced(task: Task, inputs: jax.ShapeDtypeStruct) -> Any:
-    """The shapes of the points, once those of the outputs are known to be right."""
-    with explaining(f"Models take a whole batch, and calling this one on {list(inputs.shape)}"):
-        variables = task.shapes(inputs)
-        points = jax.eval_shape(task.points, variables, inputs)
-        trained, _ = jax.eval_shape(task.predict_training, variables, points, jax.random.key(0))
-        hidden = jax.eval_shape(task.below_paths, variables, points)
-        inference = (task.predict, points), (task.above_paths, hidden)
-        found = trained, *(jax.eval_shape(f, variables, x) for f, x in inference)
-    for outputs in found:
-        shape = list(outputs.shape) if hasattr(outputs, "shape") else f"a {type(outputs).__name__}"
-        if shape != [2, task.num_outputs]:
-            raise InputError(
-                f"For 2 examples the model returns {shape}, but the data needs {task.num_outputs} "
-                f"outputs for each: one array [2, {task.num_outputs}]. Change the model's last "
-                "layer, or set data.num_classes."
-            )
-    if not jax.tree.leaves(variables["params"]):
-        raise InputError("The model has no parameters to train.")
-    return points

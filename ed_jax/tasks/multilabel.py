@@ -18,7 +18,9 @@ class Multilabel(Task):
     """Targets are rows of 0 and 1, and the loss is the mean binary cross-entropy."""
 
     score_names: tuple[str, ...] = ("mean_average_precision", "f1", "loss", "calibration_error")
-    main_score, lower_is_better, output = "mean_average_precision", False, "sigmoid"
+    main_score = "mean_average_precision"
+    lower_is_better = False
+    output = "sigmoid"
     minimized: tuple[str, ...] = ("calibration_error",)
     maximized: tuple[str, ...] = ("mean_average_precision", "f1")
 
@@ -40,8 +42,9 @@ class Multilabel(Task):
     def scores(self, metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
         """Precision is averaged over the labels that occur. F1 pools all decisions, at 0.5."""
         logits, actual = metrics["logits"], metrics["actual"]
-        predicted, occur = logits > 0, np.flatnonzero(actual.any(axis=0))
-        precisions = [_average_precision(logits[:, i], actual[:, i]) for i in occur]
+        predicted = logits > 0
+        occurring_labels = np.flatnonzero(actual.any(axis=0))
+        precisions = [_average_precision(logits[:, i], actual[:, i]) for i in occurring_labels]
         confidence = scipy.special.expit(np.abs(logits)).ravel()
         return {
             "mean_average_precision": float(np.mean(precisions or 0)),
@@ -55,7 +58,12 @@ class Multilabel(Task):
 
 
 def _average_precision(logits: np.ndarray, actual: np.ndarray) -> float:
-    """scikit-learn's figure, without its checks, which a jackknife would repeat for each label."""
-    positives = np.sort(logits[actual])
-    hits, chosen = (len(x) - np.searchsorted(x, positives) for x in (positives, np.sort(logits)))
-    return float(np.mean(hits / chosen))
+    """Computes one label's average precision, as scikit-learn does.
+
+    It leaves out scikit-learn's checks, which a jackknife would repeat for each label.
+    """
+    # Each positive example's logit is a threshold, and those at or above it are predicted.
+    thresholds = np.sort(logits[actual])
+    true_positives = len(thresholds) - np.searchsorted(thresholds, thresholds)
+    predicted = len(logits) - np.searchsorted(np.sort(logits), thresholds)
+    return float(np.mean(true_positives / predicted))

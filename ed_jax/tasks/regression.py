@@ -15,7 +15,9 @@ class Regression(Task):
     """The loss is the mean squared error. `scale` is each target's standard deviation."""
 
     score_names: tuple[str, ...] = ("rmse", "mae", "r2", "loss")
-    main_score, lower_is_better, output = "rmse", True, "raw"
+    main_score = "rmse"
+    lower_is_better = True
+    output = "raw"
     minimized: tuple[str, ...] = ("rmse", "mae")
     maximized: tuple[str, ...] = ("r2",)
     scale: tuple[float, ...] = (1.0,)
@@ -37,9 +39,10 @@ class Regression(Task):
         }
 
     def scores(self, metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
-        """Each is the mean of the targets' own, as in scikit-learn."""
+        """Computes each score for every target and averages them, as scikit-learn does."""
         errors = metrics["errors"].astype(np.float64)
-        squared, variance = (errors**2).mean(0), metrics["targets"].var(0, dtype=np.float64)
+        squared = (errors**2).mean(0)
+        variance = metrics["targets"].var(0, dtype=np.float64)
         unexplained = np.divide(squared, variance, out=np.ones_like(squared), where=variance > 0)
         return {
             "rmse": float(np.mean(np.sqrt(squared) * self.scale)),

@@ -45,10 +45,10 @@ class Task(abc.ABC):
 
     Attributes:
       score_names: what is reported of each split: `loss`, and names from `metrics`.
-      further_scores: those that are reported only if `eval.score` names them.
-      main_score: the one by which a study chooses settings.
-      lower_is_better: the direction of that score, unless one of the next two names it.
-      minimized: scores for which lower is better. Those of base classes count too.
+      further_scores: the scores that are reported only if `eval.score` names them.
+      main_score: the score by which a study chooses settings.
+      lower_is_better: the direction of that score, unless `minimized` or `maximized` names it.
+      minimized: scores for which lower is better. Base classes' lists count too.
       maximized: scores for which higher is better.
       output: what ED fits of the outputs, unless `ed.output` or `measure.output` is set.
       method: the model's method that `predict` calls.
@@ -60,13 +60,17 @@ class Task(abc.ABC):
     further_scores: tuple[str, ...] = ()
     minimized: tuple[str, ...] = ("loss",)
     maximized: tuple[str, ...] = ()
-    main_score, lower_is_better, output, method = "loss", True, "softmax", "__call__"
+    main_score = "loss"
+    lower_is_better = True
+    output = "softmax"
+    method = "__call__"
     pixels: Pixels | None = None
     tokens = False
     model: Any
 
     def __init__(self, model: Any, num_outputs: int) -> None:
-        self.model, self._num_outputs = model, num_outputs
+        self.model = model
+        self._num_outputs = num_outputs
 
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other) and vars(self) == vars(other)
@@ -81,32 +85,36 @@ class Task(abc.ABC):
 
     @classmethod
     def read_targets(cls, targets: np.ndarray, num_outputs: int) -> Targets:
-        """From all splits' targets, and `data.num_classes`. By default they are rows of floats."""
+        """Decides how targets are encoded. By default they become rows of floats.
+
+        It is given the targets of all splits, and `data.num_classes` as `num_outputs`.
+        """
         return Targets(targets[0].size, lambda y: y.reshape(len(y), -1).astype(np.float32))
 
     def training_targets(self, targets: jax.Array, smoothing: ArrayLike) -> jax.Array:
-        """A batch's targets as rows that mixup can blend."""
+        """Returns a batch's targets as rows that mixup can blend."""
         return targets
 
     @abc.abstractmethod
     def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
-        """Each example's loss `[n]`, against `training_targets`."""
+        """Returns each example's loss `[n]`, against `training_targets`."""
 
     def training_metrics(self, outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
-        """Scalars to log of a training batch."""
+        """Returns the scalars that are logged for a training batch."""
         return {}
 
     def metrics(self, outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
-        """Each example's figures `[n, ...]`, which an evaluation keeps. One must be `loss`."""
+        """Returns the figures `[n, ...]` that an evaluation keeps. One must be `loss`."""
         return {"loss": self.loss(outputs, self.training_targets(targets, 0.0))}
 
     def scores(self, metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
-        """From the `metrics` of all of a split's examples. By default, their means."""
+        """Computes a split's scores from its examples' `metrics`, by default as their means."""
         return {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
 
     def is_minimized(self, score: str) -> bool:
         """Whether lower is better for one of its scores, as the task has declared."""
-        for declared in map(vars, type(self).__mro__):
+        for task_class in type(self).__mro__:
+            declared = vars(task_class)
             if score in declared.get("minimized", ()):
                 return True
             if score in declared.get("maximized", ()):
@@ -119,15 +127,15 @@ class Task(abc.ABC):
         )
 
     def constant_outputs(self, targets: np.ndarray) -> np.ndarray | None:
-        """The best outputs for a model that ignores its input, given the training targets."""
+        """Returns the best outputs on these targets for a model that ignores its input."""
         return None
 
     def reference_scores(self, dataset: Dataset) -> dict[str, Any]:
-        """Entries for `results.json` that put its scores in proportion."""
+        """Returns entries for `results.json` that put the run's scores in proportion."""
         return {}
 
     def init(self, key: jax.Array, inputs: PyTree) -> Variables:
-        """New variables, for batches like the loader's `inputs`."""
+        """Initialises the model's variables, for batches like the loader's `inputs`."""
         return self.adapter.init(key, self.prepare(inputs, key))
 
     def prepare(self, inputs: PyTree, key: jax.Array | None = None) -> PyTree:
@@ -153,17 +161,17 @@ class Task(abc.ABC):
         return self.adapter.apply(variables, inputs, "embed") if self.tokens else inputs
 
     def points(self, variables: Variables, inputs: PyTree) -> PyTree:
-        """`embed` of the loader's inputs, prepared without augmentation."""
+        """Prepares the loader's inputs without augmentation, and embeds them."""
         return self.embed(variables, self.prepare(inputs))
 
     def predict(self, variables: Variables, points: PyTree) -> jax.Array:
-        """Outputs for points of that space, with no dropout and the given statistics."""
+        """Returns the outputs for embedded inputs, with no dropout and the given statistics."""
         return self.adapter.apply(variables, points, self.method)
 
     def predict_training(
         self, variables: Variables, points: PyTree, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
-        """Outputs in training mode, and the BatchNorm statistics of this batch alone."""
+        """Returns the outputs in training mode, and this batch's own BatchNorm statistics."""
         return self.adapter.apply_training(variables, points, key, self.method)
 
     @property
@@ -172,27 +180,28 @@ class Task(abc.ABC):
         return isinstance(self.model, Adapter) and self.model.hidden and self.method == "__call__"
 
     def below_paths(self, variables: Variables, points: PyTree) -> PyTree:
-        """The part of `predict` that comes before ED's paths."""
+        """Applies the part of `predict` that comes before ED's paths."""
         return self.adapter.apply(variables, points, "embed") if self.has_hidden_paths else points
 
     def above_paths(self, variables: Variables, points: PyTree) -> jax.Array:
-        """The rest of it, whose ED is taken."""
+        """Applies the part of `predict` that follows `below_paths`, and whose ED is taken."""
         if self.has_hidden_paths:
             return self.adapter.apply(variables, points, "classify")
         return self.predict(variables, points)
 
     def in_float32(self) -> Self:
-        """The same task, computed in float32. Measuring widens a user's own model itself."""
+        """Returns the task with a built-in model in float32. Measuring widens a user's model."""
         return self if isinstance(self.model, Adapter) else self._cloned(dtype=jnp.dtype("float32"))
 
     def for_scan(self) -> Self:
-        """The same task, for taking gradients inside `lax.scan`. See `models.convolution`."""
+        """Returns the task for gradients inside `lax.scan`. See `models.convolution`."""
         return self._cloned(in_loop=True) if isinstance(self.model, models.ResNet) else self
 
     def with_attention(self, attention: str) -> Self:
-        """The same task, with `xla` or `cudnn` for the attention of a built-in transformer."""
-        other = isinstance(self.model, models.FUSABLE) and self.model.attention != attention
-        return self._cloned(attention=attention) if other else self
+        """Returns the task with `xla` or `cudnn` for the attention of a built-in transformer."""
+        if isinstance(self.model, models.FUSABLE) and self.model.attention != attention:
+            return self._cloned(attention=attention)
+        return self
 
     @property
     def adapter(self) -> Adapter | BuiltIn:
@@ -200,12 +209,13 @@ class Task(abc.ABC):
         return self.model if isinstance(self.model, Adapter) else BuiltIn(self.model)
 
     def shapes(self, inputs: Any) -> Variables:
-        """Those of its variables, for batches like the loader's `inputs`."""
+        """Returns the shapes of the model's variables, for batches like the loader's `inputs`."""
         if isinstance(self.model, Adapter):
             return self.model.shapes
         return jax.eval_shape(self.init, jax.random.key(0), inputs)
 
     def _cloned(self, **fields: Any) -> Self:
-        other = copy.copy(self)
-        vars(other)["model"] = self.model.clone(**fields)
-        return other
+        """Returns a copy of the task, in whose Linen model some fields are replaced."""
+        task = copy.copy(self)
+        vars(task)["model"] = self.model.clone(**fields)
+        return task

@@ -19,7 +19,7 @@ from ed_jax.training.penalties import Context, Function, Hyperparameters, Penalt
 from ed_jax.training.step import StepPlan
 
 # The names that the log has already.
-_TAKEN = re.compile(
+_LOGGED_NAMES = re.compile(
     r"step|loss|task_loss|accuracy|learning_rate|(grad|param)_norm|examples_per_second|ed"
     r"|ed_(penalty|weight|stderr|residual|tail)|jacobian_penalty|(train|validation|test)_.*"
     r"|data_wait_fraction|(l2|jacobian)_norm|mixup_accuracy|ed_(softmax|sigmoid|raw).*"
@@ -39,17 +39,17 @@ class Parts:
         task: Any = None,
         groups: Any = None,
     ) -> None:
-        if optimizer is not None and not (
-            hasattr(optimizer, "init") and hasattr(optimizer, "update")
-        ):
+        is_transformation = hasattr(optimizer, "init") and hasattr(optimizer, "update")
+        if optimizer is not None and not is_transformation:
             raise InputError("optimizer= takes an optax transformation, such as optax.adam(1e-3).")
         penalties = penalties or {}
         if not isinstance(penalties, Mapping) or not all(map(callable, penalties.values())):
             raise InputError("penalties= takes {name: fn}, where fn(context) returns a scalar.")
         for name in penalties:
-            if not isinstance(name, str) or _TAKEN.fullmatch(name):
+            if not isinstance(name, str) or _LOGGED_NAMES.fullmatch(name):
                 raise InputError(f"The log cannot hold a penalty named {name!r}; rename it.")
-        self.problems, self.optimizer = Problems(model, data, task, groups), optimizer
+        self.problems = Problems(model, data, task, groups)
+        self.optimizer = optimizer
         self.penalties = tuple(
             (name, fn if isinstance(fn, Penalty) else Function(fn))
             for name, fn in sorted(penalties.items())
@@ -57,7 +57,7 @@ class Parts:
         self._checked: set[Any] = set()
 
     def with_penalty(self, name: str, penalty: Any) -> "Parts":
-        """The same parts and one more, which share the data that has been read."""
+        """Returns these parts with one more penalty. Both share the data that has been read."""
         other = Parts(optimizer=self.optimizer, penalties={**dict(self.penalties), name: penalty})
         other.problems = self.problems
         return other
@@ -68,17 +68,19 @@ class Parts:
 
     def replaces(self, key: str) -> bool:
         """Whether a dotted key has no effect beside these parts."""
-        unread = {"optimizer": self.optimizer, "model": self.problems.model}
-        return unread.get(key.partition(".")[0]) is not None
+        part_by_section = {"optimizer": self.optimizer, "model": self.problems.model}
+        section, _, _ = key.partition(".")
+        return part_by_section.get(section) is not None
 
     def identify(
         self, config: Settings, plan: StepPlan, batch: Mapping[str, Any]
     ) -> dict[str, str]:
-        """Checks them on a batch's shapes, and returns their entries in a run's `fingerprint`."""
+        """Checks the parts on a batch's shapes, and returns their entries in a `fingerprint`."""
         task = plan.task
-        if (shapes := (plan, *batch.values())) not in self._checked:
+        plan_and_shapes = (plan, *batch.values())
+        if plan_and_shapes not in self._checked:
             self._check(config, plan, batch)
-            self._checked.add(shapes)
+            self._checked.add(plan_and_shapes)
         fingerprint = identify_model(task)
         fingerprint |= {f"the penalty {name}": "custom" for name, _ in self.penalties}
         if config.ed.weight and task.has_hidden_paths:
@@ -91,17 +93,19 @@ class Parts:
 
     def _check(self, config: Settings, plan: StepPlan, batch: Mapping[str, Any]) -> None:
         """Traces each part, so that a mistake in it gets one line before anything is written."""
-        task, penalties = plan.task, dict(self.penalties)
+        task = plan.task
+        penalties = dict(self.penalties)
         if config.ed.weight and named_code(config, "ed"):
             penalties["ed_penalty"] = dict(plan.penalties)["ed_penalty"]
         if not (penalties or self.optimizer or self.problems.task):
             return
-        variables, key = task.shapes(batch["inputs"]), jax.random.key(0)
+        variables = task.shapes(batch["inputs"])
+        key = jax.random.key(0)
         if self.problems.task:
             points = jax.eval_shape(task.points, variables, batch["inputs"])
             outputs = jax.eval_shape(task.predict, variables, points)
             with explaining("The task's loss or metrics"):
-                jax.eval_shape(functools.partial(_loss, task), outputs, batch["labels"])
+                jax.eval_shape(functools.partial(_checked_loss, task), outputs, batch["labels"])
         if self.optimizer is not None:
             params = variables["params"]
             with explaining("The optimizer gets only the gradient, its state and params, and"):
@@ -109,15 +113,18 @@ class Parts:
                 jax.eval_shape(self.optimizer.update, params, state, params)
         for name, penalty in penalties.items():
             with explaining(f"The penalty {name}"):
-                value = functools.partial(_weighted, task, penalty)
-                jax.eval_shape(value, variables, batch, key, jnp.int32(0))
+                evaluate = functools.partial(_checked_penalty, task, penalty)
+                jax.eval_shape(evaluate, variables, batch, key, jnp.int32(0))
 
 
-def _weighted(
+def _checked_penalty(
     task: Task, penalty: Penalty, variables: Any, batch: Any, key: jax.Array, step: jax.Array
 ) -> Any:
-    inputs, targets = task.prepare(batch["inputs"]), batch["labels"]
-    points, draws = task.embed(variables, inputs), penalty.draw(inputs, targets, key)
+    """Computes a weighted penalty as a step would, and requires that it is a scalar."""
+    inputs = task.prepare(batch["inputs"])
+    targets = batch["labels"]
+    points = task.embed(variables, inputs)
+    draws = penalty.draw(inputs, targets, key)
     outputs, _ = task.predict_training(variables, points, key)
     result = penalty(Context(points, targets, key, step, task, variables, points, outputs, draws))
     if jnp.shape(result):
@@ -126,7 +133,7 @@ def _weighted(
 
 
 def identify_model(task: Task) -> dict[str, str]:
-    """A hash of the names, shapes and types of a user's model's variables."""
+    """Hashes the names, shapes and types of the variables of a user's model, for a fingerprint."""
     if not isinstance(task.model, Adapter):
         return {}
     shapes = [
@@ -137,16 +144,17 @@ def identify_model(task: Task) -> dict[str, str]:
     return {"the model": hashlib.sha256(text.encode()).hexdigest()[:16]}
 
 
-def _loss(task: Task, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+def _checked_loss(task: Task, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    """Computes a task's loss and metrics, and requires that they give all that scoring needs."""
     losses = task.loss(outputs, task.training_targets(targets, 0.0))
     metrics = task.metrics(outputs, targets)
-    if (
-        any(x.shape[:1] != outputs.shape[:1] for x in metrics.values())
-        or losses.shape != outputs.shape[:1]
-    ):
+    per_example = outputs.shape[:1]
+    if any(x.shape[:1] != per_example for x in metrics.values()) or losses.shape != per_example:
         raise ValueError(
             f"they need one value for each example, and the loss is {list(losses.shape)}."
         )
-    if type(task).scores is Task.scores and (lacking := {"loss", *task.score_names} - set(metrics)):
-        raise ValueError(f"metrics must also return {min(lacking)}.")
+    if type(task).scores is Task.scores:  # Each score is then the mean of a metric.
+        missing = {"loss", *task.score_names} - set(metrics)
+        if missing:
+            raise ValueError(f"metrics must also return {min(missing)}.")
     return losses

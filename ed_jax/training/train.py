@@ -1,7 +1,6 @@
-"""From a config to a supervised run: its data, its task, its step and its scores."""
+"""Builds a supervised run from a config: its data, its task, its step and its scores."""
 
 import contextlib
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -16,27 +15,26 @@ from tqdm.auto import tqdm
 from ed_jax import plots, storage
 from ed_jax.config.checks import check_divisible
 from ed_jax.config.keys import ARCHITECTURE_KEYS, Settings
-from ed_jax.config.load import Config, flatten, override, resolve, schema_of
-from ed_jax.config.parts import method_entries
+from ed_jax.config.load import Config, flatten, resolve, schema_of
 from ed_jax.core.errors import InputError
 from ed_jax.data import loader, workers
-from ed_jax.runs import hosts
+from ed_jax.runs import hosts, migrate
 from ed_jax.runs.checkpoints import TrainState
 from ed_jax.runs.folder import Record, default_workdir
 from ed_jax.runs.log import DivergedError, Row
-from ed_jax.runs.loop import Callback, Presentation, Say, Scores, Steps, launch, silent
-from ed_jax.runs.migrate import predates_split
+from ed_jax.runs.loop import Callback, Say, Scores, Steps, launch, silent
 from ed_jax.tasks import Task
 from ed_jax.tasks.problem import Problem
 from ed_jax.training import scanned, scores, sharding, step
 from ed_jax.training.behaviour import run_behaviour
-from ed_jax.training.measurer import Measurer, PredictorSettings
+from ed_jax.training.inherit import inherit_variables
+from ed_jax.training.measurer import Measurer
 from ed_jax.training.own import Parts
 from ed_jax.training.penalties import Context
+from ed_jax.training.presentation import build_presentation
 from ed_jax.training.sizes import check_sizes
-from ed_jax.training.trained import inherit_variables
 
-_STARVED = 0.1  # The share of its time that a run may wait for data without a warning.
+_MAX_WAIT_SHARE = 0.1  # The share of its time that a run may wait for data without a warning.
 
 
 def train_and_evaluate(
@@ -86,54 +84,98 @@ def train_and_evaluate(
 def prepare_in(
     workdir: storage.PathLike | None, config: Any, parts: Parts | None = None
 ) -> "SupervisedRun":
-    """`prepare`, with the split that a run which is stored there already has."""
+    """Prepares a run as `prepare` does, with what it must keep of a run stored in its folder."""
+    given = _supervised_settings(config)
     parts = Parts() if parts is None else parts
-    run = prepare(config, parts)
-    data, pattern = run.config.data, f"{run.config.name}-*"
-    asked = data.group_column or data.time_column or parts.problems.groups is not None
-    folders = [storage.as_path(workdir)] if workdir else storage.as_path("runs").glob(pattern)
-    if data.split == "auto" and not asked and (stored := list(filter(predates_split, folders))):
-        kept = prepare(override(config, {"data.split": "random"}), parts)
-        differs = kept.record.fingerprint != run.record.fingerprint
-        if differs and (workdir or default_workdir(kept.record)[0] in stored):
-            dataset = {**kept.record.dataset, "kept_split": True}
-            kept.record = dataclasses.replace(kept.record, dataset=dataset)
-            note = (
-                "This run keeps its random split, which can leak. Another --workdir gets a new one."
-            )
-            kept.report = kept.report._replace(introduction=f"{kept.report.introduction}\n{note}")
-            return kept
-    return run
+    problems = parts.problems
+    mesh = sharding.data_mesh()
+
+    def data_fingerprint(keys: Mapping[str, Any]) -> Mapping[str, str]:
+        _, opened = problems.resolve(given, keys, mesh.size)
+        return opened.dataset.fingerprint
+
+    def default_folder(keys: Mapping[str, Any]) -> epath.Path:
+        settings, problem = problems.build(*problems.resolve(given, keys, mesh.size))
+        plan = _build_plan(settings, problem, parts, mesh)
+        folder, _ = default_workdir(_build_record(given, settings, problem, plan, parts))
+        return folder
+
+    kept = migrate.kept_settings(
+        given,
+        workdir,
+        has_groups=problems.groups is not None,
+        data_fingerprint=data_fingerprint,
+        default_folder=default_folder,
+    )
+    settings, problem = problems.build(*problems.resolve(given, kept.keys, mesh.size))
+    return build_run(given, settings, problem, parts, mesh, kept=kept)
 
 
 def prepare(
     config: Any, parts: Parts | None = None, *, mesh: Mesh | None = None, tested: bool = True
 ) -> "SupervisedRun":
     """Checks a config, reads its data and builds its step. Unless `tested`, it scores no test."""
+    given = _supervised_settings(config)
+    parts = Parts() if parts is None else parts
+    mesh = mesh or sharding.data_mesh()
+    settings, opened = parts.problems.resolve(given, num_devices=mesh.size)
+    _, problem = parts.problems.build(settings, opened)
+    return build_run(given, settings, problem, parts, mesh, tested=tested)
+
+
+def build_run(
+    given: Settings,
+    config: Settings,
+    problem: Problem,
+    parts: Parts,
+    mesh: Mesh,
+    *,
+    tested: bool = True,
+    kept: migrate.KeptSettings = migrate.NOTHING_KEPT,
+) -> "SupervisedRun":
+    """Builds a run from its resolved `config` and its problem.
+
+    `given` are the settings from before they were resolved, some of which name the run's folder.
+    """
+    plan = _build_plan(config, problem, parts, mesh)
+    record = _build_record(given, config, problem, plan, parts, kept)
+    return SupervisedRun(record, problem, plan, parts, tested, kept.notes)
+
+
+def _supervised_settings(config: Any) -> Settings:
     if schema_of(config) is not Settings:
         raise InputError("That config trains a policy; use ed_jax.rl.train_and_evaluate.")
-    given, mesh = resolve(config), mesh or sharding.data_mesh()
-    parts = Parts() if parts is None else parts
-    config, pretrained = parts.problems.resolve(given)
+    return resolve(config)
+
+
+def _build_plan(config: Settings, problem: Problem, parts: Parts, mesh: Mesh) -> step.StepPlan:
+    """Builds the plan of a step, and checks that it fits the devices."""
     check_divisible(config, mesh.size)
-    config, problem = parts.problems.build(config, pretrained)
     plan = step.build_plan(config, problem.task, mesh, parts.penalties, parts.optimizer)
     check_sizes(config, plan.task, problem.example, mesh.size)  # It traces the model too.
+    return plan
 
-    users_parts = parts.identify(config, plan, problem.batch_shapes(config.train.batch_size))
-    start = problem.start
-    record = Record(
+
+def _build_record(
+    given: Settings,
+    config: Settings,
+    problem: Problem,
+    plan: step.StepPlan,
+    parts: Parts,
+    kept: migrate.KeptSettings = migrate.NOTHING_KEPT,
+) -> Record:
+    batch_shapes = problem.batch_shapes(config.train.batch_size)
+    parts_fingerprint = parts.identify(config, plan, batch_shapes)
+    start_fingerprint = problem.start.fingerprint() if problem.start else {}
+    return Record(
         config,
-        devices=mesh.devices.ravel().tolist(),
-        fingerprint=problem.dataset.fingerprint
-        | (start.fingerprint() if start else {})
-        | users_parts,
-        dataset=problem.describe(),
+        devices=plan.mesh.devices.ravel().tolist(),
+        fingerprint=problem.dataset.fingerprint | start_fingerprint | parts_fingerprint,
+        dataset={**problem.describe(), **kept.dataset_entries},
         find_behaviour=functools.partial(run_behaviour, config, problem, plan, parts),
         as_given={key: value for key, value in flatten(given).items() if key in ARCHITECTURE_KEYS},
-        save_files=start.save_description if start else None,
+        save_files=problem.start.save_description if problem.start else None,
     )
-    return SupervisedRun(record, problem, plan, parts, tested)
 
 
 class SupervisedRun:
@@ -144,36 +186,69 @@ class SupervisedRun:
       scans: whether it then takes many steps in a call.
     """
 
-    small = scans = False
+    small = False
+    scans = False
 
     def __init__(
-        self, record: Record, problem: Problem, plan: step.StepPlan, parts: Parts, tested: bool
+        self,
+        record: Record,
+        problem: Problem,
+        plan: step.StepPlan,
+        parts: Parts,
+        tested: bool,
+        notes: Sequence[str] = (),
     ) -> None:
-        self.record, self.problem, self.plan, self.parts = record, problem, plan, parts
-        self.config, self.task, self.tested = record.config, plan.task, tested
+        self.record = record
+        self.problem = problem
+        self.plan = plan
+        self.parts = parts
+        self.tested = tested
+        self.config = record.config
+        self.task = plan.task
+        planned_problem = problem._replace(task=plan.task)
         self.numbers = step.build_hyperparameters(self.config)
-        self.scorer = scores.Scorer(self.config, problem._replace(task=plan.task), plan.mesh)
+        self.scorer = scores.Scorer(self.config, planned_problem, plan.mesh)
         self.measurer = Measurer(self.config, plan.task, problem.unaugmented)
         self.num_workers = self._count_workers()
-        self.report, self._waits, self._warned = self._report(), loader.Waits(), False
+        self.report = build_presentation(
+            self.config,
+            planned_problem,
+            plan,
+            has_custom_optimizer=parts.optimizer is not None,
+            notes=notes,
+            complete_row=self._complete_row,
+        )
+        self._waits = loader.Waits()
+        self._warned = False
 
     def first_state(self, resuming: bool = False, say: Say = silent) -> TrainState:
-        """Fresh weights, or those of `model.pretrained` or `init_from`."""
-        config, problem, problems = self.config, self.problem, self.parts.problems
+        """Returns the state at step 0. A new run's weights may be pretrained, or inherited."""
+        config, problem = self.config, self.problem
         state = step.init_state(self.plan, jax.random.key(config.seed), problem.example)
+        if resuming:
+            return state
         variables = state.variables
-        if problem.start and not resuming:
+        if problem.start:
             variables = problem.start.fill(variables, say)
-        if config.init_from and not resuming:
-            named = problems.model is None and "the model" in self.record.fingerprint
-            own = {"model": config.model.name if named else problems.model, "task": problems.task}
-            classes = config.task, problem.dataset.class_names
-            variables = inherit_variables(config.init_from, variables, *classes, say, **own)
+        if config.init_from:
+            model = self.parts.problems.model
+            if model is None and "the model" in self.record.fingerprint:
+                model = config.model.name  # The config names the user's factory.
+            variables = inherit_variables(
+                config.init_from,
+                variables,
+                config.task,
+                problem.dataset.class_names,
+                say,
+                model=model,
+                task=self.parts.problems.task,
+            )
         return state._replace(variables=variables)
 
     def train(self, state: TrainState, start: int) -> Steps:
         """Yields the state and the metrics after each remaining step."""
-        config, mesh = self.config, self.plan.mesh
+        config = self.config
+        mesh = self.plan.mesh
         bits = jax.random.key_data(jax.random.fold_in(jax.random.key(config.seed), 1))
         numbers, bits = sharding.replicate((self.numbers, bits), mesh)
         key = jax.random.wrap_key_data(bits)
@@ -198,18 +273,23 @@ class SupervisedRun:
                 yield state, metrics
 
     def evaluate(self, state: TrainState, briefly: bool = False) -> Scores:
-        """The training and validation scores, and the measured ED."""
-        found = self.scorer.during_training(state.variables, briefly)
-        if not np.isfinite(found.get("train_loss", 0)):
+        """Returns the training and validation scores and, unless `briefly`, the measured ED."""
+        split_scores = self.scorer.during_training(state.variables, briefly)
+        if not np.isfinite(split_scores.get("train_loss", 0)):
             raise DivergedError(f"Training diverged by step {state.step}: the outputs overflow.")
-        last = int(state.step) == self.config.train.steps
-        return found if briefly else found | self.measurer.figures(state.variables, last)
+        if briefly:
+            return split_scores
+        is_last = int(state.step) == self.config.train.steps
+        return split_scores | self.measurer.figures(state.variables, is_last)
 
     def conclude(self, state: TrainState, rows: list[Row], folder: epath.Path) -> Scores:
-        """The test scores, with their jackknife and any interpolation."""
-        config, variables, results = self.config, state.variables, Scores()
-        if int(state.step) < config.train.steps and config.measure.predictors != "off":
-            results |= self.measurer.figures(variables, last=True)  # A callback has ended the run.
+        """Returns the test scores, and writes their jackknife and any interpolation's figure."""
+        config = self.config
+        variables = state.variables
+        results = Scores()
+        ended_by_callback = int(state.step) < config.train.steps
+        if ended_by_callback and config.measure.predictors != "off":
+            results |= self.measurer.figures(variables, last=True)
         if self.tested:
             results |= self.scorer.on_tests(variables)
             results |= self.task.reference_scores(self.problem.dataset)
@@ -227,26 +307,25 @@ class SupervisedRun:
         return results
 
     def _count_workers(self) -> int:
-        """The processes that read its data, once it is known that the host has room for them."""
-        given, problem = self.config.data.workers, self.problem
-        count = default_workers() if given is None else given
-        if count and loader.needs_host_work(
-            problem.dataset.splits["train"], problem.pipeline, True
-        ):
-            if given is None:
+        """Counts the processes that read the data, and checks that the host has room for them."""
+        requested = self.config.data.workers
+        count = default_workers() if requested is None else requested
+        source = self.problem.dataset.splits["train"]
+        if count and loader.needs_host_work(source, self.problem.pipeline, True):
+            if requested is None:
                 hosts.check_cores()
             rows = self.config.train.batch_size // jax.process_count()
-            workers.check_shared_memory(
-                count, problem.example.nbytes, rows, hosts.tasks_on_this_node()
-            )
+            example_bytes = self.problem.example.nbytes
+            workers.check_shared_memory(count, example_bytes, rows, hosts.tasks_on_this_node())
         return count
 
-    def _row(self, row: Row, speed: float) -> Row:
+    def _complete_row(self, row: Row, speed: float) -> Row:
+        """Adds the throughput to a row of the log, and warns once if the run waits for data."""
         row = row | {"examples_per_second": speed * self.config.train.batch_size}
         if not self._waits.batches:  # Small arrays stay on the devices.
             return row
         seconds, share = self._waits.take(speed)
-        if share > _STARVED and seconds > 1 and not self._warned:
+        if share > _MAX_WAIT_SHARE and seconds > 1 and not self._warned:
             self._warned = True
             tqdm.write(
                 f"Warning: process {jax.process_index()} waited for data {share:.0%} of the time, "
@@ -256,60 +335,10 @@ class SupervisedRun:
             )
         return row | {"data_wait_fraction": share}
 
-    def _report(self) -> Presentation:
-        config, dataset, tests = self.config, self.problem.dataset, self.problem.extra_tests
-        score, rivals = (
-            config.eval.score or self.task.main_score,
-            config.measure.predictors != "off",
-        )
-        entries = {
-            "predictor_settings": rivals and dataclasses.asdict(PredictorSettings.of(config)),
-            "extra_tests": [name for name, test in tests.items() if test],
-            "absent_tests": self.problem.absent_tests,
-            "interpolation_steps": config.eval.interpolation_steps,
-            "lower_is_better": self.task.is_minimized(dataset.main_score),
-            "f1_class": "f1" in dataset.scores and self._f1_class(),
-        }
-        metrics = ["ed"] if config.measure.num_paths else []
-        metrics += [f"{split}_{name}" for split in dataset.splits for name in dataset.scores]
-        metrics += [
-            f"test_{name}_{self.task.main_score}" for name in (*tests, "extra_mean") if tests
-        ]
-        shapes = self.problem.batch_shapes(config.train.batch_size)
-        return Presentation(
-            introduction=self._introduction(),
-            main_score=dataset.main_score,
-            metrics=metrics,
-            entries=method_entries(config) | {name: x for name, x in entries.items() if x},
-            shown=("task_loss", "ed_penalty", f"validation_{score}"),
-            row=self._row,
-            figure=functools.partial(plots.training_figure, score=score),
-            summary=functools.partial(scores.summary, score),
-            step_flops=functools.partial(step.step_flops, self.plan, **shapes),
-        )
-
-    def _f1_class(self) -> str:
-        dataset = self.problem.dataset
-        rarer = dataset.encoding.get("f1_class")
-        return "" if rarer is None else dataset.class_names[rarer]
-
-    def _introduction(self) -> str:
-        config, dataset = self.config, self.problem.dataset
-        sizes = ", ".join(f"{len(source):,} {name}" for name, source in dataset.splits.items())
-        outputs = "classes" if dataset.class_names and config.task != "regression" else "output(s)"
-        notes = [f"Data: {sizes}; {dataset.num_classes} {outputs}.", *dataset.notes]
-        if config.train.steps * config.train.batch_size < len(dataset.splits["train"]):
-            notes.append("The run is too short to see every example; train.epochs sets its length.")
-        if config.optimizer.warmup_steps >= config.train.steps and self.parts.optimizer is None:
-            notes.append("The run ends within optimizer.warmup_steps, below its full rate.")
-        if self.task.has_hidden_paths:
-            notes.append("ED's paths lie between the model's embed and its classify.")
-        if absent := self.problem.absent_tests:
-            notes.append(f"Absent test sets: {', '.join(absent)}.")
-        return "\n".join(notes)
-
 
 def default_workers() -> int:
-    """None beside a CPU backend, which uses every core itself; otherwise most free cores."""
-    share = workers.MAX_WORKERS // hosts.tasks_on_this_node()
-    return 0 if jax.default_backend() == "cpu" else max(min(hosts.usable_cores() - 2, share), 1)
+    """Returns the default of `data.workers`: most of the free cores, beside an accelerator."""
+    if jax.default_backend() == "cpu":  # That backend uses every core itself.
+        return 0
+    most = workers.MAX_WORKERS // hosts.tasks_on_this_node()
+    return max(min(hosts.usable_cores() - 2, most), 1)

@@ -28,7 +28,8 @@ def traced_step(config, mesh):
     checks.check_config(config)
     checks.check_divisible(config, mesh.size)
     plan = build_plan(config, config.data.num_classes or 10, mesh)
-    size, side = config.train.batch_size, config.data.image_size or 8
+    size = config.train.batch_size
+    side = config.data.image_size or 8
     rows, everywhere = sharding.by_row(mesh), sharding.replicated(mesh)
     tokens = {"bert": (3, config.data.max_length), "transformer": (2,)}.get(config.model.name)
     shape, dtype = (tokens, jnp.int32) if tokens else ((side, side, 3), jnp.uint8)
@@ -155,7 +156,6 @@ def test_every_leaf_takes_an_override(name):
 
 
 def test_the_length_follows_epochs_and_batch_size():
-
     config = training.override(
         training.load_config("digits_vit"), {"model.name": "mlp", "train.epochs": 4}
     )

@@ -52,8 +52,8 @@ def test_bert_learns_a_users_table_and_opens_without_its_source(reviews, tmp_pat
     logits = jax.jit(run.apply)(run.variables, run.preprocess(["a good", "a a bad"]))
     assert [run.class_names[i] for i in logits.argmax(axis=1)] == ["good", "bad"]
     measure.main([f"--workdir={tmp_path / 'run'}", f"--out={tmp_path / 'out'}"])
-    (found,) = json.loads((tmp_path / "out/measurements.json").read_text())
-    assert found["ed"] == pytest.approx(results["ed"], rel=1e-4)
+    (measured,) = json.loads((tmp_path / "out/measurements.json").read_text())
+    assert measured["ed"] == pytest.approx(results["ed"], rel=1e-4)
 
     config.model.pretrained = str(moved)
     assert training.train_and_evaluate(config, tmp_path / "run", progress=False) == results
@@ -98,9 +98,12 @@ def test_a_pretrained_model_decides_the_keys_of_its_architecture(tmp_path):
     vit = checkpoints.write(tmp_path / "vit", "vit_tiny")
     keys = {"model.pretrained": vit, "model.depth": 12}
     keys["data.path"] = write_photos(tmp_path / "photos")
-    model = prepare(config_of("digits_vit", keys)).config.model
+    given = config_of("digits_vit", keys)
+    run = prepare(given)
+    model = run.config.model
     stated = json.loads((tmp_path / "vit/config.json").read_text())
     assert (model.depth, model.width) == (stated["num_hidden_layers"], stated["hidden_size"])
+    assert f"model.width={model.width} in place of {given.model.width}" in run.report.introduction
 
 
 @pytest.fixture

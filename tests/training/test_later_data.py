@@ -54,11 +54,13 @@ def test_a_changed_file_is_not_split_as_the_runs_own(results):
 
 
 def test_predict_keeps_text_ids_and_a_users_file(results, tmp_path):
-    line, out = ["--workdir=run", "--data=t.csv", "--out=p.csv"], tmp_path / "p.csv"
+    line = ["--workdir=run", "--data=t.csv", "--out=p.csv"]
+    out = tmp_path / "p.csv"
     for _ in range(2):
         predict.main(line)
     assert pd.read_csv(out).code_id.tolist() == table(0.3).code_id.tolist()
-    out.write_text(edited := out.read_text() + "a note of mine\n")
+    edited = out.read_text() + "a note of mine\n"
+    out.write_text(edited)
     with pytest.raises(InputError, match="would be lost"):
         predict.main(line)
     assert out.read_text() == edited

@@ -23,22 +23,23 @@ QUICK |= {"log.every": 50, "optimizer.weight_decay": 0}
 def test_scores_are_those_of_scikit_learn():
     logits = RNG.normal(size=TAGS.shape).round(1).astype(np.float32) + TAGS  # With ties.
     task = Multilabel(None, 3)
-    found = task.scores({k: np.asarray(x) for k, x in task.metrics(logits, TAGS * 1.0).items()})
+    scores = task.scores({k: np.asarray(x) for k, x in task.metrics(logits, TAGS * 1.0).items()})
     expected = {
         "mean_average_precision": metrics.average_precision_score(TAGS, logits),
         "f1": metrics.f1_score(TAGS, logits > 0, average="micro"),
         "loss": metrics.log_loss(TAGS.ravel(), scipy.special.expit(logits).ravel()),
     }
-    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-5)
 
 
 def test_calibration_error_is_the_gap_between_confidence_and_accuracy():
     # Ten at 90% of which 6 are right, and thirty at 70% of which 24 are.
     logits = np.log([[0.9, 0.1]] * 10 + [[0.7, 0.3]] * 30)
-    labels, task = np.repeat([0, 1, 0, 1], [6, 4, 24, 6]), Classification(None, 2)
-    found = task.scores({k: np.asarray(x) for k, x in task.metrics(logits, labels).items()})
-    assert found["calibration_error"] == pytest.approx((10 * 0.3 + 30 * 0.1) / 40, rel=1e-5)
-    assert (found["confidence"], found["accuracy"]) == pytest.approx((0.75, 0.75), rel=1e-5)
+    labels = np.repeat([0, 1, 0, 1], [6, 4, 24, 6])
+    task = Classification(None, 2)
+    scores = task.scores({k: np.asarray(x) for k, x in task.metrics(logits, labels).items()})
+    assert scores["calibration_error"] == pytest.approx((10 * 0.3 + 30 * 0.1) / 40, rel=1e-5)
+    assert (scores["confidence"], scores["accuracy"]) == pytest.approx((0.75, 0.75), rel=1e-5)
 
 
 @pytest.mark.thorough

@@ -80,13 +80,13 @@ class Tokens(nn.Module):
 MODELS = {"Linen": Linen(), "NNX": NNX, "Equinox": Equinox}
 
 
-def train(workdir, overrides=QUICK, **own):
-    own = {"model": Linen(), "data": (X, Y)} | own
-    return training.train_and_evaluate(tiny_config(overrides), workdir, progress=False, **own)
+def train(workdir, overrides=QUICK, **arguments):
+    arguments = {"model": Linen(), "data": (X, Y)} | arguments
+    return training.train_and_evaluate(tiny_config(overrides), workdir, progress=False, **arguments)
 
 
-def build(overrides=QUICK, devices=4, **own):
-    parts = Parts(**{"model": Linen(), "data": (X, Y)} | own)
+def build(overrides=QUICK, devices=4, **arguments):
+    parts = Parts(**{"model": Linen(), "data": (X, Y)} | arguments)
     mesh = sharding.data_mesh(jax.devices()[:devices])
     return prepare(tiny_config(overrides), parts, mesh=mesh)
 
@@ -100,7 +100,8 @@ def native_outputs(name, run, x):
 @pytest.mark.thorough_except("NNX")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_learns_resumes_bit_for_bit_and_opens(name, tmp_path):
-    model, keys = MODELS[name], {"train.steps": 30, "eval.every": 10, "ed.weight": 0.1}
+    model = MODELS[name]
+    keys = {"train.steps": 30, "eval.every": 10, "ed.weight": 0.1}
     keys |= {"optimizer.learning_rate": 0.05, "checkpoint.every": 0}
     data = {"train": (X[:160], Y[:160]), "test": (X[160:], Y[160:])}
     whole = train(tmp_path / "whole", keys, model=model, data=data)
@@ -123,8 +124,8 @@ def one_step(trainer, step=0):
     batch = {"inputs": X[:48], "labels": Y[:48].astype(np.int32)}
     batch = jax.device_put(batch, sharding.by_row(trainer.plan.mesh))
     state = state._replace(step=state.step + step)
-    found = train_step(trainer.plan, state, batch, trainer.numbers, jax.random.key(0))
-    return jax.device_get((found[0].variables, found[1]))
+    state, metrics = train_step(trainer.plan, state, batch, trainer.numbers, jax.random.key(0))
+    return jax.device_get((state.variables, metrics))
 
 
 @pytest.mark.thorough_except("Equinox")
@@ -200,8 +201,9 @@ def test_float_images_go_in_as_they_are_and_pixels_are_normalised():
     model = nn.Sequential([lambda x: x.reshape(len(x), -1), nn.Dense(3)])
     keys = QUICK | {"data.mean": 0.5, "data.std": 0.25}
     for images, expected in ((pixels, (pixels / 255 - 0.5) / 0.25), (pixels * 1.0, pixels)):
-        task = build(keys, model=model, data=(images, Y)).task
-        np.testing.assert_allclose(task.prepare(jnp.asarray(images)), expected, atol=1e-5)
+        run = build(keys, model=model, data=(images, Y))
+        np.testing.assert_allclose(run.task.prepare(jnp.asarray(images)), expected, atol=1e-5)
+        assert ("in place of (0.25,)" in run.report.introduction) == (images is not pixels)
 
 
 def test_given_splits_keep_their_roles_and_channels_first_is_not_misread():
@@ -272,7 +274,7 @@ def test_a_run_opens_only_with_its_own_model(finished):
 
 
 @pytest.mark.parametrize(
-    ("own", "message"),
+    ("arguments", "message"),
     [
         (dict(model=Linen(classes=5)), r"returns \[2, 5\], but the data needs 3"),
         (dict(model=lambda n, key: NNX(n - 1, key)), r"returns \[2, 2\]"),
@@ -306,9 +308,9 @@ def test_a_run_opens_only_with_its_own_model(finished):
         (dict(data=(X.astype(int), Y)), "cannot be interpolated"),
     ],
 )
-def test_a_mistake_gets_one_line_before_anything_is_written(own, message, tmp_path):
+def test_a_mistake_gets_one_line_before_anything_is_written(arguments, message, tmp_path):
     with pytest.raises(InputError, match=message) as error:
-        train(tmp_path / "run", {}, **own)
+        train(tmp_path / "run", {}, **arguments)
     assert "\n" not in str(error.value) and not (tmp_path / "run").exists()
 
 
@@ -316,16 +318,16 @@ def test_a_mistake_gets_one_line_before_anything_is_written(own, message, tmp_pa
 def test_a_study_takes_the_same_arguments(tmp_path):
     variants = [studies.Variant("plain"), studies.Variant("mixup", {"mixup.alpha": 1.0})]
     config = studies.study_config(tiny_config(QUICK), variants=variants, seeds=[0, 1])
-    own = {"model": NNX, "data": (X, Y), "progress": False}
-    found = studies.run_study(config, tmp_path / "study", **own)
+    arguments = {"model": NNX, "data": (X, Y), "progress": False}
+    study = studies.run_study(config, tmp_path / "study", **arguments)
     alone = train(tmp_path / "alone", QUICK | {"seed": 1}, model=NNX)
-    assert found["runs"][1]["test_loss"] == pytest.approx(alone["test_loss"], rel=1e-5)
-    assert alone["test_loss"] != pytest.approx(found["runs"][0]["test_loss"], rel=1e-4)
-    assert found["table"] == (tmp_path / "study/study.md").read_text()
+    assert study["runs"][1]["test_loss"] == pytest.approx(alone["test_loss"], rel=1e-5)
+    assert alone["test_loss"] != pytest.approx(study["runs"][0]["test_loss"], rel=1e-4)
+    assert study["table"] == (tmp_path / "study/study.md").read_text()
 
     decays = studies.study_config(tiny_config(QUICK), grid={"optimizer.weight_decay": [0.0, 1.0]})
     with pytest.raises(InputError, match="no effect beside your own optimizer"):
-        studies.run_study(decays, tmp_path / "other", optimizer=optax.adam(0.1), **own)
+        studies.run_study(decays, tmp_path / "other", optimizer=optax.adam(0.1), **arguments)
 
 
 def test_a_study_does_not_recall_the_runs_of_other_code(tmp_path):
