@@ -5,6 +5,10 @@ from ed_jax.studies import presets
 
 
 def get_config() -> Config:
-    overrides = {"data.train_examples": 4000, "train.steps": 3000}
-    overrides |= {"augment.flip": True, "augment.pad": 2}
+    overrides = {
+        "data.train_examples": 4000,
+        "train.steps": 3000,
+        "augment.flip": True,
+        "augment.pad": 2,
+    }
     return presets.confirmation("cifar10_vit_small", overrides, presets.TUNED_DECAY)

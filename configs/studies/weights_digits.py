@@ -5,5 +5,6 @@ from ed_jax.studies import presets, study_config
 
 
 def get_config() -> Config:
-    variants, overrides = presets.weights(), {"eval.every": 0}
-    return study_config("digits_vit", variants=variants, overrides=overrides, curve="ed.weight")
+    return study_config(
+        "digits_vit", variants=presets.weights(), overrides={"eval.every": 0}, curve="ed.weight"
+    )

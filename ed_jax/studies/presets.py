@@ -5,6 +5,7 @@ from typing import Any
 
 from ed_jax.config import HALF_BATCH_ED, Config
 from ed_jax.studies.design import Times, Variant, combinations, describe, study_config
+from ed_jax.studies.rivals import RIVALS
 
 # Every variant starts from here, whatever the base run has switched on.
 NO_REGULARIZER = {"ed.weight": 0.0, "sam.rho": 0.0, "mixup.alpha": 0.0, "jacobian.weight": 0.0}
@@ -12,10 +13,16 @@ BASELINE = Variant("baseline", NO_REGULARIZER)
 
 
 def tuned(
-    name: str, key: str, values: Sequence[Any], fixed: dict[str, Any] | None = None
+    name: str, key: str, values: Sequence[Any], fixed: Mapping[str, Any] | None = None
 ) -> Variant:
-    """One method alone, with the strength `key` chosen among `values`."""
-    return Variant(name, NO_REGULARIZER | (fixed or {}), {key: values})
+    """Makes the variant of one method alone, with the strength `key` chosen among `values`."""
+    return Variant(name, {**NO_REGULARIZER, **(fixed or {})}, {key: values})
+
+
+def tuned_rival(name: str, strengths: Sequence[float]) -> Variant:
+    """Makes the variant of one of the `RIVALS`, with its strength chosen among `strengths`."""
+    rival = RIVALS[name]
+    return tuned(rival.title, rival.key, strengths, rival.fixed)
 
 
 TUNED_RATE = tuned("baseline", "optimizer.learning_rate", (Times(1), Times(0.5), Times(2)))
@@ -25,18 +32,18 @@ TUNED_DECAY = tuned("baseline", "optimizer.weight_decay", (Times(1), Times(2), T
 def comparison(
     *names: str, ed_weights: Sequence[float] = (1.0, 3.0, 10.0), baseline: Variant = TUNED_RATE
 ) -> list[Variant]:
-    """ED and its rivals, or the named ones, with three trials each.
+    """Lists the variants of ED and its rivals, or the named ones, with three trials each.
 
     The baseline has no strength, and spends its trials on the learning rate unless another
     `baseline` is given.
     """
     variants = [
         baseline,
-        tuned("SAM", "sam.rho", (0.05, 0.15, 0.5), {"sam.adaptive": False}),
-        tuned("ASAM", "sam.rho", (0.5, 1.5, 5.0), {"sam.adaptive": True}),
-        tuned("Jacobian", "jacobian.weight", (0.01, 0.1, 1.0)),
-        tuned("mixup", "mixup.alpha", (0.3, 1.0, 3.0)),
-        tuned("label smoothing", "train.label_smoothing", (0.1, 0.3, 0.6)),
+        tuned_rival("sam", (0.05, 0.15, 0.5)),
+        tuned_rival("asam", (0.5, 1.5, 5.0)),
+        tuned_rival("jacobian", (0.01, 0.1, 1.0)),
+        tuned_rival("mixup", (0.3, 1.0, 3.0)),
+        tuned_rival("label_smoothing", (0.1, 0.3, 0.6)),
         tuned("ED without anchors", "ed.weight", (0.3, 1.0, 3.0), {"ed.anchored": False}),
         tuned("ED", "ed.weight", ed_weights),
         tuned("ED with mixup", "ed.weight", (0.3, 1.0, 3.0), {"mixup.alpha": 1.0}),
@@ -45,7 +52,7 @@ def comparison(
 
 
 def confirmation(base: str, overrides: dict[str, Any], baseline: Variant) -> Config:
-    """Does a choice carry over? The baseline and mixup are tuned, and ED keeps λ = 3."""
+    """Tests whether λ = 3 carries over to `base`, against a tuned baseline and tuned mixup."""
     ed = NO_REGULARIZER | {"ed.weight": 3.0}
     variants = comparison("baseline", "mixup", baseline=baseline)
     return study_config(
@@ -57,13 +64,14 @@ def confirmation(base: str, overrides: dict[str, Any], baseline: Variant) -> Con
 
 
 def ablations() -> list[Variant]:
-    """One change to the penalty at a time. Each rescales ED, and so chooses its own λ."""
+    """Changes one thing of the penalty at a time. Each change rescales ED, so each tunes its λ."""
 
     def ed(name: str, weights: Sequence[float] = (1.0, 3.0, 10.0), **keys: Any) -> Variant:
-        return tuned(name, "ed.weight", weights, {f"ed.{key}": keys[key] for key in keys})
+        return tuned(
+            name, "ed.weight", weights, {f"ed.{key}": value for key, value in keys.items()}
+        )
 
-    samplers = {"random cosine": "random_cosine", "Chebyshev": "chebyshev", "uniform": "uniform"}
-    return [
+    variants = [
         BASELINE,
         ed("ED (r=4, K=3, PCA to 3)"),
         ed("no anchors", (0.3, 1.0, 3.0), anchored=False),
@@ -75,28 +83,28 @@ def ablations() -> list[Variant]:
         ed("r=8, K=3", num_nodes=8),
         ed("Chebyshev nodes, r=4, K=3", nodes="chebyshev"),
         ed("uniform nodes, r=4, K=3", nodes="uniform"),
-        *(
-            ed(
-                f"{name} nodes, r={k + 1}, K={k}",
-                (0.1, 1.0, 10.0),
-                nodes=nodes,
-                num_nodes=k + 1,
-                degree=k,
-            )
-            for k in (7, 15)
-            for name, nodes in samplers.items()
-        ),
     ]
+    samplers = {"random cosine": "random_cosine", "Chebyshev": "chebyshev", "uniform": "uniform"}
+    for degree in (7, 15):
+        for sampler_title, nodes in samplers.items():
+            name = f"{sampler_title} nodes, r={degree + 1}, K={degree}"
+            variants.append(
+                ed(name, (0.1, 1.0, 10.0), nodes=nodes, num_nodes=degree + 1, degree=degree)
+            )
+    return variants
 
 
 def weights() -> list[Variant]:
-    """The baseline, and ED with λ from 0.1 to 30."""
-    values = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
-    return [BASELINE, *(Variant(f"λ={x:g}", NO_REGULARIZER | {"ed.weight": x}) for x in values)]
+    """Lists the baseline, and ED with each λ from 0.1 to 30."""
+    with_ed = [
+        Variant(f"λ={weight:g}", NO_REGULARIZER | {"ed.weight": weight})
+        for weight in (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
+    ]
+    return [BASELINE, *with_ed]
 
 
 def shortcut(base: str, overrides: dict[str, Any]) -> Config:
-    """The baseline and ED with a digit above each image, tested with either half shuffled."""
+    """Trains the baseline and ED with a digit above each image, and tests with either shuffled."""
     return study_config(
         base,
         variants=comparison("baseline", "ED"),
@@ -106,7 +114,7 @@ def shortcut(base: str, overrides: dict[str, Any]) -> Config:
 
 
 def text(overrides: dict[str, Any]) -> Config:
-    """The baseline, mixup and ED on `glue_bert`, chosen by the task's own validation score."""
+    """Compares the baseline, mixup and ED on `glue_bert`, tuned by the task's validation score."""
     return study_config(
         "glue_bert",
         variants=comparison("baseline", "mixup", "ED", ed_weights=(0.3, 1.0, 3.0)),
@@ -116,10 +124,11 @@ def text(overrides: dict[str, Any]) -> Config:
 
 
 def procgen(base: str) -> Config:
-    """PPO and PPO with ED on the paper's four games, with three trials each."""
+    """Compares PPO with and without ED on the paper's four games, with three trials each."""
     variants = []
     for game in ("Dodgeball", "FruitBot", "Jumper", "StarPilot"):
-        plain, fixed = f"{game}, PPO", {"env.name": game.lower(), "ed.weight": 0.0}
+        plain = f"{game}, PPO"
+        fixed = {"env.name": game.lower(), "ed.weight": 0.0}
         variants += [
             Variant(plain, fixed, TUNED_RATE.choose, baseline=plain),
             Variant(f"{plain} with ED", fixed, {"ed.weight": (0.01, 0.03, 0.1)}, baseline=plain),
@@ -130,7 +139,7 @@ def procgen(base: str) -> Config:
 def optimizer_grid(
     rates: Sequence[float], decays: Sequence[float], batch_sizes: Sequence[int]
 ) -> dict[str, Sequence[Any]]:
-    """A grid for `correlation`."""
+    """Makes a grid of the optimiser's settings for `correlation`."""
     return {
         "train.batch_size": batch_sizes,
         "optimizer.learning_rate": rates,
@@ -144,7 +153,7 @@ def correlation(
     pools: Mapping[str, dict[str, Any]],
     overrides: dict[str, Any] | None = None,
 ) -> Config:
-    """A model for each point of the grid in each pool, with every predictor measured.
+    """Trains a model for each point of the grid in each pool, and measures every predictor.
 
     A pool's overrides apply to all its models. Regularisers that it does not set are off.
     """
