@@ -19,16 +19,30 @@ Point = tuple[float, ...]
 # the others break ties.
 Merit = tuple[float, ...]
 
-_SAME = 1.12  # Values nearer than this factor are one.
-# The surface's prior. Lengths are in steps of an `Axis`, and variances in units of `_scores`.
-_STRENGTH_LENGTH, _RATE_LENGTH = 0.7, 0.7
-_SHARED_VARIANCE, _METHOD_VARIANCE, _NOISE_VARIANCE = 0.5, 0.5, 0.05
+_SAME_WITHIN = 1.12  # Values that differ by less than this factor count as one.
+# The surface's prior. Lengths are in steps of an `Axis`, and variances in units of
+# `_standardized_scores`.
+_STRENGTH_LENGTH = 0.7
+_RATE_LENGTH = 0.7
+_SHARED_VARIANCE = 0.5  # Of the profile along the rate, which a method shares with the baseline.
+_METHOD_VARIANCE = 0.5
+_NOISE_VARIANCE = 0.05
 _OPTIMISM = 1.0  # In standard deviations of the surface.
-_FAR = 1e3
+_FAR = 1e3  # A strength's coordinate that no trial comes near.
+_DECIMALS = 9  # Heights that agree to so many decimals tie.
 
 
 class Axis(NamedTuple):
-    """A config key, its first value, its bounds, and the factor of one step along it."""
+    """A config key to search along.
+
+    Attributes:
+      key: the config key.
+      start: its first value.
+      low: its least value.
+      high: its greatest value.
+      step: the factor of one step along it.
+      whole: whether its values are integers.
+    """
 
     key: str
     start: float
@@ -38,11 +52,12 @@ class Axis(NamedTuple):
     whole: bool = False
 
     def moved(self, value: float, steps: float) -> float:
-        """The value so many steps away, within the bounds and rounded to two digits."""
+        """Returns the value so many steps away, within the bounds and rounded to two digits."""
         if not steps:
             return value
-        value = min(max(float(f"{value * self.step**steps:.2g}"), self.low), self.high)
-        return round(value) if self.whole else value
+        rounded = float(f"{value * self.step**steps:.2g}")
+        bounded = min(max(rounded, self.low), self.high)
+        return round(bounded) if self.whole else bounded
 
 
 @dataclasses.dataclass
@@ -50,7 +65,8 @@ class Search:
     """A search over one axis, or over a strength and then a rate.
 
     Attributes:
-      merits: of the points that have been tried.
+      axes: the keys to search along. A point has one value for each.
+      merits: the merit of each point that has been tried.
       baseline: the merit of each rate that was tried without the method.
     """
 
@@ -59,7 +75,7 @@ class Search:
     baseline: Mapping[float, Merit] = dataclasses.field(default_factory=dict)
 
     def settings(self, point: Point) -> dict[str, float]:
-        """The config keys of a point."""
+        """Turns a point into config keys with their values."""
         return {axis.key: value for axis, value in zip(self.axes, point, strict=True)}
 
     @property
@@ -74,74 +90,87 @@ class Search:
         if len(finished) < 2:
             return min(finished or self.merits)
         heights, _ = self._surface(finished)
-        return max(zip(heights.round(9), map(self.merits.get, finished), finished, strict=True))[2]
+        merits = [self.merits[point] for point in finished]  # They break ties of height.
+        _, _, best = max(zip(heights.round(_DECIMALS), merits, finished, strict=True))
+        return best
 
     @property
     def edges(self) -> list[str]:
         """The keys whose best value is the lowest or the highest tried, and is no bound."""
-        best, edges = self.best, []
+        best = self.best
+        edges = []
         for i, axis in enumerate(self.axes):
             tried = [point[i] for point in self.merits]
-            tried += list(self.baseline) if i == 1 else []
-            if best[i] in {min(tried), max(tried)} - {axis.low, axis.high}:
+            if i == 1:  # The second axis is the rate, which the baseline has tried too.
+                tried.extend(self.baseline)
+            is_outermost = best[i] in (min(tried), max(tried))
+            if is_outermost and best[i] not in (axis.low, axis.high):
                 edges.append(axis.key)
         return edges
 
     def propose(self) -> Point:
-        """The start, a step to either side, and then the most promising point near a trial."""
+        """Picks the start, a step to either side, and then the most promising untried neighbour."""
         start = tuple(axis.start for axis in self.axes)
         if not self.merits:
             return start
         opening = [self._moved(start, 1, 0), self._moved(start, -1, 0)]
-        if self.failed:
+        if self.failed:  # Retreat to a weaker strength and a lower rate.
             opening.insert(0, self._moved(self.best, -1, -1))
-        if point := next(filter(self._is_new, opening), None):
-            return point
+        for point in opening:
+            if self._is_new(point):
+                return point
         candidates = self._neighbours((-1, -0.5, 0, 0.5, 1)) or self._neighbours((-0.25, 0, 0.25))
-        heights, doubts = self._surface(candidates)
-        return candidates[np.argmax((heights + _OPTIMISM * doubts).round(9))]
+        heights, deviations = self._surface(candidates)
+        upper_bounds = heights + _OPTIMISM * deviations
+        return candidates[np.argmax(upper_bounds.round(_DECIMALS))]
 
     def _finished(self) -> list[Point]:
         return [point for point, merit in self.merits.items() if math.isfinite(merit[0])]
 
     def _neighbours(self, steps: Sequence[float]) -> list[Point]:
+        """Lists the untried points that lie any of these `steps` from a trial, along each axis."""
         moves = list(itertools.product(steps, repeat=len(self.axes)))
         points = {self._moved(point, *move) for point in self.merits for move in moves}
         return sorted(filter(self._is_new, points))
 
     def _surface(self, points: Sequence[Point]) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the standard deviation of the fitted surface at these points."""
+        """Fits the surface, and returns its mean and its standard deviation at these points."""
         from sklearn.gaussian_process import GaussianProcessRegressor
         from sklearn.gaussian_process.kernels import RBF
 
-        places = [self._place(point) for point in self.merits]
+        coordinates = [self._coordinates(point) for point in self.merits]
+        merits = list(self.merits.values())
         if len(self.axes) == 2:
             # The baseline lies far off in strength, so it shares only the first kernel's profile.
-            places += [[_FAR, self._place((1, rate))[1]] for rate in self.baseline]
+            rate_step = self.axes[1].step
+            coordinates += [[_FAR, math.log(rate, rate_step)] for rate in self.baseline]
+            merits += self.baseline.values()
             kernel = _SHARED_VARIANCE * RBF([_FAR**2, _RATE_LENGTH])
             kernel += _METHOD_VARIANCE * RBF([_STRENGTH_LENGTH, _RATE_LENGTH])
         else:
             kernel = RBF(_RATE_LENGTH)
-        scores = _scores([*self.merits.values(), *self.baseline.values()][: len(places)])
         process = GaussianProcessRegressor(kernel, alpha=_NOISE_VARIANCE, optimizer=None)
-        process.fit(places, scores)
-        return process.predict([self._place(point) for point in points], return_std=True)
+        process.fit(coordinates, _standardized_scores(merits))
+        return process.predict([self._coordinates(point) for point in points], return_std=True)
 
-    def _place(self, point: Point) -> list[float]:
-        return [math.log(x, axis.step) for axis, x in zip(self.axes, point, strict=True)]
+    def _coordinates(self, point: Point) -> list[float]:
+        """Measures a point in steps of each axis."""
+        return [math.log(value, axis.step) for axis, value in zip(self.axes, point, strict=True)]
 
     def _moved(self, point: Point, *steps: float) -> Point:
-        return tuple(map(Axis.moved, self.axes, point, steps))
+        """Moves a point by so many steps along each axis. It ignores steps that have no axis."""
+        moves = zip(self.axes, point, steps, strict=False)
+        return tuple(axis.moved(value, count) for axis, value, count in moves)
 
     def _is_new(self, point: Point) -> bool:
-        return not any(all(map(_near, point, tried)) for tried in self.merits)
+        return not any(_are_same(point, tried) for tried in self.merits)
 
 
-def _scores(merits: Sequence[Merit]) -> np.ndarray:
-    """Validation scores, with a mean of 0 and a variance of 1.
+def _standardized_scores(merits: Sequence[Merit]) -> np.ndarray:
+    """Rescales validation scores to a mean of 0 and a variance of 1.
 
     A collapsed or diverged run would bend the surface far around it. So a shortfall from the best
-    counts by its logarithm, and only up to twice the usual one.
+    counts by its logarithm, and only up to twice the usual one. Divergence counts as 3×.
     """
     scores = np.array([merit[0] for merit in merits])
     finite = np.isfinite(scores)
@@ -152,5 +181,6 @@ def _scores(merits: Sequence[Merit]) -> np.ndarray:
     return (scores - scores.mean()) / (scores.std() or 1)
 
 
-def _near(value: float, other: float) -> bool:
-    return 1 / _SAME < value / other < _SAME
+def _are_same(point: Point, other: Point) -> bool:
+    ratios = (mine / theirs for mine, theirs in zip(point, other, strict=True))
+    return all(1 / _SAME_WITHIN < ratio < _SAME_WITHIN for ratio in ratios)
