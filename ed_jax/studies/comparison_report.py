@@ -1,227 +1,288 @@
-"""A comparison as a table, a sentence and a plot. All come from its `comparison.json`."""
+"""A comparison as a sentence and as Markdown tables. Both come from its `comparison.json`."""
 
-import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
-from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
 
 from ed_jax import plots
 from ed_jax.analysis import tables
-from ed_jax.studies import statistics
-from ed_jax.studies.budget import Budget
-from ed_jax.studies.methods import Method
-from ed_jax.studies.statistics import title, unit
+from ed_jax.studies.comparison_content import BestRival, Comparison, Estimate, Row
+from ed_jax.studies.formatting import NumberFormat, count_of, decimals_for, is_percent, title, unit
 
-Found = Mapping[str, Any]
-_CONTEXT = ("loss", "calibration_error", "confidence", "mae", "r2")
+# The table shows these beside the main score, if the task reports them.
+_FURTHER_SCORES = ("loss", "calibration_error", "confidence", "mae", "r2")
+_OPENINGS = {"helps": "ED helps", "hurts": "ED hurts", "unclear": "ED's effect is unclear"}
+_VERBS = {"better": "beats", "worse": "loses to", "level": "cannot be told from"}
 
 
-def plan(methods: Mapping[str, Method], budget: Budget, steps: int) -> str:
-    """What a comparison says before it starts."""
-    (trials, seeds), folds = budget.plan(), budget.folds
-    more = budget.seeds[1] > seeds and budget.allows(budget.until(trials + seeds + 1))
+def _number_format(score: str, value: float, width: float, signed: bool) -> NumberFormat:
+    """Chooses a score's decimals by the `width` of its interval, or by its value if that is 0."""
+    if not is_percent(score):
+        decimals = decimals_for(width or value, digits=3, at_least=0)
+    elif width:
+        decimals = decimals_for(unit(score) * width, digits=1, at_least=1)
+    else:
+        decimals = 1
+    return NumberFormat(decimals, signed, grouped=True)
+
+
+def _number(value: float | None, score: str, *, width: float = 0, signed: bool = False) -> str:
+    """Writes a value of a score. An undefined one gives an empty text."""
+    if value is None:
+        return ""
+    return _number_format(score, value, width, signed).number(unit(score) * value)
+
+
+def _estimate(estimate: Estimate | None, score: str, *, signed: bool = False) -> str:
+    """Writes `mean [low, high]`, or as much of it as is defined."""
+    if estimate is None or estimate["mean"] is None:
+        return ""
+    mean = estimate["mean"]
+    if not estimate["interval"]:
+        return _number(mean, score, signed=signed)
+    low, high = estimate["interval"]
+    scale = unit(score)
+    number_format = _number_format(score, mean, high - low, signed)
+    return number_format.interval(scale * mean, scale * low, scale * high)
+
+
+def _difference(estimate: Estimate | None, score: str) -> str:
+    return _estimate(estimate, score, signed=True)
+
+
+def _points(score: str) -> str:
+    """A difference between two percentages is in points."""
+    return " points" if is_percent(score) else ""
+
+
+def _row_of(comparison: Comparison, method: str) -> Row:
+    return next(row for row in comparison["rows"] if row["method"] == method)
+
+
+def sentence(comparison: Comparison) -> str:
+    """States the verdict with its size and cost, what it leaves open, and the best rival."""
+    score = comparison["score"]
+    opening = _OPENINGS[comparison["verdict"]]
+    if comparison["reason"]:
+        opening += f", as {comparison['reason']}"
+    change = _difference(comparison["difference"], score)
+    if not change:
+        return f"{opening}."
+    effect = f"it changes the test {plots.score_words(score)} by {change}{_points(score)}"
+    if comparison["lower_is_better"]:
+        effect += ", where lower is better"
+    ed = comparison["rows"][1]
+    sentences = [f"{opening}: {effect}, and a step takes {ed['step_time']:.1f}× the time."]
+    interval = comparison["difference"]["interval"]
+    if interval and interval[0] <= 0 <= interval[1]:
+        sentences.append(_bounds_sentence(comparison, *interval))
+        sentences.append(_narrowing_sentence(comparison, width=interval[1] - interval[0]))
+    if rival := comparison["best_rival"]:
+        sentences.append(_rival_sentence(comparison, rival))
+    return " ".join(sentences)
+
+
+def _bounds_sentence(comparison: Comparison, low: float, high: float) -> str:
+    """Says how large a gain or a loss an interval that includes 0 leaves possible."""
+    score = comparison["score"]
+    fall = _number(abs(low), score, width=high - low)
+    rise = _number(abs(high), score, width=high - low)
+    gain, loss = (fall, rise) if comparison["lower_is_better"] else (rise, fall)
+    return f"Any gain is under {gain}{_points(score)}, and any loss under {loss}."
+
+
+def _narrowing_sentence(comparison: Comparison, width: float) -> str:
+    if comparison["limited_by"] != "seeds":
+        return "It would take more data, not more seeds, to narrow that much."
+    least_margin = _number(comparison["least_margin"], comparison["score"], width=width)
+    # The examples' share is an estimate, which few seeds can put at 0.
+    if not least_margin.strip("0."):
+        return "More seeds would narrow that."
+    return f"More seeds would narrow that, at best to ±{least_margin}."
+
+
+def _rival_sentence(comparison: Comparison, rival: BestRival) -> str:
+    score = comparison["score"]
+    name = _row_of(comparison, rival["method"])["title"]
     return (
-        f"It takes {len(methods) * folds * (trials + seeds)} runs of {steps:,} steps. "
-        f"{f'On each of {folds} folds, each' if folds > 1 else 'Each'} of "
-        f"{', '.join(method.title for method in methods.values())} has {_count(trials, 'trial')}, "
-        f"and then {seeds} fresh seeds.{' The verdict may add runs.' * more}"
+        f"ED {_VERBS[rival['ed_is']]} the best rival, {name}: the difference is "
+        f"{_difference(rival, score)}{_points(score)}."
     )
 
 
-def progress_line(method: Method, run: statistics.Result) -> str:
-    """What it says after a run."""
-    outcome, score = "diverged", run.main_score
-    if math.isfinite(value := statistics.validation_score([run])):
-        outcome = f"validation {plots.score_words(score)} {plots.format_score(score, value)}"
-    tuned = "".join(f", {k}={x:g}" for k, x in run.choice.items() if k not in method.fixed)
-    return f"{method.title}{tuned}, seed {run.seed}: {outcome}."
-
-
-def round_line(name: str, seconds: float) -> str:
-    """What it says after a round."""
-    left = f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.0f} s"
-    return f"{name} is done." + f" About {left} left." * (seconds > 0)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _number(value: float | None, score: str, sign: str = "", like: float | None = None) -> str:
-    """In percent, or with the decimals that show three digits of `like`."""
-    if value is None or math.isnan(value):
-        return ""
-    magnitude = math.floor(math.log10(unit(score) * abs(like or value) or 1))
-    decimals = (max(-magnitude, 1) if like else 1) if unit(score) > 1 else max(2 - magnitude, 0)
-    return f"{unit(score) * value:{sign},.{min(decimals, 12)}f}"
-
-
-def _estimate(found: Found | None, score: str, sign: str = "") -> str:
-    if not found or not found["interval"]:
-        return _number(found["mean"] if found else None, score, sign)
-    width = found["interval"][1] - found["interval"][0]
-    mean, low, high = (_number(x, score, sign, width) for x in (found["mean"], *found["interval"]))
-    return f"{mean} [{low}, {high}]"
-
-
-def sentence(found: Found) -> str:
-    """The verdict, with its size and cost; what it leaves open; and the best rival."""
-    score, ed, rival = found["score"], found["rows"][1], found["best_rival"]
-    start = {"helps": "ED helps", "hurts": "ED hurts", "unclear": "ED's effect is unclear"}
-    text = start[found["verdict"]] + (f", as {found['reason']}" if found["reason"] else "")
-    if not (gain := _estimate(found["difference"], score, "+")):
-        return f"{text}."
-    points = " points" * (unit(score) > 1)
-    text += f": it changes the test {plots.score_words(score)} by {gain}{points}"
-    text += ", where lower is better" * found["lower_is_better"]
-    text += f", and a step takes {ed['step_time']:.1f}× the time."
-    if (ends := found["difference"]["interval"]) and ends[0] <= 0 <= ends[1]:
-        width = ends[1] - ends[0]
-        loss, gain = (
-            _number(abs(x), score, "", width) for x in ends[:: 1 - 2 * found["lower_is_better"]]
-        )
-        text += f" Any gain is under {gain}{points}, and any loss under {loss}."
-        least = _number(found["least_margin"], score, "", width)
-        if found["limited_by"] == "seeds":
-            # The examples' share is an estimate, which few seeds can put at 0.
-            text += " More seeds would narrow that"
-            text += f", at best to ±{least}." if least.strip("0.") else "."
-        else:
-            text += " It would take more data, not more seeds, to narrow that much."
-    if rival:
-        verb = {"better": "beats", "worse": "loses to", "level": "cannot be told from"}
-        name = next(row["title"] for row in found["rows"] if row["method"] == rival["method"])
-        text += (
-            f" ED {verb[rival['ed_is']]} the best rival, {name}: the difference is "
-            f"{_estimate(rival, score, '+')}{points}."
-        )
-    return text
-
-
-def training_line(found: Found, command: str) -> str | None:
-    """What trains with ED's chosen settings, on the command line or else in Python."""
-    if (chosen := found["rows"][1]["overrides"]) is None:
+def training_line(overrides: dict[str, Any] | None, command: str) -> str | None:
+    """Writes the line that trains with ED's chosen keys: `command` with them, or else Python."""
+    if overrides is None:
         return None
     if not command:
-        return f"training.train_and_evaluate(training.override(config, {chosen}), ...)"
-    given = [
-        word
-        for word in shlex.split(command)
-        if word.removeprefix("--config.").partition("=")[0] not in chosen
-    ]
-    return shlex.join([*given, *(f"--config.{key}={value}" for key, value in chosen.items())])
+        return f"training.train_and_evaluate(training.override(config, {overrides}), ...)"
+    words = []
+    for word in shlex.split(command):
+        key, _, _ = word.removeprefix("--config.").partition("=")
+        if key not in overrides:
+            words.append(word)
+    words += [f"--config.{key}={value}" for key, value in overrides.items()]
+    return shlex.join(words)
 
 
-def markdown(found: Found) -> str:
-    """The table, its notes, the sentence, and the line that trains."""
-    score, rows = found["score"], found["rows"]
-    measured = "r2" in rows[0]["scores"]
-    context = [
-        s
-        for s in ("f1",) * (score == "mean_average_precision") + _CONTEXT
-        if s in rows[0]["scores"] and s != score
+def markdown(comparison: Comparison) -> str:
+    """Writes `comparison.md`: the table, its notes, the sentence, and the line that trains."""
+    blocks = [_methods_table(comparison), "".join(f"- {note}\n" for note in _notes(comparison))]
+    if comparison["extra_tests"]:
+        blocks.append(_extra_tests_table(comparison))
+    blocks.append(f"{tables.escape(comparison['sentence'])}\n")
+    if comparison["train"]:
+        blocks.append(f"To train with ED's chosen λ:\n\n    {comparison['train']}\n")
+    return "\n".join(blocks)
+
+
+def _methods_table(comparison: Comparison) -> str:
+    score = comparison["score"]
+    further = _further_scores(score, reported=list(comparison["rows"][0]["scores"]))
+    headings = {name: title(name) for name in further}
+    if "loss" in further and "calibration_error" in further:
+        headings["loss"] = "Log loss"  # Only a classifier has a calibration error.
+    header = [
+        "Method",
+        "Chosen",
+        "Rate",
+        f"{title(f'test_{score}')} [95%]",
+        "Difference [95%]",
+        "Verdict",
+        *headings.values(),
+        "Step FLOPs",
+        "Step time",
     ]
-    context = context[1:] if measured else context
-    log_loss = "calibration_error" in context
-    header = ["Method", "Chosen", "Rate", f"{title(f'test_{score}')} [95%]", "Difference [95%]"]
-    header += ["Verdict", *("Log loss" if s == "loss" and log_loss else title(s) for s in context)]
-    table, notes = [[*header, "Step FLOPs", "Step time"]], list(found["notes"])
-    doubts: dict[str, list[str]] = {}
-    for row in rows:
-        runs, rate = len(row["folders"]), row["learning_rate"]
-        lost = f" ({row['diverged']} of {runs} runs diverged)" if row["diverged"] else ""
-        chosen = (
-            f"{row['key']}={row['strength']:g}" if row["strength"] and row is not rows[0] else ""
+    rows = [_method_cells(row, score, further) for row in comparison["rows"]]
+    return tables.markdown([header, *rows])
+
+
+def _further_scores(score: str, reported: Sequence[str]) -> list[str]:
+    """Chooses the scores that the table shows beside the main one."""
+    candidates = list(_FURTHER_SCORES)
+    if score == "mean_average_precision":
+        candidates.insert(0, "f1")
+    further = [name for name in candidates if name in reported and name != score]
+    if "r2" in reported:  # A regression leaves out the first, which is usually its loss.
+        return further[1:]
+    return further
+
+
+def _method_cells(row: Row, score: str, further: Sequence[str]) -> list[str]:
+    name = row["title"]
+    if not row["folders"]:
+        name += " (every trial diverged)"
+    elif row["diverged"]:
+        name += f" ({row['diverged']} of {len(row['folders'])} runs diverged)"
+    # The baseline's strength is its learning rate, which has a column of its own.
+    has_strength = row["strength"] and row["method"] != "baseline"
+    return [
+        name,
+        f"{row['key']}={row['strength']:g}" if has_strength else "",
+        f"{row['learning_rate']:g}" if row["learning_rate"] else "",
+        _estimate(row, score),
+        _difference(row["difference"], score),
+        row["verdict"] or "",
+        *(_number(row["scores"][other], other) for other in further),
+        _ratio(row["step_flops"]),
+        _ratio(row["step_time"]),
+    ]
+
+
+def _ratio(value: float | None) -> str:
+    return f"{value:.1f}×" if value else ""
+
+
+def _notes(comparison: Comparison) -> list[str]:
+    """Lists the notes under the table. Methods with the same doubt share a note."""
+    titles_by_doubt: dict[str, list[str]] = {}
+    for row in comparison["rows"]:
+        for doubt in _doubts(row, comparison["folds"]):
+            titles_by_doubt.setdefault(doubt, []).append(tables.escape(row["title"]))
+    notes = [_procedure_note(comparison), *comparison["notes"]]
+    notes += [f"For {', '.join(titles)}: {doubt}." for doubt, titles in titles_by_doubt.items()]
+    if comparison["constant"] is not None:
+        constant = _number(comparison["constant"], comparison["score"])
+        notes.append(f"A prediction that ignores the input scores {constant}.")
+    return notes
+
+
+def _doubts(row: Row, folds: int) -> list[str]:
+    doubts = []
+    if row["reason"] and row["method"] != "ed":  # ED's is in the sentence.
+        doubts.append(row["reason"])
+    if row["at_edge"]:
+        if len(row["trials"]) == folds:
+            doubts.append("only one setting was tried, so nothing was tuned")
+        else:
+            keys = " and ".join(row["edges"])
+            doubts.append(f"the best {keys} lay at the edge of what was tried")
+    if row["doubt"]:
+        doubts += row["doubt"].split("; ")
+    return doubts
+
+
+def _procedure_note(comparison: Comparison) -> str:
+    """Says how many trials, seeds and examples the table rests on."""
+    folds = comparison["folds"]
+    examples = comparison["examples"]
+    ed = comparison["rows"][1]
+    trials = count_of(len(ed["trials"]) // folds, "trial")
+    tuning = f"method had {trials} on {examples['validation']:,} validation examples."
+    if folds > 1:
+        tuning = (
+            f"On each of {folds} folds, each {tuning} "
+            "The table shows the most central of its choices."
         )
-        table.append(
-            [row["title"] + (lost if runs else " (every trial diverged)"), chosen]
-            + [f"{rate:g}" if rate else "", _estimate(row, score)]
-            + [_estimate(row["difference"], score, "+"), row["verdict"] or ""]
-            + [_number(row["scores"][s], s) for s in context]
-            + [f"{row[cost]:.1f}×" if row[cost] else "" for cost in ("step_flops", "step_time")]
-        )
-        edge = f"the best {' and '.join(row['edges'])} lay at the edge of what was tried"
-        if len(row["trials"]) == found["folds"]:
-            edge = "only one setting was tried, so nothing was tuned"
-        reason = "" if row is rows[1] else row["reason"]  # ED's is in the sentence.
-        for doubt in filter(None, (reason, edge * row["at_edge"], *row["doubt"].split("; "))):
-            doubts.setdefault(doubt, []).append(tables.escape(row["title"]))
-    notes += [f"For {', '.join(names)}: {doubt}." for doubt, names in doubts.items()]
-    if found["constant"] is not None:
-        notes.append(
-            f"A prediction that ignores the input scores {_number(found['constant'], score)}."
-        )
-    folds, sizes = found["folds"], found["examples"]
-    seeds = sorted({len(row["values"]) for row in rows} - {0})
-    method = (
-        f"{f'On each of {folds} folds, each' if folds > 1 else 'Each'} method had "
-        f"{_count(len(rows[1]['trials']) // folds, 'trial')} on {sizes['validation']:,} validation "
-        f"examples.{' The table shows the most central of its choices.' * (folds > 1)} Intervals "
-        f"cover {' or '.join(map(str, seeds)) or 0} fresh seeds and {sizes['test']:,} test "
-        "examples, and differences are paired."
+    else:
+        tuning = f"Each {tuning}"
+    seed_counts = sorted({len(row["values"]) for row in comparison["rows"] if row["values"]})
+    seeds = " or ".join(map(str, seed_counts)) or "0"
+    return (
+        f"{tuning} Intervals cover {seeds} fresh seeds and {examples['test']:,} test examples, "
+        "and differences are paired."
     )
-    text = f"{tables.markdown(table)}\n" + "".join(f"- {note}\n" for note in (method, *notes))
-    train = f"\nTo train with ED's chosen λ:\n\n    {found['train']}\n" if found["train"] else ""
-    return f"{text}{_extra_tests_table(found)}\n{tables.escape(found['sentence'])}\n{train}"
 
 
-def _extra_tests_table(comparison: Found) -> str:
-    """Each method on each of `data.extra_tests`, if there are any."""
-    if not comparison["extra_tests"]:
-        return ""
+def _extra_tests_table(comparison: Comparison) -> str:
+    """Tabulates each method on each of `data.extra_tests`."""
     score = comparison["score"]
     table = [["Extra test set", "Method", f"{title(score)} [95%]", "Difference [95%]", "Verdict"]]
     for name in comparison["extra_tests"]:
         for row in comparison["rows"]:
             entry = row["extra_tests"][name]
-            outcome = f"unclear, as {entry['reason']}" if entry["reason"] else entry["verdict"]
-            cells = [_estimate(entry, score), _estimate(entry["difference"], score, "+")]
-            table.append([name, row["title"], *cells, outcome or ""])
-    return f"\n{tables.markdown(table)}"
-
-
-def figure(found: Found) -> Figure:
-    """Each trial's validation score against its strength, darker at a higher rate."""
-    rows, scale = [row for row in found["rows"] if row["trials"]], unit(found["score"])
-    result, axes = plots.new_axes(len(rows), 3.2, 3.0, columns=4)
-    rates = [trial["learning_rate"] or 1 for row in rows for trial in row["trials"]]
-    colours: Any = {"cmap": "viridis_r", "norm": LogNorm(min(rates) / 1.1, max(rates) * 1.1)}
-    for ax, row in zip(axes, rows, strict=True):
-        ax.set(xscale="log", xlabel=row["key"], title=plots.literal(row["title"]))
-        ax.xaxis.set_major_formatter("{x:g}")
-        ax.xaxis.set_minor_locator(NullLocator())
-        ax.sharey(axes[0])
-        done = [trial for trial in row["trials"] if trial["score"] is not None]
-        chosen = [
-            t for t in done if row["choices"] and row["choices"][t["fold"]].items() <= t.items()
-        ]
-        for trials, marker, size in ((done, "o", 20), (chosen, "*", 150)):
-            x, y, rate = ([t[k] for t in trials] for k in ("strength", "score", "learning_rate"))
-            shades = [own or 1 for own in rate]
-            dots = ax.scatter(x, np.multiply(scale, y), size, shades, marker=marker, **colours)
-        lost = [trial["strength"] for trial in row["trials"] if trial["score"] is None]
-        ax.plot(lost, [0.04] * len(lost), "x", color="C3", transform=ax.get_xaxis_transform())
-    if len(set(rates)) > 1:
-        result.colorbar(dots, ax=axes, label="learning rate", format="{x:g}", aspect=40)
-    axes[0].set_ylabel(title(f"validation_{found['score']}"))
-    return result
-
-
-def overview(comparisons: Mapping[str, Found]) -> str:
-    """Several comparisons, with a row for each."""
-    changes = ["ED", "Best rival", "ED less that"]
-    table = [["Data (test rows)", "Score", "Baseline", *changes, "Verdict"]]
-    for name, found in comparisons.items():
-        rows, score = {row["method"]: row for row in found["rows"]}, found["score"]
-        rival = rows[found["best_rival"]["method"]]
-        gaps = found["difference"], rival["difference"], found["best_rival"]
-        ed, best, lead = (_estimate(gap, score, "+") for gap in gaps)
-        data = f"{name.replace('_', ' ')} ({found['examples']['test']:,})"
-        cells = [_number(rows["baseline"]["mean"], score), ed, f"{rival['title']} {best}", lead]
-        table.append([data, title(score), *cells, found["verdict"]])
+            verdict = f"unclear, as {entry['reason']}" if entry["reason"] else entry["verdict"]
+            difference = _difference(entry["difference"], score)
+            table.append([name, row["title"], _estimate(entry, score), difference, verdict or ""])
     return tables.markdown(table)
+
+
+def overview(comparisons: Mapping[str, Any]) -> str:
+    """Tabulates what `compare` returned for several data sets, by their names. Each has a rival."""
+    header = [
+        "Data (test rows)",
+        "Score",
+        "Baseline",
+        "ED",
+        "Best rival",
+        "ED less that",
+        "Verdict",
+    ]
+    rows = [_overview_cells(name, comparison) for name, comparison in comparisons.items()]
+    return tables.markdown([header, *rows])
+
+
+def _overview_cells(name: str, comparison: Comparison) -> list[str]:
+    score = comparison["score"]
+    lead = comparison["best_rival"]
+    assert lead is not None
+    rival = _row_of(comparison, lead["method"])
+    return [
+        f"{name.replace('_', ' ')} ({comparison['examples']['test']:,})",
+        title(score),
+        _number(_row_of(comparison, "baseline")["mean"], score),
+        _difference(comparison["difference"], score),
+        f"{rival['title']} {_difference(rival['difference'], score)}",
+        _difference(lead, score),
+        comparison["verdict"],
+    ]

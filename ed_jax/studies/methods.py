@@ -14,101 +14,124 @@ from ed_jax.config.keys import HALF_BATCH_ED, Settings
 from ed_jax.config.load import flatten, override
 from ed_jax.core.errors import InputError, check_choice
 from ed_jax.runs import checkpoints
+from ed_jax.studies.rivals import RIVALS
 from ed_jax.studies.search import Axis, Search
 from ed_jax.tasks.task import Task
 from ed_jax.training.own import Parts
 from ed_jax.training.train import SupervisedRun
 
-RATE, STEPS = "optimizer.learning_rate", "train.steps"
+RATE = "optimizer.learning_rate"
+STEPS = "train.steps"
+
+
+class Span(NamedTuple):
+    """A strength's first value, its bounds, and the factor of one step of the search."""
+
+    start: float
+    low: float
+    high: float
+    step: float = 3.0
 
 
 class Method(NamedTuple):
     """A way to train, whose strength is one config key.
 
     Attributes:
-      span: the rest of its `Axis`, unless that follows the problem.
-      cost: a step's time beside the baseline's, until it is measured.
-      fixed: the other keys that it sets.
-      logged: the name of the penalty that the strength weighs, if it starts by that one's size.
-      parts: those of a user's own method.
+      title: its name in tables and plots.
+      key: the config key that holds its strength.
+      fixed: the other config keys that it sets.
+      span: where its strength is searched for. It is None if that depends on the problem.
+      cost: a step's time relative to the baseline's, as assumed until it is measured.
+      penalty: the logged name of the penalty that the strength weighs, if the search starts from
+        that penalty's size.
+      parts: the model, data and penalties to train with, if the method is a user's penalty.
     """
 
     title: str
     key: str
-    span: tuple[Any, ...] = ()
-    cost: float = 1.0
     fixed: Mapping[str, Any] = {}
-    logged: str = ""
+    span: Span | None = None
+    cost: float = 1.0
+    penalty: str = ""
     parts: Parts | None = None
 
 
-def _mixing(kind: str) -> dict[str, Any]:
-    return {"mixup.kind": kind, "mixup.weight": 1.0}
+def _rival(name: str, span: Span | None = None, cost: float = 1.0) -> Method:
+    rival = RIVALS[name]
+    return Method(rival.title, rival.key, rival.fixed, span, cost)
 
 
-_ED = Method("ED", "ed.weight", cost=2, logged="ed_penalty")
-_REGMIXUP = {"mixup.kind": "regmixup", "mixup.alpha": 1.0, "mixup.ramp_fraction": 0.3}
+_ED = Method("ED", "ed.weight", cost=2, penalty="ed_penalty")
 METHODS = {
     "baseline": Method("baseline", RATE),
     "ed": _ED,
     "full_ed": _ED._replace(title="full ED"),
-    "weight_decay": Method("weight decay", "optimizer.weight_decay"),
-    "mixup": Method("mixup", "mixup.alpha", (1.0, 0.01, 100.0, 10), 1, _mixing("mixup")),
-    "label_smoothing": Method("label smoothing", "train.label_smoothing", (0.3, 1e-3, 0.9)),
-    "regmixup": Method("RegMixup", "mixup.weight", (3.0, 3e-3, 3e3, 10), 2, _REGMIXUP),
-    "input_noise": Method("input noise", "train.input_noise", (0.2, 2e-3, 5.0)),
-    "cutmix": Method("CutMix", "mixup.alpha", (1.0, 0.01, 100.0, 10), 1, _mixing("cutmix")),
-    "sam": Method("SAM", "sam.rho", (0.1, 1e-3, 10.0), 2, {"sam.adaptive": False}),
-    "asam": Method("ASAM", "sam.rho", (1.0, 0.01, 100.0), 2, {"sam.adaptive": True}),
-    "jacobian": Method("Jacobian", "jacobian.weight", (0.1, 1e-5, 100.0, 10), 3),
-    "early_stopping": Method("early stopping", STEPS, cost=0.5),
+    "weight_decay": _rival("weight_decay"),
+    "mixup": _rival("mixup", Span(1.0, low=0.01, high=100.0, step=10)),
+    "label_smoothing": _rival("label_smoothing", Span(0.3, low=1e-3, high=0.9)),
+    "regmixup": _rival("regmixup", Span(3.0, low=3e-3, high=3e3, step=10), cost=2),
+    "input_noise": _rival("input_noise", Span(0.2, low=2e-3, high=5.0)),
+    "cutmix": _rival("cutmix", Span(1.0, low=0.01, high=100.0, step=10)),
+    "sam": _rival("sam", Span(0.1, low=1e-3, high=10.0), cost=2),
+    "asam": _rival("asam", Span(1.0, low=0.01, high=100.0), cost=2),
+    "jacobian": _rival("jacobian", Span(0.1, low=1e-5, high=100.0, step=10), cost=3),
+    "early_stopping": _rival("early_stopping", cost=0.5),
 }
-RIVALS = tuple(METHODS)[2:]
-DEFAULT_RIVALS = RIVALS[1:6]
+DEFAULT_RIVALS = ("weight_decay", "mixup", "label_smoothing", "regmixup", "input_noise")
 FORMS = ("half_batch", "full")
 # A config that sets one of these has chosen the penalty's size itself.
 _SIZE_KEYS = (*HALF_BATCH_ED, "ed.num_paths", "ed.num_nodes")
 
 
-def own_methods(methods: Any, base: SupervisedRun) -> dict[str, Method]:
-    """From `compare`'s `methods=`: penalties, or the keys of a variant of ED."""
-    given = methods.values() if isinstance(methods, Mapping) else [None]
-    if not all(callable(own) or isinstance(own, Mapping) for own in given):
+def user_methods(methods: Any, base: SupervisedRun) -> dict[str, Method]:
+    """Checks `compare`'s `methods=`. Each is a penalty, or the config keys of a variant of ED."""
+    well_formed = isinstance(methods, Mapping) and all(
+        callable(definition) or isinstance(definition, Mapping) for definition in methods.values()
+    )
+    if not well_formed:
         raise InputError("methods= takes {name: fn}, where fn(context) returns a scalar.")
-    found = {}
-    for name, own in methods.items():
-        if name in (*METHODS, *dict(base.parts.penalties)):
-            raise InputError(f"The comparison has a {name!r} already; rename your method.")
-        if isinstance(own, Mapping):
-            if tuned := {"ed.weight", RATE} & set(own):
-                raise InputError(f"compare tunes {min(tuned)}; leave it out of {name!r}.")
-            found[name] = _ED._replace(title=name, fixed=dict(own))
-        elif base.config.penalty.name:
-            raise InputError("compare sets penalty.name for each of methods=; leave it empty.")
-        else:
-            parts = base.parts.with_penalty(name, own)
-            found[name] = Method(name, "penalty.weight", (), 2, {"penalty.name": name}, name, parts)
-    return found
+    return {name: _user_method(name, definition, base) for name, definition in methods.items()}
+
+
+def _user_method(name: str, definition: Any, base: SupervisedRun) -> Method:
+    if name in METHODS or name in dict(base.parts.penalties):
+        raise InputError(f"The comparison has a {name!r} already; rename your method.")
+    if isinstance(definition, Mapping):
+        if tuned := {"ed.weight", RATE} & set(definition):
+            raise InputError(f"compare tunes {min(tuned)}; leave it out of {name!r}.")
+        return _ED._replace(title=name, fixed=dict(definition))
+    if base.config.penalty.name:
+        raise InputError("compare sets penalty.name for each of methods=; leave it empty.")
+    return Method(
+        title=name,
+        key="penalty.weight",
+        fixed={"penalty.name": name},
+        cost=2,
+        penalty=name,
+        parts=base.parts.with_penalty(name, definition),
+    )
 
 
 def choose_methods(
     base: SupervisedRun, rivals: Sequence[str] | None, form: str
 ) -> tuple[dict[str, Method], str, list[str]]:
-    """The methods that apply to a baseline, the form that ED takes, and notes on both."""
+    """Returns the methods that apply to a baseline, the form that ED takes, and notes on both."""
     for name in rivals or ():
-        check_choice("A rival", name, RIVALS)
+        check_choice("A rival", name, ("full_ed", *RIVALS))
     check_choice("form", form, FORMS)
-    methods, notes = {"baseline": METHODS["baseline"], "ed": _ED}, []
+    methods = {"baseline": METHODS["baseline"], "ed": _ED}
+    notes = []
     if form == "half_batch":
-        reason = _why_not_half_batch(base)
-        notes.append(reason or "ED is in its half-batch form. The paper's is --form=full.")
-        form = "full" if reason else form
-    if form == "half_batch":
-        methods["ed"] = _ED._replace(cost=1.0, fixed=HALF_BATCH_ED)
+        if reason := _why_not_half_batch(base):
+            form = "full"
+            notes.append(reason)
+        else:
+            methods["ed"] = _ED._replace(cost=1.0, fixed=HALF_BATCH_ED)
+            notes.append("ED is in its half-batch form. The paper's is --form=full.")
     for name in dict.fromkeys(DEFAULT_RIVALS if rivals is None else rivals):
         if name == "full_ed" and form == "full":
             notes.append("The rival full_ed is left out: ED itself is in the full form.")
-        elif reason := _why_not(METHODS[name], base):
+        elif reason := _why_left_out(METHODS[name], base):
             notes.append(f"The rival {name} is left out: {reason}.")
         else:
             methods[name] = METHODS[name]
@@ -116,30 +139,33 @@ def choose_methods(
 
 
 def _why_not_half_batch(base: SupervisedRun) -> str:
+    """Says why ED cannot take its half-batch form. The text is empty if it can."""
+    settings = flatten(base.config)
     defaults = flatten(Settings())
-    if key := next((key for key in _SIZE_KEYS if flatten(base.config)[key] != defaults[key]), ""):
-        return f"ED is as the config has it, since that sets {key}."
+    for key in _SIZE_KEYS:
+        if settings[key] != defaults[key]:
+            return f"ED is as the config has it, since that sets {key}."
     try:
-        check_divisible(
-            override(base.config, {"ed.weight": 1.0, **HALF_BATCH_ED}), base.plan.mesh.size
-        )
+        half_batch = override(base.config, {"ed.weight": 1.0, **HALF_BATCH_ED})
+        check_divisible(half_batch, base.plan.mesh.size)
     except InputError:
         return "ED is in its full form, as train.batch_size does not halve evenly."
     return ""
 
 
-def _why_not(method: Method, base: SupervisedRun) -> str:
+def _why_left_out(method: Method, base: SupervisedRun) -> str:
+    """Says why a rival does not apply to this baseline. The text is empty if it does."""
     # Early stopping shortens the rate's schedule too.
-    if base.parts.replaces(RATE if method.key == STEPS else method.key):
+    needed_key = RATE if method.key == STEPS else method.key
+    if base.parts.replaces(needed_key):
         return "your own optimizer has its own settings"
     if method.key == "train.label_smoothing":
-        plain = type(base.task).training_targets is Task.training_targets
-        return "the task has no classes" * plain
+        smooths_labels = type(base.task).training_targets is not Task.training_targets
+        return "" if smooths_labels else "the task has no classes"
     if method.key.startswith("mixup"):
-        rows = jax.eval_shape(
-            base.task.training_targets, base.problem.batch_shapes(2)["labels"], 0.0
-        )
-        return "" if rows.ndim == 2 else "the task's targets are no rows to blend"
+        labels = base.problem.batch_shapes(2)["labels"]
+        targets = jax.eval_shape(base.task.training_targets, labels, 0.0)
+        return "" if targets.ndim == 2 else "the task's targets are no rows to blend"
     return ""
 
 
@@ -149,63 +175,82 @@ def first_search(
     baseline: epath.Path | None = None,
     rate: float | None = None,
 ) -> Search:
-    """Where the search for a method starts.
+    """Sets up the search for a method's strength and learning rate, with nothing tried yet.
 
     Args:
-      method: the method.
-      run: a run that has it.
-      baseline: the folder of a finished run without it.
+      method: the method to tune.
+      run: a run that has the method's penalty, if it has one.
+      baseline: the folder of a finished run without the method.
       rate: the baseline's best learning rate; by default the config's.
     """
-    config, given = run.config, run.config.optimizer.learning_rate
-    rate = rate or given
-    rates = [] if run.parts.replaces(RATE) else [Axis(RATE, rate, given / 1000, given * 1000)]
-    if method.key == RATE:
-        return Search(rates)
-    if method.key == STEPS:  # A shorter run, whose schedule is as much shorter.
-        steps = config.train.steps or 1
-        least = min(config.optimizer.warmup_steps + 1, steps)
-        strength = Axis(STEPS, max(steps // 2, least), least, steps, step=2, whole=True)
-    elif method.logged:
-        start = _balance(run, method.logged, baseline)
-        strength = Axis(method.key, start, start / 1000, start * 1000, step=10)
-    elif method.span:
-        strength = Axis(method.key, *method.span)
-    else:
-        strength = _weight_decay_axis(method.key, config, rate)
-    return Search([strength, *rates])
+    config_rate = run.config.optimizer.learning_rate
+    rate = rate or config_rate
+    axes = []
+    if method.key != RATE:
+        axes.append(_strength_axis(method, run, baseline, rate))
+    if not run.parts.replaces(RATE):
+        axes.append(Axis(RATE, rate, config_rate / 1000, config_rate * 1000))
+    return Search(axes)
+
+
+def _strength_axis(
+    method: Method, run: SupervisedRun, baseline: epath.Path | None, rate: float
+) -> Axis:
+    if method.key == STEPS:
+        return _early_stopping_axis(run.config)
+    if method.penalty:
+        start = _balanced_weight(run, method.penalty, baseline)
+        return Axis(method.key, start, start / 1000, start * 1000, step=10)
+    if method.span:
+        return Axis(method.key, *method.span)
+    return _weight_decay_axis(method.key, run.config, rate)
+
+
+def _early_stopping_axis(config: Settings) -> Axis:
+    """Early stopping is a shorter run, whose schedule is as much shorter."""
+    steps = config.train.steps or 1
+    fewest = min(config.optimizer.warmup_steps + 1, steps)
+    return Axis(STEPS, max(steps // 2, fewest), fewest, steps, step=2, whole=True)
 
 
 def _weight_decay_axis(key: str, config: Settings, rate: float) -> Axis:
-    """Over a run, decay alone shrinks a weight by about exp(−decay × rate × steps).
+    """Starts the decay by how much it would shrink a weight over the whole run.
 
-    Whatever the rate, Adam cannot hold a weight above 1 / decay. So the start is at most 1.
+    Decay alone shrinks a weight by about exp(−decay × rate × steps). Whatever the rate, Adam cannot
+    hold a weight above 1 / decay. So the start is at most 1.
     """
     if config.optimizer.name == "sgd":
         rate /= 1 - config.optimizer.b1
-    exponent = 0.1 if config.model.pretrained or config.init_from else 10
-    start = _rounded(min(min(exponent / (config.train.steps or 1), 0.03) / rate, 1))
+    is_fine_tuned = config.model.pretrained or config.init_from
+    exponent = 0.1 if is_fine_tuned else 10
+    shrinkage_per_step = min(exponent / (config.train.steps or 1), 0.03)
+    start = _round_to_half_decade(min(shrinkage_per_step / rate, 1))
     return Axis(key, start, start / 1000, float(f"{1 / rate:.2g}"))
 
 
-def _balance(run: SupervisedRun, penalty: str, baseline: epath.Path | None) -> float:
-    """The weight at which the trained baseline's penalty is thrice the untrained model's loss."""
-
-    def first_step(state: checkpoints.TrainState, name: str) -> float:
-        with contextlib.closing(run.train(state, 0)) as steps:
-            return abs(float(np.ravel(next(steps)[1][name])[0]))
-
-    loss, state = first_step(run.first_state(), "task_loss"), run.first_state(bool(baseline))
+def _balanced_weight(run: SupervisedRun, penalty: str, baseline: epath.Path | None) -> float:
+    """Finds the weight at which the trained baseline's penalty is 3× the untrained model's loss."""
+    loss = _size_in_first_step(run, run.first_state(), "task_loss")
+    state = run.first_state(bool(baseline))
     if baseline:
         step = checkpoints.choose_step(baseline)
-        state = state._replace(
-            variables=checkpoints.read_variables(baseline, step, state.variables)
-        )
-    size = first_step(state, penalty)
-    return _rounded(3 * loss / size) if 0 < loss < math.inf and 0 < size < math.inf else 1.0
+        variables = checkpoints.read_variables(baseline, step, state.variables)
+        state = state._replace(variables=variables)
+    penalty_size = _size_in_first_step(run, state, penalty)
+    if 0 < loss < math.inf and 0 < penalty_size < math.inf:
+        return _round_to_half_decade(3 * loss / penalty_size)
+    return 1.0
 
 
-def _rounded(value: float) -> float:
-    """To 1 or 3 times a power of ten, so that another machine's rounding starts alike."""
+def _size_in_first_step(run: SupervisedRun, state: checkpoints.TrainState, name: str) -> float:
+    """Takes one step from `state`, and returns the absolute value that it logs under `name`."""
+    with contextlib.closing(run.train(state, 0)) as steps:
+        logged = next(steps)[1]
+        return abs(float(np.ravel(logged[name])[0]))
+
+
+def _round_to_half_decade(value: float) -> float:
+    """Rounds to 1 or 3 times a power of ten, so that every machine starts the search alike."""
     decade, half = divmod(round(2 * math.log10(value)), 2)
-    return float(f"{1 + 2 * half}e{decade}")
+    digit = 3 if half else 1
+    return float(f"{digit}e{decade}")

@@ -12,19 +12,33 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.special
 
-from ed_jax import plots
-
 LEVEL = 0.95
+# One example in n moves each of these scores by about 1 / n. It can move a loss by any amount.
+_BOUNDED_SCORES = (
+    "accuracy",
+    "balanced_accuracy",
+    "f1",
+    "matthews",
+    "average_precision",
+    "mean_average_precision",
+    "calibration_error",
+    "confidence",
+)
+
+
+class _Variance(NamedTuple):
+    value: float
+    degrees_of_freedom: float
 
 
 class Sample(NamedTuple):
     """One score of some runs, or the differences between two sets of runs.
 
     Attributes:
-      values: one for each run.
-      left_out: for each run, the same without each group of examples; None if unknown.
+      values: one value for each run.
+      left_out: for each run, its value without each group of examples. It is None if unknown.
       resolution: what one example changes in a share such as accuracy, and otherwise 0.
-      folds: each run's, in cross-validation. Their seeds differ from fold to fold.
+      folds: each run's fold, in cross-validation. The seeds differ from fold to fold.
     """
 
     values: np.ndarray
@@ -34,88 +48,114 @@ class Sample(NamedTuple):
 
     @property
     def mean(self) -> float:
-        means = [self.values[runs].mean() for runs in self._by_fold]
-        return float(np.mean(means)) if len(self.values) else math.nan
+        """The mean, in which every fold counts alike. It is NaN if there is no run."""
+        return float(np.mean(self._fold_means())) if len(self.values) else math.nan
 
     @property
     def margin(self) -> float:
-        """Half the width of the interval. NaN with one seed, or if nothing varies."""
+        """Half the width of the interval. It is NaN with one seed, or if nothing varies."""
         return _margin(self._variances(), self.resolution)
 
     @property
     def least_margin(self) -> float:
-        """What no number of seeds would remove of it."""
+        """The margin that would remain with any number of seeds."""
         variances = self._variances()
-        least = _margin(variances[1:], self.resolution)
-        return 0.0 if variances and math.isnan(least) else least
+        if not variances:
+            return math.nan
+        _, *not_from_seeds = variances
+        margin = _margin(not_from_seeds, self.resolution)
+        return 0.0 if math.isnan(margin) else margin
 
     @property
     def sampling_margin(self) -> float:
-        """The same for one fold's examples alone, given these seeds."""
+        """The margin that one fold's examples alone give, with these seeds taken as fixed."""
         if self.left_out is None:
             return math.nan
         groups = len(self.left_out[0])
         variance = (groups - 1) * np.mean(self.left_out, axis=0).var()
-        return _margin([(variance, groups - 1)], self.resolution)
+        return _margin([_Variance(variance, groups - 1)], self.resolution)
 
     def minus(self, other: "Sample") -> "Sample":
-        """The paired differences."""
+        """Subtracts another sample, run by run and group by group."""
         pairs = list(zip(self.left_out or (), other.left_out or (), strict=False))
-        known = pairs and all(len(mine) == len(theirs) for mine, theirs in pairs)
-        left_out = [mine - theirs for mine, theirs in pairs] if known else None
+        same_groups = pairs and all(len(mine) == len(theirs) for mine, theirs in pairs)
+        left_out = [mine - theirs for mine, theirs in pairs] if same_groups else None
         return self._replace(values=self.values - other.values, left_out=left_out)
 
-    @property
-    def _by_fold(self) -> list[np.ndarray]:
+    def _runs_by_fold(self) -> list[np.ndarray]:
+        """Lists the positions of each fold's runs."""
         folds = np.array(self.folds or [0] * len(self.values))
         return [np.flatnonzero(folds == fold) for fold in np.unique(folds)]
 
-    def _variances(self) -> list[tuple[float, float]]:
-        """Of the mean, with their degrees of freedom: from seeds, from examples, and from folds."""
-        folds = self._by_fold
+    def _fold_means(self) -> list[float]:
+        return [self.values[runs].mean() for runs in self._runs_by_fold()]
+
+    def _variances(self) -> list[_Variance]:
+        """Splits the mean's variance into that from seeds, from examples, and from folds.
+
+        The list is empty if some fold has fewer than two seeds.
+        """
+        folds = self._runs_by_fold()
         if min(map(len, folds), default=0) < 2:
             return []
-        seeds, examples = np.sum([self._within(runs) for runs in folds], axis=0)
         count = len(folds)
+        sums = np.sum([self._variances_within(runs) for runs in folds], axis=0)
+        (seed_sum, seed_freedom), (example_sum, example_freedom) = sums
         # One fold's test rows train the others, so their errors go together. Between two rows,
         # that at most doubles the variance; it is scaled by the training rows that folds share.
-        shared = 1 + max(count - 2, 1) / (count - 1) if count > 1 else 1
-        parts = [(seeds[0] / count**2, seeds[1])]
-        parts += [(shared * max(examples[0], 0) / count**2, max(examples[1], 1))]
-        if count > 1:  # Folds can differ by more than that, as each has its own choice and period.
-            between = np.var([self.values[runs].mean() for runs in folds], ddof=1) / count
-            parts += [(max(between - parts[0][0] - parts[1][0], 0), count - 1)]
-        return parts
+        inflation = 1 + max(count - 2, 1) / (count - 1) if count > 1 else 1
+        seeds = _Variance(seed_sum / count**2, seed_freedom)
+        examples = _Variance(inflation * max(example_sum, 0) / count**2, max(example_freedom, 1))
+        if count == 1:
+            return [seeds, examples]
+        # Folds can differ by more than that, as each has its own choice and period.
+        between_folds = float(np.var(self._fold_means(), ddof=1)) / count
+        excess = max(between_folds - seeds.value - examples.value, 0)
+        return [seeds, examples, _Variance(excess, count - 1)]
 
-    def _within(self, runs: np.ndarray) -> tuple[tuple[float, int], tuple[float, int]]:
-        seeds = self.values[runs].var(ddof=1) / len(runs), len(runs) - 1
+    def _variances_within(self, runs: np.ndarray) -> tuple[_Variance, _Variance]:
+        """Splits the variance of one fold's mean into that from seeds and that from examples."""
+        seeds = _Variance(self.values[runs].var(ddof=1) / len(runs), len(runs) - 1)
         if self.left_out is None:
-            return seeds, (0, 0)
+            return seeds, _Variance(0, 0)
         left_out = np.array([self.left_out[run] for run in runs])
         groups = left_out.shape[1]
         centred = (groups - 1) * (left_out - left_out.mean(axis=1, keepdims=True))
+        between_groups = centred.mean(axis=0).var(ddof=1)
         # The seeds' variance already holds the part in which the runs differ on an example.
-        own = centred.var(axis=0, ddof=1).sum() / (groups - 1) / len(runs)
-        return seeds, ((centred.mean(axis=0).var(ddof=1) - own) / groups, groups - 1)
+        interaction = centred.var(axis=0, ddof=1).sum() / (groups - 1) / len(runs)
+        return seeds, _Variance((between_groups - interaction) / groups, groups - 1)
 
 
-def _margin(parts: Sequence[tuple[float, float]], resolution: float) -> float:
-    """From variances with their degrees of freedom, each with its own t (Banerjee 1961).
+def _margin(parts: Sequence[_Variance], resolution: float) -> float:
+    """Combines variances into half an interval's width, each with its own t (Banerjee 1961).
 
     Pooling the degrees of freedom would be too bold with two or three seeds.
     """
     if not parts:
         return math.nan
     # Two more examples that disagree: where none of n did, 3/n is still plausible.
-    variances, freedoms = np.transpose([*parts, (2 * resolution**2, math.inf)])
-    margin = math.sqrt(variances @ scipy.special.stdtrit(freedoms, (1 + LEVEL) / 2) ** 2)
+    unseen = _Variance(2 * resolution**2, math.inf)
+    variances, freedoms = np.transpose([*parts, unseen])
+    quantiles = scipy.special.stdtrit(freedoms, (1 + LEVEL) / 2)
+    margin = math.sqrt(variances @ quantiles**2)
     return margin if margin > 1e-15 else math.nan
 
 
 class Result(NamedTuple):
-    """A finished run. `results` is None if it diverged.
+    """A finished run.
 
-    `jackknife` has each held-out score without each group of examples, if the run stored that.
+    Attributes:
+      choice: the config keys that its method or variant set.
+      seed: the run's seed.
+      folder: its folder, relative to the study's.
+      results: the content of its `results.json`, or None if it diverged.
+      main_score: the name of the score by which settings are chosen.
+      jackknife: each held-out score without each group of examples, if the run stored that.
+      seconds: the time that it took, unless it was killed before that was written.
+      fold: its fold, in cross-validation.
+      class_imbalance: how many times more one example can move the main score than it can move
+        an accuracy. It is above 1 for a score that weighs unequal classes alike.
     """
 
     choice: dict[str, Any]
@@ -124,123 +164,119 @@ class Result(NamedTuple):
     results: dict[str, Any] | None
     main_score: str = "accuracy"
     jackknife: Mapping[str, Sequence[float]] | None = None
-    seconds: float | None = None  # That it took, unless a kill came before they were written.
+    seconds: float | None = None
     fold: int = 0
-    grain: float = 1.0  # How much more one example can move its main score than an accuracy.
+    class_imbalance: float = 1.0
+
+    def value(self, metric: str) -> Any:
+        """Looks up a metric. It is None if the run diverged, or does not report it."""
+        return (self.results or {}).get(metric)
 
 
 def validation_score(runs: Sequence[Result]) -> float:
-    """The mean validation score. A setting that diverged on any seed loses to all others."""
-    scores = [(run.results or {}).get(f"validation_{run.main_score}") for run in runs]
-    return -math.inf if None in scores else statistics.fmean(scores)  # type: ignore[arg-type]
+    """Averages the validation score. It is −∞ if the setting diverged on any seed."""
+    scores = [run.value(f"validation_{run.main_score}") for run in runs]
+    return -math.inf if None in scores else statistics.fmean(scores)
 
 
 def merit(runs: Sequence[Result]) -> tuple[float, float]:
     """Orders settings, the best last: by the validation score, and on a tie by its loss."""
-    if not math.isfinite(score := validation_score(runs)):
+    score = validation_score(runs)
+    if not math.isfinite(score):
         return -math.inf, -math.inf
-    results = [run.results or {} for run in runs]
-    losses = (own.get("validation_loss", 0) for own in results)
-    loss = statistics.fmean(math.inf if x is None else x for x in losses)
-    return float(f"{-score if results[0].get('lower_is_better') else score:.12g}"), -loss
+    if runs[0].value("lower_is_better"):
+        score = -score
+    losses = [(run.results or {}).get("validation_loss", 0) for run in runs]
+    mean_loss = statistics.fmean(math.inf if loss is None else loss for loss in losses)
+    return float(f"{score:.12g}"), -mean_loss  # Scores that differ only by rounding tie.
 
 
 def finished(runs: Sequence[Result], metric: str) -> dict[int, Result]:
-    """By seed, those that report a metric."""
-    return {run.seed: run for run in runs if (run.results or {}).get(metric) is not None}
+    """Selects the runs that report a metric, by their seeds."""
+    return {run.seed: run for run in runs if run.value(metric) is not None}
 
 
 def sample(runs: Sequence[Result], metric: str) -> Sample:
-    """A metric of the runs that finished."""
-    done: Any = list(finished(runs, metric).values())
-    rows: Any = [(run.jackknife or {}).get(metric) for run in done]
-    folds = [run.fold for run in done]
-    known = rows and all(row and None not in row for row in rows)
-    known = known and len({*zip(folds, map(len, rows), strict=True)}) == len({*folds})
-    split = metric.partition("_")[0] if "balanced" in metric else metric
-    split = split.removesuffix(next(filter(split.endswith, plots.PERCENT), "?"))
-    key = f"{split.removesuffix('mean_').removesuffix('_')}_examples"
-    count = sum({run.fold: run.results.get(key, 0) / run.grain for run in done}.values())
-    values = np.array([run.results[metric] for run in done], float)
-    left_out = list(map(np.array, rows)) if known else None
-    return Sample(values, left_out, 1 / count if count else 0.0, folds)
+    """Collects a metric from the runs that report it."""
+    reporting = list(finished(runs, metric).values())
+    return Sample(
+        values=np.array([run.value(metric) for run in reporting], float),
+        left_out=_left_out(reporting, metric),
+        resolution=_resolution(reporting, metric),
+        folds=[run.fold for run in reporting],
+    )
+
+
+def _left_out(runs: Sequence[Result], metric: str) -> list[np.ndarray] | None:
+    """Collects the runs' jackknives, unless one is incomplete or a fold's differ in length."""
+    rows = []
+    groups_in_fold: dict[int, int] = {}
+    for run in runs:
+        row = (run.jackknife or {}).get(metric)
+        if not row or None in row:
+            return None
+        if groups_in_fold.setdefault(run.fold, len(row)) != len(row):
+            return None
+        rows.append(np.array(row))
+    return rows or None
+
+
+def _resolution(runs: Sequence[Result], metric: str) -> float:
+    """Says how much one example can change a bounded score. For other metrics it is 0."""
+    examples_in_fold = {
+        run.fold: _sample_sizes(run.results or {}).get(metric, 0) / run.class_imbalance
+        for run in runs
+    }
+    examples = sum(examples_in_fold.values())
+    return 1 / examples if examples else 0.0
+
+
+def _sample_sizes(results: Mapping[str, Any]) -> dict[str, int]:
+    """Maps each bounded score of each split to the number of examples that it was taken on.
+
+    A run's results hold `SPLIT_examples` beside each split's `SPLIT_SCORE`.
+
+    >>> _sample_sizes({"test_examples": 50, "test_blurred_examples": 20})["test_blurred_f1"]
+    20
+    """
+    splits = [key.removesuffix("_examples") for key in results if key.endswith("_examples")]
+    return {
+        f"{split}_{score}": results[f"{split}_examples"]
+        for split in splits
+        for score in _BOUNDED_SCORES
+    }
 
 
 def difference(runs: Sequence[Result], others: Sequence[Result], metric: str) -> Sample:
-    """A metric of `runs` less that of `others`, paired by seed and by example."""
-    first, second = finished(runs, metric), finished(others, metric)
-    seeds = [seed for seed in first if seed in second]
-    mine, theirs = (sample([own[seed] for seed in seeds], metric) for own in (first, second))
-    return mine.minus(theirs)
+    """Subtracts a metric of `others` from that of `runs`, paired by seed and by example."""
+    first = finished(runs, metric)
+    second = finished(others, metric)
+    shared_seeds = [seed for seed in first if seed in second]
+    minuend = sample([first[seed] for seed in shared_seeds], metric)
+    subtrahend = sample([second[seed] for seed in shared_seeds], metric)
+    return minuend.minus(subtrahend)
 
 
 def doubt(settings: Sequence[Sequence[Result]]) -> str:
-    """What makes the choice among some settings uncertain, if anything. Each has its trials."""
+    """Says what makes the choice among some settings uncertain, if anything does.
+
+    Each setting is given as the runs of its trials.
+    """
     *others, best = sorted(settings, key=merit)
-    others = [runs for runs in others if math.isfinite(merit(runs)[0])]
+    others = [runs for runs in others if math.isfinite(validation_score(runs))]
     if not others:
         return ""
-    metric, results = f"validation_{best[0].main_score}", best[0].results or {}
-    gaps = [difference(best, runs, metric) for runs in others]
+    results = best[0].results or {}
+    gaps = [difference(best, runs, f"validation_{best[0].main_score}") for runs in others]
     close = sum(abs(gap.mean) <= gap.sampling_margin for gap in gaps)
-    parts = []
+    tied = sum(merit(runs)[0] == merit(best)[0] for runs in others)
+    doubts = []
     if 2 * close > len(others):
-        parts.append(
+        doubts.append(
             f"{results['validation_examples']:,} validation examples are too few to choose, as "
             f"{close} of the {len(others)} other settings are within their noise"
         )
-    if tied := sum(merit(runs)[0] == merit(best)[0] for runs in others):
-        how = "the validation loss" if "validation_loss" in results else "their order"
-        parts.append(f"{tied + 1} settings tie, and {how} decided")
-    return "; ".join(parts)
-
-
-class Outcome(NamedTuple):
-    """A finished variant."""
-
-    name: str
-    choice: dict[str, Any]
-    settings: dict[str, Any]
-    trials: list[Result]  # Those that the choice was made on.
-    runs: list[Result]  # The chosen setting, with each seed. Empty if every trial diverged.
-    flops: float
-    baseline: str = ""
-
-
-class Summary(NamedTuple):
-    """One metric of one variant. What too few seeds leave undefined is NaN."""
-
-    values: dict[int, float]  # By seed, without diverged runs.
-    mean: float
-    std: float  # With n − 1 in the denominator.
-    difference: float  # The mean over seeds of this variant minus the baseline.
-    margin: float  # Half the width of that difference's 95% interval, over seeds and examples.
-
-
-def baseline_of(outcome: Outcome, outcomes: Sequence[Outcome]) -> Outcome:
-    """The row that a row is compared with."""
-    return next((other for other in outcomes if other.name == outcome.baseline), outcomes[0])
-
-
-def by_seed(outcome: Outcome, metric: str) -> dict[int, float]:
-    """A metric of each run that finished."""
-    finished = {run.seed: run.results.get(metric) for run in outcome.runs if run.results}
-    return {seed: value for seed, value in finished.items() if value is not None}
-
-
-def summarize(outcome: Outcome, baseline: Outcome, metric: str) -> Summary:
-    """A metric over seeds, and its paired difference from the baseline's."""
-    values = sample(outcome.runs, metric)
-    std = float(values.values.std(ddof=1)) if len(values.values) > 1 else math.nan
-    gap = difference(outcome.runs, baseline.runs, metric)
-    return Summary(by_seed(outcome, metric), values.mean, std, gap.mean, gap.margin)
-
-
-def unit(metric: str) -> float:
-    """Scores are shown in percent."""
-    return 100.0 if metric.endswith(plots.PERCENT) else 1.0
-
-
-def title(metric: str) -> str:
-    """A metric's heading in tables and plots."""
-    return plots.score_title(metric) + (" (%)" if unit(metric) == 100 else "")
+    if tied:
+        tie_breaker = "the validation loss" if "validation_loss" in results else "their order"
+        doubts.append(f"{tied + 1} settings tie, and {tie_breaker} decided")
+    return "; ".join(doubts)

@@ -1,9 +1,8 @@
 """A study over a grid: each variant chooses among listed values, and is repeated over seeds."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ed_jax import plots, storage
 from ed_jax.config.keys import declared
@@ -14,8 +13,9 @@ from ed_jax.runs.loop import Callback, Run, Say, silent
 from ed_jax.runs.migrate import keep_earlier_report
 from ed_jax.studies import sweep_report
 from ed_jax.studies.design import Study, Variant, build_study, describe
+from ed_jax.studies.outcomes import Outcome, group_by_choice
 from ed_jax.studies.runner import Job, Runner
-from ed_jax.studies.statistics import Outcome, Result, merit, validation_score
+from ed_jax.studies.statistics import Result, merit, validation_score
 from ed_jax.training.own import Parts
 
 
@@ -39,7 +39,8 @@ def run_study(
     Returns:
       The Markdown `table`, its `rows` and the `runs` as in the CSV files, and the `workdir`.
     """
-    study, say = build_study(config), print if progress else silent
+    study = build_study(config)
+    say = print if progress else silent
     runner = Runner(Parts(model, data, optimizer, penalties, task, groups), callbacks=callbacks)
     sweep = Sweep(study, workdir, runner, say)
     sweep.run()
@@ -47,11 +48,31 @@ def run_study(
     assert outcomes is not None
     table = sweep_report.write_report(study, outcomes, sweep.workdir)
     say(table)
-    rows = {
+    return {
+        "table": table,
         "rows": sweep_report.variant_rows(study, outcomes),
         "runs": sweep_report.run_rows(outcomes),
+        "workdir": str(sweep.workdir),
     }
-    return {"table": table, **rows, "workdir": str(sweep.workdir)}
+
+
+class _Work(NamedTuple):
+    """A variant, with some of the seeds that it is reported on."""
+
+    variant: Variant
+    seeds: Sequence[int]
+
+
+class _VariantRuns(NamedTuple):
+    """A variant's choice, the trials that it was made on, and its runs with the reported seeds."""
+
+    choice: dict[str, Any]
+    trials: list[Result]
+    runs: list[Result]
+
+
+# Trains or recalls jobs, each given with its variant's name. An unfinished one gives None.
+_Fetch = Callable[[Sequence[tuple[str, Job]]], Sequence[Result | None]]
 
 
 class Sweep:
@@ -64,24 +85,26 @@ class Sweep:
         runner: Runner | None = None,
         say: Say = print,
     ) -> None:
-        self.study, self._runner, self._say = study, runner or Runner(Parts()), say
-        self.workdir = storage.as_path("runs")
+        self.study = study
+        self._runner = runner or Runner(Parts())
+        self._say = say
         varied = {
             key for variant in study.variants for key in (*variant.overrides, *variant.choose)
         }
         if unread := sorted(filter(self._runner.parts.replaces, varied)):
+            section, _, _ = unread[0].partition(".")
             raise InputError(
                 f"The study varies {unread[0]}, which has no effect beside your own "
-                f"{unread[0].partition('.')[0]}; leave out one or the other."
+                f"{section}; leave out one or the other."
             )
+        self._asked = {*study.asked, *varied}
         # Rows that differ only in these keys share a run, and each keeps its own results there.
         keys = declared(schema_of(study.base))
         self._reported = sorted(key for key in varied if key in keys and keys[key].operational)
-        self._asked, hashes = {*study.asked, *varied}, []
-        for variant in study.variants:
-            for choice in study.candidates(variant):
-                self._check(variant, run := self._runner.prepare(self._job(variant, choice, 0)))
-                hashes.append(run.record.hash)
+
+        # The default folder is named after the runs' hashes, which do not depend on the folder.
+        self.workdir = storage.as_path("runs")
+        hashes = self._check_every_run()
         default = f"runs/{study.name}-{short_hash({'runs': ' '.join(hashes)})}"
         self.workdir = storage.as_path(workdir or default)
 
@@ -91,57 +114,82 @@ class Sweep:
         A variant with a choice stays in one share, so that no job waits for another's trials.
         """
         keep_earlier_report(self.workdir, self.study.name)
-        seeds = self.study.seeds
-        work = [
-            (variant, part)
-            for variant in self.study.variants
-            for part in ([seeds] if variant.choose else [(seed,) for seed in seeds])
-        ]
-        self._runs(work[shard::num_shards], self._finish)
+        work = []
+        for variant in self.study.variants:
+            if variant.choose:
+                work.append(_Work(variant, self.study.seeds))
+            else:
+                work += [_Work(variant, [seed]) for seed in self.study.seeds]
+        self._choose_and_repeat(work[shard::num_shards], self._finish)
 
     def outcomes(self) -> list[Outcome] | None:
-        """Every variant's outcome, or None while a run is unfinished."""
-        variants, outcomes = self.study.variants, []
-        if not (found := self._runs([(v, self.study.seeds) for v in variants], self._recall)):
+        """Returns every variant's outcome, or None while a run is unfinished."""
+        variants = self.study.variants
+        work = [_Work(variant, self.study.seeds) for variant in variants]
+        finished = self._choose_and_repeat(work, self._recall)
+        if finished is None:
             return None
-        for variant, (choice, trials, runs) in zip(variants, found, strict=True):
-            run = self._runner.prepare(self._job(variant, choice, 0))
-            settings, cost = flatten(run.record.config), run.report.step_flops()
-            outcomes.append(
-                Outcome(variant.name, choice, settings, trials, runs, cost, variant.baseline)
-            )
-        return outcomes
+        return [
+            self._outcome(variant, runs) for variant, runs in zip(variants, finished, strict=True)
+        ]
 
-    def _runs(
-        self, work: Sequence[tuple[Variant, Sequence[int]]], get: Callable[[Any], Any]
-    ) -> list[tuple[dict[str, Any], list[Result], list[Result]]] | None:
-        """Each variant's choice, its trials, and its runs with its seeds."""
+    def _outcome(self, variant: Variant, finished: _VariantRuns) -> Outcome:
+        run = self._runner.prepare(self._job(variant, finished.choice, 0))
+        return Outcome(
+            name=variant.name,
+            choice=finished.choice,
+            settings=flatten(run.record.config),
+            trials=finished.trials,
+            runs=finished.runs,
+            flops=run.report.step_flops(),
+            baseline=variant.baseline,
+        )
 
-        def by_variant(jobs: Sequence[Sequence[Job]]) -> list[list[Result]] | None:
-            named = [(v.name, job) for (v, _), own in zip(work, jobs, strict=True) for job in own]
-            results = iter(found := get(named))
-            return None if None in found else [[next(results) for _ in own] for own in jobs]
+    def _choose_and_repeat(self, work: Sequence[_Work], fetch: _Fetch) -> list[_VariantRuns] | None:
+        """Fetches each variant's trials, and then the runs of its choice with its seeds.
 
-        def trials_of(variant: Variant) -> list[Job]:
-            settings = self.study.candidates(variant) if variant.choose else []
-            points = itertools.product(settings, self.study.tuning_seeds)
-            return [self._job(variant, choice, seed, trial=True) for choice, seed in points]
-
-        if (trials := by_variant([trials_of(variant) for variant, _ in work])) is None:
+        It returns None if any of them is unfinished.
+        """
+        trials = _fetch_by_variant(work, [self._trial_jobs(item.variant) for item in work], fetch)
+        if trials is None:
             return None
-        choices, jobs = [], []
-        for (variant, seeds), own in zip(work, trials, strict=True):
-            groups = [list(runs) for _, runs in itertools.groupby(own, lambda run: run.choice)]
-            best = max(groups, key=merit, default=[])
-            choices.append(best[0].choice if best else {})
-            failed = best and validation_score(best) == -math.inf
-            jobs.append([self._job(variant, choices[-1], seed) for seed in seeds if not failed])
-        runs = by_variant(jobs)
-        return None if runs is None else list(zip(choices, trials, runs, strict=True))
+        choices = []
+        jobs = []
+        for item, variant_trials in zip(work, trials, strict=True):
+            best = max(group_by_choice(variant_trials), key=merit, default=[])
+            choice = best[0].choice if best else {}
+            all_diverged = best and validation_score(best) == -math.inf
+            seeds = [] if all_diverged else item.seeds
+            choices.append(choice)
+            jobs.append([self._job(item.variant, choice, seed) for seed in seeds])
+        runs = _fetch_by_variant(work, jobs, fetch)
+        if runs is None:
+            return None
+        return [_VariantRuns(*parts) for parts in zip(choices, trials, runs, strict=True)]
+
+    def _trial_jobs(self, variant: Variant) -> list[Job]:
+        if not variant.choose:
+            return []
+        return [
+            self._job(variant, choice, seed, trial=True)
+            for choice in self.study.candidates(variant)
+            for seed in self.study.tuning_seeds
+        ]
 
     def _job(self, variant: Variant, choice: dict[str, Any], seed: int, trial: bool = False) -> Job:
-        config, parent = self.study.run_config(variant, choice, seed), self.workdir / "runs"
+        config = self.study.run_config(variant, choice, seed)
+        parent = self.workdir / "runs"
         return Job(config, parent, choice, trial, asked=self._asked, reported=self._reported)
+
+    def _check_every_run(self) -> list[str]:
+        """Prepares and checks every setting of every variant, and returns the runs' hashes."""
+        hashes = []
+        for variant in self.study.variants:
+            for choice in self.study.candidates(variant):
+                run = self._runner.prepare(self._job(variant, choice, 0))
+                self._check(variant, run)
+                hashes.append(run.record.hash)
+        return hashes
 
     def _check(self, variant: Variant, run: Run) -> None:
         known = run.report.metrics
@@ -165,12 +213,35 @@ class Sweep:
         return [self._runner.recall(job) for _, job in jobs]
 
     def _finish(self, jobs: Sequence[tuple[str, Job]]) -> list[Result]:
-        def tell(i: int, run: Result) -> None:
-            outcome, score = "diverged", run.main_score
-            if results := run.results:
-                split = "validation" if f"validation_{score}" in results else "train"
-                value = plots.format_score(score, results[f"{split}_{score}"])
-                outcome = f"{split} {score} {value}"
-            self._say(f"{jobs[i][0]} ({describe({**run.choice, 'seed': run.seed})}): {outcome}")
+        def tell(position: int, run: Result) -> None:
+            variant_name, _ = jobs[position]
+            self._say(_progress_line(variant_name, run))
 
         return self._runner.finish([job for _, job in jobs], tell)
+
+
+def _fetch_by_variant(
+    work: Sequence[_Work], jobs: Sequence[Sequence[Job]], fetch: _Fetch
+) -> list[list[Result]] | None:
+    """Fetches the jobs of all variants at once, so that they can train side by side.
+
+    It returns their results grouped as the jobs are, or None if any is unfinished.
+    """
+    named_jobs = [
+        (item.variant.name, job) for item, group in zip(work, jobs, strict=True) for job in group
+    ]
+    finished = [result for result in fetch(named_jobs) if result is not None]
+    if len(finished) < len(named_jobs):
+        return None
+    remaining = iter(finished)
+    return [[next(remaining) for _ in group] for group in jobs]
+
+
+def _progress_line(variant_name: str, run: Result) -> str:
+    settings = describe({**run.choice, "seed": run.seed})
+    if not run.results:
+        return f"{variant_name} ({settings}): diverged"
+    score = run.main_score
+    split = "validation" if f"validation_{score}" in run.results else "train"
+    value = plots.format_score(score, run.results[f"{split}_{score}"])
+    return f"{variant_name} ({settings}): {split} {score} {value}"

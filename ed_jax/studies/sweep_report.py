@@ -1,30 +1,22 @@
-"""A finished study as a Markdown table, CSV files and plots."""
+"""Writes a finished sweep as Markdown tables, CSV files and plots."""
 
-import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils import epath
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from ed_jax import plots, storage
 from ed_jax.analysis import correlation, tables
-from ed_jax.plots import PERCENT
-from ed_jax.runs.log import read_metrics
-from ed_jax.studies import statistics
-from ed_jax.studies.design import Study, describe
-from ed_jax.studies.statistics import (
-    Outcome,
-    Summary,
-    baseline_of,
-    summarize,
-    title,
-    unit,
-    validation_score,
-)
+from ed_jax.studies import statistics, sweep_plots
+from ed_jax.studies.design import Study, describe, describe_value
+from ed_jax.studies.formatting import NumberFormat, decimals_for, is_percent, title, unit
+from ed_jax.studies.outcomes import Outcome, Summary, baseline_of, group_by_choice, summarize
+from ed_jax.studies.statistics import Result, validation_score
+
+# The table shows these beside the study's own metrics.
+_FURTHER_METRICS = ("train_accuracy", "train_return", "ed")
 
 
 def write_report(study: Study, outcomes: Sequence[Outcome], folder: epath.Path) -> str:
@@ -33,143 +25,192 @@ def write_report(study: Study, outcomes: Sequence[Outcome], folder: epath.Path) 
         return _write_pools(study, outcomes, folder)
     text = markdown(study, outcomes)
     files = {
-        ".md": text,
-        ".csv": tables.to_csv(variant_rows(study, outcomes)),
-        "_runs.csv": tables.to_csv(run_rows(outcomes)),
-        ".png": plots.to_png(figure(study, outcomes)),
+        f"{study.name}.md": text,
+        f"{study.name}.csv": tables.to_csv(variant_rows(study, outcomes)),
+        f"{study.name}_runs.csv": tables.to_csv(run_rows(outcomes)),
+        f"{study.name}.png": plots.to_png(sweep_plots.scores(study, outcomes)),
     }
-    if len({outcome.flops for outcome in outcomes if math.isfinite(outcome.flops)}) > 1:
-        files["_cost.png"] = plots.to_png(gain_against_cost(study, outcomes))
+    step_costs = {outcome.flops for outcome in outcomes if math.isfinite(outcome.flops)}
+    if len(step_costs) > 1:
+        figure = sweep_plots.gain_against_cost(study, outcomes)
+        files[f"{study.name}_cost.png"] = plots.to_png(figure)
     if any(run.main_score == "return" for outcome in outcomes for run in outcome.runs):
-        files["_curves.png"] = plots.to_png(learning_curves(outcomes, folder))
-    storage.write_own(folder, {study.name + end: content for end, content in files.items()})
+        figure = sweep_plots.learning_curves(outcomes, folder)
+        files[f"{study.name}_curves.png"] = plots.to_png(figure)
+    storage.write_own(folder, files)
     return text
 
 
 def _write_pools(study: Study, outcomes: Sequence[Outcome], folder: epath.Path) -> str:
     """Writes `NAME.md`, `NAME_runs.csv` and a plot for each pool, and returns the Markdown."""
-    keys = sorted({key for variant in study.variants for key in variant.overrides})
+    varied_keys = sorted({key for variant in study.variants for key in variant.overrides})
     pools: dict[str, list[correlation.Model]] = {variant.pool: [] for variant in study.variants}
-    rows, diverged = [], []
+    rows = []
+    diverged = []
     for variant, outcome in zip(study.variants, outcomes, strict=True):
-        settings = tuple(outcome.settings[key] for key in keys)
+        settings = {key: outcome.settings[key] for key in varied_keys}
         for run in outcome.runs:
-            figures = {k: v for k, v in (run.results or {}).items() if isinstance(v, float)}
-            rows.append(
-                {"pool": variant.pool, **dict(zip(keys, settings, strict=True)), "seed": run.seed}
-                | {"diverged": run.results is None, "folder": run.folder, **figures}
-            )
+            rows.append(_pool_row(variant.pool, settings, run))
             if run.results:
+                values = tuple(settings.values())
                 pools[variant.pool].append(
-                    correlation.Model(variant.name, settings, run.results, run.seed)
+                    correlation.Model(variant.name, values, run.results, run.seed)
                 )
             else:
                 diverged.append(f"{variant.name}, seed {run.seed}")
     text = "\n".join(
-        f"{tables.escape(pool)}: {correlation.markdown(pools[pool])}" for pool in pools
+        f"{tables.escape(pool)}: {correlation.markdown(models)}" for pool, models in pools.items()
     )
     if diverged:
         text += f"\nDiverged, and left out: {tables.escape('; '.join(diverged))}.\n"
-    files: dict[str, str | bytes] = {".md": text, "_runs.csv": tables.to_csv(rows)}
+    files: dict[str, str | bytes] = {
+        f"{study.name}.md": text,
+        f"{study.name}_runs.csv": tables.to_csv(rows),
+    }
     for pool, models in pools.items():
-        name = re.sub(r"\W+", "_", pool.lower()).strip("_")
-        files[f"_{name}.png"] = plots.to_png(correlation.figure(models))
-    storage.write_own(folder, {study.name + end: content for end, content in files.items()})
+        suffix = re.sub(r"\W+", "_", pool.lower()).strip("_")
+        files[f"{study.name}_{suffix}.png"] = plots.to_png(correlation.figure(models))
+    storage.write_own(folder, files)
     return text
+
+
+def _pool_row(pool: str, settings: Mapping[str, Any], run: Result) -> dict[str, Any]:
+    results = run.results or {}
+    return {
+        "pool": pool,
+        **settings,
+        "seed": run.seed,
+        "diverged": run.results is None,
+        "folder": run.folder,
+        **{name: value for name, value in results.items() if isinstance(value, float)},
+    }
 
 
 def markdown(study: Study, outcomes: Sequence[Outcome]) -> str:
-    """The study's table, and that of its trials."""
-    context = [m for m in ("train_accuracy", "train_return", "ed") if m not in study.metrics]
+    """Writes the table of the variants and that of their trials, each with its notes."""
+    # What concerns the data is the same in every run.
+    any_results = next((run.results for run in outcomes[0].runs if run.results), {})
+    blocks = [
+        _variants_table(study, outcomes, any_results.get("majority_class")),
+        _intervals_note(study, outcomes),
+    ]
+    if absent := any_results.get("absent_tests"):
+        blocks.append(f"Absent test sets, without which there is no mean: {', '.join(absent)}.\n")
+    tuned = [outcome for outcome in outcomes if outcome.trials]
+    if tuned:
+        blocks.append(_trials_table(study, tuned))
+    for outcome in tuned:
+        if doubt := statistics.doubt(group_by_choice(outcome.trials)):
+            blocks.append(f"For {tables.escape(outcome.name)}: {doubt}.\n")
+    return "\n".join(blocks)
+
+
+def _variants_table(
+    study: Study, outcomes: Sequence[Outcome], majority_scores: Mapping[str, float] | None
+) -> str:
+    """Tabulates each variant, and the scores of always predicting the commonest class, if known."""
+    further = [metric for metric in _FURTHER_METRICS if metric not in study.metrics]
     header = ["Variant", "Chosen"]
     for metric in study.metrics:
         header += [title(metric), "Difference [95%]"]
-    rows = [[*header, *map(title, context), "Step FLOPs"]]
-    for outcome in outcomes:
-        baseline = baseline_of(outcome, outcomes)
-        lost = (
-            sum(run.results is None for run in outcome.runs) if outcome.runs else len(study.seeds)
-        )
-        note = f" ({lost} of {len(study.seeds)} seeds diverged)" if lost else ""
-        row = [outcome.name + note, describe(outcome.choice) if outcome.runs else ""]
-        for metric in study.metrics:
-            summary = summarize(outcome, baseline, metric)
-            row += [
-                _spread(summary, metric),
-                "" if outcome is baseline else _change(summary, metric),
-            ]
-        row += [_spread(summarize(outcome, baseline, metric), metric) for metric in context]
-        rows.append([*row, f"{outcome.flops / baseline.flops:.2f}×"])
-    results = next((run.results for run in outcomes[0].runs if run.results), {})
-    if majority := results.get("majority_class"):
-        scores = {title(m): f"{unit(m) * majority[m]:.2f}" for m in study.metrics if m in majority}
-        rows.append(["majority class", *(scores.get(name, "") for name in rows[0][1:])])
-    reference = "each row's baseline" if any(o.baseline for o in outcomes) else "the first row"
-    samples = [statistics.sample(o.runs, metric) for o in outcomes for metric in study.metrics]
-    known = [sample.left_out is not None for sample in samples if len(sample.values)]
-    covered = "the seeds and the examples" if any(known) else "the seeds only"
-    partly = " (the seeds only, where a run stored no jackknife)" * (any(known) and not all(known))
-    text = tables.markdown(rows) + (
-        f"\nMean ± standard deviation over seeds {', '.join(map(str, study.seeds))}. Differences "
-        f"from {reference} are paired, and their intervals cover {covered}{partly}.\n"
-    )
-    if absent := results.get("absent_tests"):
-        text += f"\nAbsent test sets, without which there is no mean: {', '.join(absent)}.\n"
-    tuned = [[outcome.name, _trials(outcome)] for outcome in outcomes if outcome.trials]
-    if tuned:
-        seeds = ", ".join(map(str, study.tuning_seeds))
-        finished = (run for outcome in outcomes for run in outcome.trials if run.results)
-        score = title(f"validation_{next((run.main_score for run in finished), 'accuracy')}")
-        text += "\n" + tables.markdown(
-            [["Variant", f"{score} of each trial, seeds {seeds}"], *tuned]
-        )
-    for outcome in (outcome for outcome in outcomes if outcome.trials):
-        groups = itertools.groupby(outcome.trials, key=lambda run: run.choice)
-        if doubt := statistics.doubt([list(runs) for _, runs in groups]):
-            text += f"\nFor {tables.escape(outcome.name)}: {doubt}.\n"
-    return text
+    header += [*map(title, further), "Step FLOPs"]
+    rows = [
+        _variant_cells(study, outcome, baseline_of(outcome, outcomes), further)
+        for outcome in outcomes
+    ]
+    if majority_scores:
+        by_heading = {
+            title(metric): NumberFormat(decimals=2).number(unit(metric) * majority_scores[metric])
+            for metric in study.metrics
+            if metric in majority_scores
+        }
+        rows.append(["majority class", *(by_heading.get(heading, "") for heading in header[1:])])
+    return tables.markdown([header, *rows])
+
+
+def _variant_cells(
+    study: Study, outcome: Outcome, baseline: Outcome, further: Sequence[str]
+) -> list[str]:
+    if outcome.runs:
+        diverged = sum(run.results is None for run in outcome.runs)
+        chosen = describe(outcome.choice)
+    else:
+        diverged = len(study.seeds)
+        chosen = ""
+    note = f" ({diverged} of {len(study.seeds)} seeds diverged)" if diverged else ""
+    cells = [outcome.name + note, chosen]
+    for metric in study.metrics:
+        summary = summarize(outcome, baseline, metric)
+        cells.append(_spread(summary, metric))
+        cells.append("" if outcome is baseline else _difference(summary, metric))
+    cells += [_spread(summarize(outcome, baseline, metric), metric) for metric in further]
+    return [*cells, f"{outcome.flops / baseline.flops:.2f}×"]
+
+
+def _number_format(size: float, signed: bool = False) -> NumberFormat:
+    """Chooses two decimals, or as many as show two digits of a small `size`."""
+    return NumberFormat(decimals_for(size, digits=2, at_least=2), signed)
 
 
 def _spread(summary: Summary, metric: str) -> str:
-    if not summary.values:
-        return ""
-    mean, std = unit(metric) * summary.mean, unit(metric) * summary.std
-    shape = f".{_decimals(mean)}f"
-    return f"{mean:{shape}}" if math.isnan(std) else f"{mean:{shape}} ± {std:{shape}}"
+    mean = unit(metric) * summary.mean
+    return _number_format(mean).spread(mean, unit(metric) * summary.std)
 
 
-def _decimals(size: float) -> int:
-    """Two, or as many as show two digits of something small."""
-    return min(max(1 - math.floor(math.log10(abs(size))), 2), 12) if abs(size) > 0 else 2
-
-
-def _change(summary: Summary, metric: str) -> str:
-    mean, margin = unit(metric) * summary.difference, unit(metric) * summary.margin
+def _difference(summary: Summary, metric: str) -> str:
+    mean = unit(metric) * summary.difference
+    margin = unit(metric) * summary.margin
     if math.isnan(margin):
-        return "" if math.isnan(mean) else f"{mean:+.2f}"
-    shape = f"+.{_decimals(margin)}f"
-    return f"{mean:{shape}} [{mean - margin:{shape}}, {mean + margin:{shape}}]"
+        return NumberFormat(decimals=2, signed=True).number(mean)
+    return _number_format(margin, signed=True).interval(mean, mean - margin, mean + margin)
 
 
-def _trials(outcome: Outcome) -> str:
-    cells = []
-    for choice, runs in itertools.groupby(outcome.trials, key=lambda run: run.choice):
-        group = list(runs)
-        score = unit(group[0].main_score) * validation_score(group)
-        values = " / ".join(f"{v:g}" if isinstance(v, float) else str(v) for v in choice.values())
-        cells.append(
-            f"{values}: "
-            + (
-                f"{score:{'.1f' if abs(score) >= 1 else '.3g'}}"
-                if math.isfinite(score)
-                else "diverged"
-            )
-        )
-    return f"{' / '.join(outcome.choice)} = {'; '.join(cells)}"
+def _intervals_note(study: Study, outcomes: Sequence[Outcome]) -> str:
+    """Says what the table's spreads and intervals cover."""
+    samples = [
+        statistics.sample(outcome.runs, metric) for outcome in outcomes for metric in study.metrics
+    ]
+    has_jackknife = [sample.left_out is not None for sample in samples if len(sample.values)]
+    if not any(has_jackknife):
+        covered = "the seeds only"
+    elif all(has_jackknife):
+        covered = "the seeds and the examples"
+    else:
+        covered = "the seeds and the examples (the seeds only, where a run stored no jackknife)"
+    names_baselines = any(outcome.baseline for outcome in outcomes)
+    reference = "each row's baseline" if names_baselines else "the first row"
+    return (
+        f"Mean ± standard deviation over seeds {', '.join(map(str, study.seeds))}. Differences "
+        f"from {reference} are paired, and their intervals cover {covered}.\n"
+    )
+
+
+def _trials_table(study: Study, tuned: Sequence[Outcome]) -> str:
+    main_scores = (run.main_score for outcome in tuned for run in outcome.trials if run.results)
+    heading = title(f"validation_{next(main_scores, 'accuracy')}")
+    seeds = ", ".join(map(str, study.tuning_seeds))
+    header = ["Variant", f"{heading} of each trial, seeds {seeds}"]
+    return tables.markdown([header, *([outcome.name, _trials_cell(outcome)] for outcome in tuned)])
+
+
+def _trials_cell(outcome: Outcome) -> str:
+    """Writes a variant's trials as `key = value: score; value: score`."""
+    trials = []
+    for runs in group_by_choice(outcome.trials):
+        values = " / ".join(map(describe_value, runs[0].choice.values()))
+        trials.append(f"{values}: {_trial_score(runs)}")
+    return f"{' / '.join(outcome.choice)} = {'; '.join(trials)}"
+
+
+def _trial_score(runs: Sequence[Result]) -> str:
+    score = unit(runs[0].main_score) * validation_score(runs)
+    if not math.isfinite(score):
+        return "diverged"
+    return f"{score:.1f}" if abs(score) >= 1 else f"{score:.3g}"
 
 
 def variant_rows(study: Study, outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
-    """A row of figures for each variant."""
+    """Lists the rows of `NAME.csv`, one for each variant."""
     rows = []
     for outcome in outcomes:
         baseline = baseline_of(outcome, outcomes)
@@ -181,7 +222,8 @@ def variant_rows(study: Study, outcomes: Sequence[Outcome]) -> list[dict[str, An
         }
         for metric in study.metrics:
             summary = summarize(outcome, baseline, metric)
-            row[f"{metric}_mean"], row[f"{metric}_std"] = summary.mean, summary.std
+            row[f"{metric}_mean"] = summary.mean
+            row[f"{metric}_std"] = summary.std
             row[f"{metric}_difference"] = summary.difference
             row[f"{metric}_difference_low"] = summary.difference - summary.margin
             row[f"{metric}_difference_high"] = summary.difference + summary.margin
@@ -190,104 +232,34 @@ def variant_rows(study: Study, outcomes: Sequence[Outcome]) -> list[dict[str, An
 
 
 def run_rows(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
-    """A row for each run and trial."""
+    """Lists the rows of `NAME_runs.csv`, one for each trial and each reported run."""
     rows = []
     for outcome in outcomes:
-        for run in [*(run for run in outcome.trials if run not in outcome.runs), *outcome.runs]:
-            reported = run in outcome.runs
-            scores = {
-                name: value
-                for name, value in (run.results or {}).items()
-                # Rejected trials show no test score, which would invite choosing on it.
-                if name.endswith((*PERCENT, "loss", "return_stderr", f"_{run.main_score}"))
-                or name in ("ed", "ed_stderr", "steps_per_second")
-                or name.endswith(("_mae", "_r2"))
-                if reported or not name.startswith("test")
-            }
-            which = {"variant": outcome.name, "setting": describe(run.choice), "seed": run.seed}
-            state = {"reported": reported, "diverged": run.results is None, "folder": run.folder}
-            rows.append(which | state | scores)
+        unreported = [run for run in outcome.trials if run not in outcome.runs]
+        rows += [_run_row(outcome.name, run, reported=False) for run in unreported]
+        rows += [_run_row(outcome.name, run, reported=True) for run in outcome.runs]
     return rows
 
 
-def figure(study: Study, outcomes: Sequence[Outcome]) -> Figure:
-    """Each seed as a dot, with the mean ± one standard deviation, and the baseline dashed."""
-    height = 3.6 if study.curve else 1.2 + 0.3 * len(outcomes)
-    width = 6.5 if len(study.metrics) == 1 else 4.2
-    result, axes = plots.new_axes(len(study.metrics), width, height)
-    for ax, metric in zip(axes, study.metrics, strict=True):
-        summaries = [summarize(outcome, outcomes[0], metric) for outcome in outcomes]
-        if study.curve:
-            _draw_curve(ax, [o.settings[study.curve] for o in outcomes], summaries, metric)
-            ax.set_xlabel(study.curve)
-        else:
-            _draw_rows(ax, [outcome.name for outcome in outcomes], summaries, metric)
-    return result
+def _run_row(variant: str, run: Result, reported: bool) -> dict[str, Any]:
+    row = {
+        "variant": variant,
+        "setting": describe(run.choice),
+        "seed": run.seed,
+        "reported": reported,
+        "diverged": run.results is None,
+        "folder": run.folder,
+    }
+    for name, value in (run.results or {}).items():
+        # Rejected trials show no test score, which would invite choosing on it.
+        hidden = not reported and name.startswith("test")
+        if _is_listed(name, run.main_score) and not hidden:
+            row[name] = value
+    return row
 
 
-def gain_against_cost(study: Study, outcomes: Sequence[Outcome]) -> Figure:
-    """Each row's gain in the first metric, ± its standard deviation, against a step's FLOPs."""
-    result, (ax,) = plots.new_axes(1, 8.5, 4.2)
-    metric = study.metrics[0]
-    for number, outcome in enumerate(outcomes):
-        baseline = baseline_of(outcome, outcomes)
-        summary = summarize(outcome, baseline, metric)
-        cost, gain = outcome.flops / baseline.flops, unit(metric) * summary.difference
-        style: Any = {"marker": "osD^v"[number % 5], "color": f"C{(number + number // 10) % 10}"}
-        style |= {"ls": "", "elinewidth": 0.6, "label": plots.literal(outcome.name)}
-        ax.errorbar(cost, gain, unit(metric) * summary.std, **style)
-    ax.axhline(0, color="0.6", ls="--", lw=1)
-    ax.set(xlabel="Step FLOPs, relative to the baseline", ylabel=f"Gain: {title(metric)}")
-    ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small")
-    return result
-
-
-def learning_curves(outcomes: Sequence[Outcome], folder: epath.Path) -> Figure:
-    """Each seed's return in its rollouts (lines) and on unseen levels (dots), by baseline."""
-    groups: dict[str, list[Outcome]] = {}
-    for outcome in outcomes:
-        groups.setdefault(outcome.baseline, []).append(outcome)
-    result, axes = plots.new_axes(len(groups), 6.5, 3.8, columns=2)
-    for ax, group in zip(axes, groups.values(), strict=True):
-        for number, outcome in enumerate(group):
-            for i, run in enumerate(outcome.runs):
-                rows = read_metrics(folder / run.folder)
-                label = None if i else plots.literal(outcome.name)
-                for key, style in (("episode_return", "-"), ("validation_return", "o")):
-                    points = [(row["env_steps"], row[key]) for row in rows if key in row]
-                    ax.plot(*zip(*points, strict=True), style, color=f"C{number}", label=label)
-                    label = None
-        ax.set(xlabel="environment steps", ylabel="return")
-        ax.legend(frameon=False)
-    return result
-
-
-def _draw_rows(ax: Axes, names: Sequence[str], summaries: Sequence[Summary], metric: str) -> None:
-    scale = unit(metric)
-    for row, summary in enumerate(summaries):
-        values = [scale * value for value in summary.values.values()]
-        ax.plot(values, [row] * len(values), ".", color="0.6")
-        ax.errorbar(scale * summary.mean, row, xerr=scale * summary.std, fmt="o", color="C0")
-    ax.axvline(scale * summaries[0].mean, color="0.6", ls="--", lw=1)
-    ax.set_yticks(range(len(names)), [plots.literal(name) for name in names])
-    ax.set_ylim(len(names) - 0.5, -0.5)
-    ax.set_xlabel(title(metric))
-
-
-def _draw_curve(ax: Axes, xs: Sequence[float], summaries: Sequence[Summary], metric: str) -> None:
-    scale = unit(metric)
-    points = sorted(
-        ((x, s) for x, s in zip(xs, summaries, strict=True) if x > 0), key=lambda p: p[0]
-    )
-    for x, summary in points:
-        ax.plot(
-            [x] * len(summary.values),
-            [scale * v for v in summary.values.values()],
-            ".",
-            color="0.6",
-        )
-    means, stds = [scale * s.mean for _, s in points], [scale * s.std for _, s in points]
-    ax.errorbar([x for x, _ in points], means, stds, fmt="o-", color="C0")
-    ax.axhline(scale * summaries[0].mean, color="0.6", ls="--", lw=1)
-    ax.set_xscale("log")
-    ax.set_ylabel(title(metric))
+def _is_listed(name: str, main_score: str) -> bool:
+    """Says whether an entry of `results.json` gets a column in `NAME_runs.csv`."""
+    endings = ("loss", "return_stderr", "_mae", "_r2", f"_{main_score}")
+    is_score = is_percent(name) or name.endswith(endings)
+    return is_score or name in ("ed", "ed_stderr", "steps_per_second")

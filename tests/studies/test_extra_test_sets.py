@@ -14,8 +14,9 @@ from ed_jax.tasks.classification import Classification
 
 
 def run_on(sets, seed):
-    """A run from each set's values, of which each is a group of the jackknife."""
-    results, jackknife = {}, {}
+    """Makes a run from each set's losses. Each example is a group of the jackknife."""
+    results = {}
+    jackknife = {}
     for name, values in sets.items():
         results |= {f"test_{name}_loss": values.mean(), f"test_{name}_examples": len(values)}
         jackknife[f"test_{name}_loss"] = ((values.sum() - values) / (len(values) - 1)).tolist()
@@ -26,17 +27,18 @@ def run_on(sets, seed):
 def test_an_interval_covers_the_sets_examples_once_however_many_folds_score_them(folds):
     values = np.random.default_rng(0).normal(size=30)
     arms = {"baseline": verdict.Arm([run_on({"a": values}, seed) for seed in range(2 * folds)])}
-    entry = extra_tests.judge(arms, "loss", True, (), "baseline", False, ["a"], folds)
+    entry = extra_tests.judge(arms, "loss", True, name="baseline", sets=["a"], folds=folds)
     expected = scipy.stats.ttest_1samp(values, 0).confidence_interval()
     np.testing.assert_allclose(entry["interval"], expected, rtol=1e-6)
 
 
 def test_the_mean_over_sets_of_two_sizes_has_the_variance_of_independent_means():
-    rng, margins = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    margins = []
     for _ in range(200):
         sets = {"a": rng.normal(size=50), "b": rng.normal(size=10)}
         arms = {"baseline": verdict.Arm([run_on(sets, seed) for seed in range(2)])}
-        entry = extra_tests.judge(arms, "loss", True, (), "baseline", False, ["a", "b"], 1)
+        entry = extra_tests.judge(arms, "loss", True, name="baseline", sets=["a", "b"], folds=1)
         margins.append(entry["interval"][1] - entry["mean"])
     expected = scipy.stats.t.ppf(0.975, 49) * (1 / 50 + 1 / 10) ** 0.5 / 2
     assert np.mean(np.square(margins)) ** 0.5 == pytest.approx(expected, rel=0.06)
@@ -45,7 +47,8 @@ def test_the_mean_over_sets_of_two_sizes_has_the_variance_of_independent_means()
 @pytest.mark.thorough
 def test_each_set_and_their_mean_get_a_difference_and_a_verdict(tmp_path):
     digits = load_digits()
-    x, y = (digits.images * 15).astype("uint8")[..., None], digits.target
+    x = (digits.images * 15).astype("uint8")[..., None]
+    y = digits.target
     for name, axis in (("right", 2), ("down", 1)):
         np.savez(tmp_path / name, images=np.roll(x[1000:], 1, axis), labels=y[1000:])
     data = {"train": (x[:700], y[:700]), "test": (x[700:1000], y[700:1000])}

@@ -14,8 +14,9 @@ from ed_jax.analysis import tables
 from ed_jax.config import checks
 from ed_jax.config.load import builtin_configs, resolve
 from ed_jax.rl.train import checked
-from ed_jax.studies import Times, Variant, design, study_config, sweep_report
-from ed_jax.studies.statistics import Outcome, Result
+from ed_jax.studies import Times, Variant, design, study_config, sweep_plots, sweep_report
+from ed_jax.studies.outcomes import Outcome
+from ed_jax.studies.statistics import Result
 from ed_jax.studies.sweep import Sweep
 from ed_jax.training.step import train_steps
 
@@ -40,7 +41,8 @@ def test_shares_choose_on_validation_survive_divergence_and_compile_once(tmp_pat
     assert first.outcomes() is None
     sweep(tmp_path).run(1, 2)
     assert train_steps._cache_size() - compiled <= 1 <= train_steps._cache_size()
-    baseline, smoothing, hopeless = outcomes = first.outcomes()
+    outcomes = first.outcomes()
+    baseline, smoothing, hopeless = outcomes
     assert baseline.choice == {RATE: 0.01}
     assert [trial.results is None for trial in baseline.trials] == [False, False, True]
     assert [run.seed for run in smoothing.runs] == [0, 1] and not hopeless.runs[0].results
@@ -48,9 +50,8 @@ def test_shares_choose_on_validation_survive_divergence_and_compile_once(tmp_pat
 
     text = sweep_report.write_report(first.study, outcomes, storage.as_path(tmp_path))
     assert "hopeless (2 of 2 seeds diverged)" in text and "1e+30: diverged" in text
-    rejected = [
-        r for r in csv.DictReader((tmp_path / "study_runs.csv").open()) if r["reported"] == "False"
-    ]
+    rows = csv.DictReader((tmp_path / "study_runs.csv").open())
+    rejected = [row for row in rows if row["reported"] == "False"]
     assert len(rejected) == 2 and not any(row["test_accuracy"] for row in rejected)
     before = snapshot(tmp_path)
     sweep(tmp_path).run()
@@ -64,7 +65,9 @@ def outcome(name, accuracies, flops=1.0):
 
 @pytest.mark.parametrize("curve", ["", "ed.weight"])
 def test_report_matches_scipy_and_keeps_text_as_text(tmp_path, curve):
-    a, b, name = [0.5, 0.6, 0.55], [0.58, 0.63, 0.62], r"=SUM(A1) | $\bad$ *x*"
+    a = [0.5, 0.6, 0.55]
+    b = [0.58, 0.63, 0.62]
+    name = r"=SUM(A1) | $\bad$ *x*"
     study = design.build_study(study_config("digits_vit", variants=VARIANTS, curve=curve))
     text = sweep_report.write_report(
         study, [outcome("a", a), outcome(name, b, 2.0)], storage.as_path(tmp_path)
@@ -85,7 +88,7 @@ def test_report_matches_scipy_and_keeps_text_as_text(tmp_path, curve):
 def test_gain_is_plotted_against_cost_only_where_the_cost_varies(tmp_path):
     study = design.build_study(study_config("digits_vit", variants=VARIANTS))
     outcomes = [outcome("a", [0.5, 0.6], 4.0), outcome("b", [0.53, 0.65], 5.0)]
-    (ax,) = sweep_report.gain_against_cost(study, outcomes).axes
+    (ax,) = sweep_plots.gain_against_cost(study, outcomes).axes
     points = [bar.lines[0].get_xydata()[0] for bar in ax.containers]
     np.testing.assert_allclose(points, [[1, 0], [1.25, 4]], atol=1e-9)
     for rows, drawn in ((outcomes[:1], False), (outcomes, True)):

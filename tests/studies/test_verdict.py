@@ -15,7 +15,7 @@ from ed_jax.studies.verdict import Arm, judge, needs_seeds
 
 
 def runs(hits, split="test", loss=0.0):
-    """From which examples each seed got right."""
+    """Makes one run for each row of `hits`, which says which examples that seed got right."""
     groups = np.arange(hits.shape[1]) % 50
     sums = np.stack([np.bincount(groups, row) for row in hits])
     left_out = (hits.sum(1, keepdims=True) - sums) / (len(groups) - np.bincount(groups))
@@ -26,14 +26,14 @@ def runs(hits, split="test", loss=0.0):
             "",
             {"validation_accuracy": 0.5, f"{split}_accuracy": row.mean()}
             | {f"{split}_examples": len(row), "validation_loss": loss},
-            jackknife={f"{split}_accuracy": own.tolist()},
+            jackknife={f"{split}_accuracy": jackknife.tolist()},
         )
-        for seed, (row, own) in enumerate(zip(hits, left_out, strict=True))
+        for seed, (row, jackknife) in enumerate(zip(hits, left_out, strict=True))
     ]
 
 
 def simulate(rng, gain=0.0, taste=0.0, luck=0.1, examples=200, seeds=5):
-    """Two methods, each with its own `taste` for examples, and each seed with its own `luck`."""
+    """Simulates two methods, each with its own `taste` for examples, and each seed's `luck`."""
     ease = rng.normal(1, 1, examples)
 
     def arm(shift):
@@ -47,8 +47,8 @@ def simulate(rng, gain=0.0, taste=0.0, luck=0.1, examples=200, seeds=5):
 
 def verdicts(trials=400, **options):
     rng = np.random.default_rng(0)
-    found = [judge(simulate(rng, **options), "accuracy", False)["verdict"] for _ in range(trials)]
-    return {name: found.count(name) / trials for name in ("helps", "hurts", "unclear")}
+    given = [judge(simulate(rng, **options), "accuracy", False)["verdict"] for _ in range(trials)]
+    return {name: given.count(name) / trials for name in ("helps", "hurts", "unclear")}
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,8 @@ def verdicts(trials=400, **options):
     ids=str,
 )
 def test_equal_methods_get_a_verdict_in_at_most_1_of_20_trials(options):
-    found = verdicts(**options)
-    assert found["helps"] <= 0.05 and found["hurts"] <= 0.05
+    shares = verdicts(**options)
+    assert shares["helps"] <= 0.05 and shares["hurts"] <= 0.05
 
 
 def test_seeds_alone_would_mistake_the_test_sets_luck_for_a_gain():
@@ -88,14 +88,33 @@ def test_perfect_scores_give_no_interval_of_zero_width():
     assert 0.02 < statistics.difference(perfect, perfect, "test_accuracy").margin < 0.04
 
 
+@pytest.mark.parametrize(
+    ("metric", "examples"),
+    [
+        ("test_accuracy", 100),
+        ("test_balanced_accuracy", 100),
+        ("test_mean_average_precision", 100),
+        ("test_blurred_f1", 20),
+        ("test_unbalanced_accuracy", 40),
+        ("test_extra_mean_accuracy", math.inf),  # A mean over sets has no size of its own.
+        ("test_loss", math.inf),
+    ],
+)
+def test_one_example_moves_a_bounded_score_by_the_size_of_its_own_split(metric, examples):
+    sizes = {"test_examples": 100, "test_blurred_examples": 20, "test_unbalanced_examples": 40}
+    run = statistics.Result({}, 0, "", {metric: 0.5, **sizes})
+    assert statistics.sample([run], metric).resolution == 1 / examples
+    assert statistics.sample([run._replace(class_imbalance=2)], metric).resolution == 2 / examples
+
+
 def test_a_gain_that_rests_on_divergence_or_on_giving_up_is_unclear():
     arms = simulate(np.random.default_rng(0), gain=1)
     assert judge(arms, "accuracy", False, runs(np.zeros((1, 200))))["verdict"] == "helps"
     assert "ignores the input" in judge(arms, "accuracy", False, runs(np.ones((1, 200))))["reason"]
     first, *rest = arms["ed"].runs
-    for own in ([first._replace(results=None), *rest], []):
-        found = judge(arms | {"ed": Arm(own)}, "accuracy", False)
-        assert found["verdict"] == "unclear" and "diverged" in found["reason"]
+    for ed_runs in ([first._replace(results=None), *rest], []):
+        judgement = judge(arms | {"ed": Arm(ed_runs)}, "accuracy", False)
+        assert judgement["verdict"] == "unclear" and "diverged" in judgement["reason"]
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(1, "helps"), (-1, "hurts")])
@@ -103,8 +122,8 @@ def test_a_gain_that_rests_on_divergence_or_on_giving_up_is_unclear():
 def test_a_change_that_the_control_explains_is_unclear(gain, verdict, halved, cause):
     arms = simulate(np.random.default_rng(0), gain=gain)
     assert judge(arms, "accuracy", False, control=arms["baseline"].runs)["verdict"] == verdict
-    found = judge(arms, "accuracy", False, control=arms["ed"].runs, halved=halved)
-    assert found["verdict"] == "unclear" and f"{cause} alone" in found["reason"]
+    judgement = judge(arms, "accuracy", False, control=arms["ed"].runs, halved=halved)
+    assert judgement["verdict"] == "unclear" and f"{cause} alone" in judgement["reason"]
 
 
 def test_a_method_helps_if_its_rate_diverges_without_it():
@@ -158,7 +177,8 @@ def test_one_lucky_run_among_poor_ones_is_not_chosen():
 
 
 def test_under_noise_the_choice_beats_that_of_the_best_run():
-    rng, shortfalls = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    shortfalls = []
 
     def truth(weight):
         return -(math.log10(weight / 3) ** 2)
@@ -237,10 +257,8 @@ def cross_validated(rng, columns, noise, size=240, folds=4):
         for fold in range(folds)
         for name in columns
     }
-    arms, (least, most) = (
-        {name: Arm([]) for name in columns},
-        Budget({}, 1, None, None, None, 4).seeds,
-    )
+    arms = {name: Arm([]) for name in columns}
+    least, most = Budget({}, trials=1, seeds=None, runs=None, minutes=None, folds=4).seeds
     for seed in range(most):
         gap = statistics.difference(arms["ed"].runs, arms["baseline"].runs, "test_accuracy")
         if seed >= least and not needs_seeds(gap):
@@ -264,14 +282,16 @@ def cross_validated(rng, columns, noise, size=240, folds=4):
 def test_under_cross_validation_equal_methods_get_a_verdict_in_at_most_6_of_100(
     first, second, noise
 ):
-    rng, columns = np.random.default_rng(0), {"baseline": first, "ed": second}
-    found, seeds = zip(*(cross_validated(rng, columns, noise) for _ in range(200)), strict=True)
-    print(f"{200 - found.count('unclear')} of 200, with {np.mean(seeds):.1f} seeds")
-    assert found.count("unclear") >= 188 and (max(seeds) > 2 or first != second)
+    rng = np.random.default_rng(0)
+    columns = {"baseline": first, "ed": second}
+    given, seeds = zip(*(cross_validated(rng, columns, noise) for _ in range(200)), strict=True)
+    print(f"{200 - given.count('unclear')} of 200, with {np.mean(seeds):.1f} seeds")
+    assert given.count("unclear") >= 188 and (max(seeds) > 2 or first != second)
 
 
 def test_under_cross_validation_a_real_gain_is_found():
-    rng, columns = np.random.default_rng(0), {"baseline": [0, 4, 5], "ed": [0, 1, 2, 3]}
+    rng = np.random.default_rng(0)
+    columns = {"baseline": [0, 4, 5], "ed": [0, 1, 2, 3]}
     assert [cross_validated(rng, columns, 0.5)[0] for _ in range(10)].count("helps") >= 9
 
 
@@ -279,7 +299,15 @@ def test_under_cross_validation_a_real_gain_is_found():
     ("least", "end"), [(0.0, "that."), (0.0003, "that."), (0.012, "that, at best to ±1.2.")]
 )
 def test_more_seeds_are_never_said_to_leave_no_doubt(least, end):
-    found = {"score": "accuracy", "rows": [{}, {"step_time": 2.0}], "best_rival": None}
-    found |= {"verdict": "unclear", "reason": "", "lower_is_better": False, "limited_by": "seeds"}
-    found |= {"difference": {"mean": 0.013, "interval": [-0.033, 0.059]}, "least_margin": least}
-    assert comparison_report.sentence(found).endswith(f"More seeds would narrow {end}")
+    comparison = {
+        "verdict": "unclear",
+        "reason": "",
+        "difference": {"mean": 0.013, "interval": [-0.033, 0.059]},
+        "limited_by": "seeds",
+        "least_margin": least,
+        "best_rival": None,
+        "score": "accuracy",
+        "lower_is_better": False,
+        "rows": [{}, {"step_time": 2.0}],
+    }
+    assert comparison_report.sentence(comparison).endswith(f"More seeds would narrow {end}")
