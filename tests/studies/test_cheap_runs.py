@@ -35,23 +35,27 @@ REGMIXUP = {"mixup.kind": "regmixup", "mixup.alpha": 1, "mixup.weight": 3, "mixu
 def test_a_studys_run_is_the_trainers(keys, tmp_path, one_device):
     config = tiny_config({"train.steps": 25, "log.every": 20, "eval.every": 0} | keys)
     plain = training.train_and_evaluate(config, tmp_path / "plain", progress=False)
-    job, runner = Job(config, storage.as_path(tmp_path), asked=["log.every"]), Runner(Parts())
+    job = Job(config, storage.as_path(tmp_path), asked=["log.every"])
+    runner = Runner(Parts())
     assert runner.prepare(job).scans == (keys.get("model.name") != "resnet")
-    (found,) = runner.finish([job])
-    folders = tmp_path / "plain", tmp_path.parent / found.folder
+    (run,) = runner.finish([job])
+    folders = tmp_path / "plain", tmp_path.parent / run.folder
     assert_same(*(training.load_run(folder).variables for folder in folders), atol=2e-4)
     assert_same(*map(log_without_timings, folders), atol=2e-3)
-    assert found.results["test_loss"] == pytest.approx(plain["test_loss"], rel=1e-4)
+    assert run.results["test_loss"] == pytest.approx(plain["test_loss"], rel=1e-4)
 
 
 def test_runs_side_by_side_on_their_own_devices_are_as_they_are_alone(tmp_path, monkeypatch):
-    config, found = tiny_config({"ed.weight": 0, "measure.num_paths": 0}), []
+    config = tiny_config({"ed.weight": 0, "measure.num_paths": 0})
+    results = {}
     for name, devices in (("alone", jax.devices()[:1]), ("beside", jax.devices()[:2])):
         monkeypatch.setattr(Runner, "_devices", lambda self, devices=devices: devices)
         configs = (training.override(config, {"seed": seed}) for seed in (0, 1, 2, 2))
         runs = Runner(Parts()).finish([Job(x, storage.as_path(tmp_path / name)) for x in configs])
-        found.append([run.results for run in runs])
-    assert found[0] == found[1] and found[0][0] != found[0][1] and found[0][2] == found[0][3]
+        results[name] = [run.results for run in runs]
+    assert results["alone"] == results["beside"]
+    seed_0, seed_1, seed_2, seed_2_again = results["alone"]
+    assert seed_0 != seed_1 and seed_2 == seed_2_again
 
 
 @pytest.mark.thorough
@@ -71,7 +75,8 @@ def test_a_setting_of_jax_that_the_caller_has_made_holds_in_every_run(tmp_path, 
 
 
 def test_a_signal_stops_every_thread_and_an_error_is_raised(tmp_path, monkeypatch):
-    config, runner = tiny_config({"ed.weight": 0, "measure.num_paths": 0}), Runner(Parts())
+    config = tiny_config({"ed.weight": 0, "measure.num_paths": 0})
+    runner = Runner(Parts())
     monkeypatch.setattr(Runner, "_devices", lambda self: jax.devices()[:1] * 2)
     jobs = [
         Job(training.override(config, {"seed": s}), storage.as_path(tmp_path)) for s in range(30)
@@ -84,17 +89,16 @@ def test_a_signal_stops_every_thread_and_an_error_is_raised(tmp_path, monkeypatc
 
 
 def folds_of(tmp_path, frame, count=4):
+    """Yields each fold's data set, and the numbers of the rows in each of its splits."""
     frame.assign(row=np.arange(len(frame)) + 0.5).to_csv(tmp_path / "t.csv", index=False)
     for fold in range(count):
-        found = load_dataset(DataSpec(path=str(tmp_path / "t.csv"), folds=count, fold=fold))
-        row = found.encoding["columns"][-1]
-        yield (
-            found,
-            {
-                name: (source.inputs[:, -1] * row["scale"] + row["mean"]).astype(int)
-                for name, source in found.splits.items()
-            },
-        )
+        dataset = load_dataset(DataSpec(path=str(tmp_path / "t.csv"), folds=count, fold=fold))
+        column = dataset.encoding["columns"][-1]
+        row_numbers = {
+            name: (source.inputs[:, -1] * column["scale"] + column["mean"]).astype(int)
+            for name, source in dataset.splits.items()
+        }
+        yield dataset, row_numbers
 
 
 @pytest.mark.parametrize("grouped", [False, True])
@@ -104,21 +108,21 @@ def test_folds_test_each_row_once_with_the_same_inputs(grouped, tmp_path):
     frame = pd.DataFrame({"patient_id": ids, "label": ids % 10 == 0, "kind": rows % 3})
     frame["kind"] = ["rare", *"abc" * 66, "a"]
     datasets, splits = zip(*folds_of(tmp_path, frame), strict=True)
-    assert sorted(np.concatenate([own["test"] for own in splits])) == rows.tolist()
-    assert len({own.splits["train"].inputs.shape[1] for own in datasets}) == 1
-    for own, dataset in zip(splits, datasets, strict=True):
-        assert sum(len(set(ids[x])) for x in own.values()) == len(set(ids))
-        assert frame.label[own["test"]].sum() == 5
+    assert sorted(np.concatenate([fold["test"] for fold in splits])) == rows.tolist()
+    assert len({dataset.splits["train"].inputs.shape[1] for dataset in datasets}) == 1
+    for fold, dataset in zip(splits, datasets, strict=True):
+        assert sum(len(set(ids[x])) for x in fold.values()) == len(set(ids))
+        assert frame.label[fold["test"]].sum() == 5
         assert abs(dataset.splits["train"].inputs[:, -1].mean()) < 1e-5
 
 
 def test_folds_in_time_train_on_the_past_alone(tmp_path):
     frame = pd.DataFrame({"day": pd.date_range("2020", periods=200), "label": np.arange(200) % 2})
-    splits = [own for _, own in folds_of(tmp_path, frame)]
-    assert np.concatenate([own["test"] for own in splits]).tolist() == list(range(100, 200))
-    for own in splits:
-        assert own["train"].max() < own["validation"].min() <= own["test"].min() - 1
-        assert own["validation"].max() + 1 == own["test"].min()
+    splits = [fold for _, fold in folds_of(tmp_path, frame)]
+    assert np.concatenate([fold["test"] for fold in splits]).tolist() == list(range(100, 200))
+    for fold in splits:
+        assert fold["train"].max() < fold["validation"].min() <= fold["test"].min() - 1
+        assert fold["validation"].max() + 1 == fold["test"].min()
     with pytest.raises(InputError, match="own test set"):
         load_dataset(DataSpec(name="digits", folds=4))
 
@@ -132,7 +136,8 @@ def test_balanced_accuracy_is_scikit_learns():
 
 @pytest.mark.parametrize("shape", [(2, 9, 3), (2, 8, 7, 3)])
 def test_the_cnns_layers_are_convolutions(shape):
-    rng, axes = np.random.default_rng(0), len(shape) - 2
+    rng = np.random.default_rng(0)
+    axes = len(shape) - 2
     x, kernel = rng.normal(size=shape), rng.normal(size=(5,) * axes + (3, 4))
     layout = ("NWC", "WIO", "NWC") if axes == 1 else ("NHWC", "HWIO", "NHWC")
     expected = jax.lax.conv_general_dilated(

@@ -40,32 +40,34 @@ def test_the_command_gives_a_verdict_and_a_line_that_trains(half, tmp_path, caps
     keys = SMALL | {"data.path": write_table(tmp_path / "my data.csv"), "ed.weight": 7}
     command = ["compare", "--config=tabular", "--workdir=c", "--runs=16", *flags(keys)]
     command += ["--rivals=weight_decay,mixup"]
-    command += ["--form=half_batch"] * half
+    if half:
+        command.append("--form=half_batch")
     cli.dispatch(command)
     printed = capsys.readouterr().out
-    found = json.loads((tmp_path / "c/comparison.json").read_text())
-    assert "It takes 16 runs" in printed and found["sentence"] in printed and "Log loss" in printed
-    assert [row["method"] for row in found["rows"]] == ["baseline", "ed", "weight_decay", "mixup"]
-    assert found["seeds"] == [1, 2] and found["runs"] == len(list(tmp_path.glob("c/*/*/"))) == 16
-    for row in found["rows"]:
+    result = json.loads((tmp_path / "c/comparison.json").read_text())
+    assert "It takes 16 runs" in printed and result["sentence"] in printed and "Log loss" in printed
+    assert [row["method"] for row in result["rows"]] == ["baseline", "ed", "weight_decay", "mixup"]
+    assert result["seeds"] == [1, 2] and result["runs"] == len(list(tmp_path.glob("c/*/*/"))) == 16
+    for row in result["rows"]:
         assert row["interval"][0] < row["mean"] <= row["interval"][1] and len(row["trials"]) == 2
         assert row["overrides"]["optimizer.learning_rate"] == row["learning_rate"]
-    flops = found["rows"][1]["step_flops"]
-    assert (flops < 1.5 if half else flops > 1.5) and found["constant"] < 0.7
-    assert found["form"] == ("half_batch" if half else "full")
-    assert ("--config.ed.task_stride=2" in found["train"]) == half
+    flops = result["rows"][1]["step_flops"]
+    assert flops < 1.5 if half else flops > 1.5
+    assert result["constant"] < 0.7
+    assert result["form"] == ("half_batch" if half else "full")
+    assert ("--config.ed.task_stride=2" in result["train"]) == half
     for trial in tmp_path.glob("c/trials/*/*.json"):
         assert '"test_accuracy"' not in trial.read_text()
 
     before = snapshot(tmp_path / "c/runs"), snapshot(tmp_path / "c/trials")
     cli.dispatch(command)
     assert (snapshot(tmp_path / "c/runs"), snapshot(tmp_path / "c/trials")) == before
-    assert json.loads((tmp_path / "c/comparison.json").read_text()) == found
+    assert json.loads((tmp_path / "c/comparison.json").read_text()) == result
 
-    cli.dispatch([*shlex.split(found["train"])[1:], "--config.seed=1", "--workdir=again"])
+    cli.dispatch([*shlex.split(result["train"])[1:], "--config.seed=1", "--workdir=again"])
     again = json.loads((tmp_path / "again/results.json").read_text())
     compared = json.loads(
-        (tmp_path / "c" / found["rows"][1]["folders"][0] / "results.json").read_text()
+        (tmp_path / "c" / result["rows"][1]["folders"][0] / "results.json").read_text()
     )
     assert again["test_loss"] == pytest.approx(compared["test_loss"], rel=1e-3)
 
@@ -84,10 +86,12 @@ def test_where_ed_must_win_it_helps(form, runs, tmp_path, one_device):
     """The truth is a line, and the model can bend freely between 24 exact points."""
     x = np.random.default_rng(0).normal(size=(424, 2)).astype(np.float32)
     data = {
-        name: (own, own.sum(axis=1))
-        for name, own in zip(("train", "validation", "test"), np.split(x, [24, 224]), strict=True)
+        name: (inputs, inputs.sum(axis=1))
+        for name, inputs in zip(
+            ("train", "validation", "test"), np.split(x, [24, 224]), strict=True
+        )
     }
-    found = studies.compare(
+    result = studies.compare(
         Wide(),
         data,
         workdir=tmp_path,
@@ -99,11 +103,11 @@ def test_where_ed_must_win_it_helps(form, runs, tmp_path, one_device):
         rivals=["weight_decay", "early_stopping"],
         form=form,
     )
-    assert found["verdict"] == "helps" and found["difference"]["interval"][1] < 0
-    assert found["runs"] == len(list(tmp_path.glob("*/*/results.json"))) == runs
-    assert len(found["rows"]) == 2
+    assert result["verdict"] == "helps" and result["difference"]["interval"][1] < 0
+    assert result["runs"] == len(list(tmp_path.glob("*/*/results.json"))) == runs
+    assert len(result["rows"]) == 2
     for rival in "weight_decay", "early_stopping":
-        assert any(f"{rival} is left out: your own optimizer" in note for note in found["notes"])
+        assert any(f"{rival} is left out: your own optimizer" in note for note in result["notes"])
 
 
 @pytest.mark.thorough
@@ -121,17 +125,17 @@ def test_a_method_that_wins_by_its_learning_rate_alone_does_not_help(tmp_path, m
     idle = {"idle": lambda context: 0 * context.outputs.sum()}
     options = {"config": config(**{"optimizer.learning_rate": 1e-6}), "methods": idle}
     options |= {"rivals": (), "folds": 1, "trials": 1, "seeds": 3, "score": "loss"}
-    found = studies.compare(None, (x, x[:, 0] > 0), tmp_path, **options)
-    row = found["rows"][-1]
+    result = studies.compare(None, (x, x[:, 0] > 0), tmp_path, **options)
+    row = result["rows"][-1]
     assert row["difference"]["interval"][1] < 0 and row["verdict"] == "unclear"
     assert "idle: the change cannot be told" in (tmp_path / "comparison.md").read_text()
-    assert all(row["verdict"] != "helps" for row in found["rows"])
+    assert all(row["verdict"] != "helps" for row in result["rows"])
     # Both methods have one rate, and share its control.
-    assert found["runs"] == len(list(tmp_path.glob("*/*/results.json"))) == 3 * (1 + 3) + 3
+    assert result["runs"] == len(list(tmp_path.glob("*/*/results.json"))) == 3 * (1 + 3) + 3
 
-    found = studies.compare(None, (x, x[:, 0] > 0), tmp_path, runs=12, **options)
-    row = found["rows"][-1]  # Now no runs are left for the control.
-    assert found["runs"] == 12 and row["difference"]["interval"][1] < 0
+    result = studies.compare(None, (x, x[:, 0] > 0), tmp_path, runs=12, **options)
+    row = result["rows"][-1]  # Now no runs are left for the control.
+    assert result["runs"] == 12 and row["difference"]["interval"][1] < 0
     assert row["verdict"] == "unclear" and "the budget left no runs" in row["reason"]
 
 
@@ -144,36 +148,41 @@ def test_a_method_that_wins_by_its_learning_rate_alone_does_not_help(tmp_path, m
     ],
 )
 def test_the_form_stays_the_configs_if_asked_for_or_needed(form, keys, reason, tmp_path):
-    own = config(**{"data.path": write_table(tmp_path / "a.csv")}, **keys)
-    methods, form, notes = choose_methods(prepare(own), ["full_ed"], form)
+    recipe = config(**{"data.path": write_table(tmp_path / "a.csv")}, **keys)
+    methods, form, notes = choose_methods(prepare(recipe), ["full_ed"], form)
     assert form == "full" and list(methods) == ["baseline", "ed"] and not methods["ed"].fixed
-    assert [reason in note for note in notes[:-1]] == [True] * bool(reason)
+    if reason:
+        assert len(notes) == 2 and reason in notes[0]
+    else:
+        assert len(notes) == 1
     assert "full_ed is left out" in notes[-1]
 
 
 @pytest.mark.slow
 def test_both_forms_side_by_side(tmp_path):
-    own = config(**{"data.path": write_table(tmp_path / "a.csv")})
-    found = studies.compare(
-        own, workdir=tmp_path / "c", rivals=["full_ed", "mixup"], runs=12, form="half_batch"
+    recipe = config(**{"data.path": write_table(tmp_path / "a.csv")})
+    result = studies.compare(
+        recipe, workdir=tmp_path / "c", rivals=["full_ed", "mixup"], runs=12, form="half_batch"
     )
-    _, half, full, _ = found["rows"]
+    _, half, full, _ = result["rows"]
     assert full["step_flops"] == pytest.approx(2 * half["step_flops"], rel=0.15)
-    assert "ed.task_stride" not in full["overrides"] and found["best_rival"]["method"] == "mixup"
-    assert "| a (30) " in overview({"a": found}) and "| mixup " in overview({"a": found})
+    assert "ed.task_stride" not in full["overrides"] and result["best_rival"]["method"] == "mixup"
+    assert "| a (30) " in overview({"a": result}) and "| mixup " in overview({"a": result})
 
 
 def test_divergence_is_a_row(tmp_path):
-    own = config(**{"data.path": write_table(tmp_path / "a.csv"), "optimizer.learning_rate": 1e30})
-    found = studies.compare(own, workdir=tmp_path / "c", rivals=(), trials=1, seeds=2)
-    assert (found["verdict"], found["ed_weight"], found["train"]) == ("unclear", None, None)
+    recipe = config(
+        **{"data.path": write_table(tmp_path / "a.csv"), "optimizer.learning_rate": 1e30}
+    )
+    result = studies.compare(recipe, workdir=tmp_path / "c", rivals=(), trials=1, seeds=2)
+    assert (result["verdict"], result["ed_weight"], result["train"]) == ("unclear", None, None)
     assert "ED (every trial diverged)" in (tmp_path / "c/comparison.md").read_text()
 
 
 @pytest.mark.thorough
 def test_one_trial_is_not_called_a_search(tmp_path):
-    own = config(**{"data.path": write_table(tmp_path / "a.csv")})
-    studies.compare(own, workdir=tmp_path / "c", rivals=(), trials=1, seeds=2)
+    recipe = config(**{"data.path": write_table(tmp_path / "a.csv")})
+    studies.compare(recipe, workdir=tmp_path / "c", rivals=(), trials=1, seeds=2)
     report = (tmp_path / "c/comparison.md").read_text()
     assert "had 1 trial on" in report and "nothing was tuned" in report
     assert "at the edge" not in report
@@ -227,14 +236,15 @@ def test_a_killed_comparison_resumes_to_the_same_answer(tmp_path):
 @pytest.mark.slow
 def test_shuffled_labels_are_never_helped(tmp_path):
     """Ten trials of each task, on an MLP that is wide enough to learn the noise."""
-    own, helped = config(**{"optimizer.learning_rate": 0.03}), 0
+    recipe = config(**{"optimizer.learning_rate": 0.03})
+    helped = 0
     for trial, task in enumerate(["classification", "regression"] * 10):
         rng = np.random.default_rng(trial)
         x = rng.normal(size=(200, 8))
         y = rng.permutation(x[:, 0] > 0.5 if task == "classification" else x[:, 0])
         options = {"task": task, "rivals": (), "trials": 1, "progress": False}
-        found = studies.compare(None, (x, y), tmp_path / str(trial), config=own, **options)
-        helped += found["verdict"] == "helps"
+        result = studies.compare(None, (x, y), tmp_path / str(trial), config=recipe, **options)
+        helped += result["verdict"] == "helps"
     assert not helped
 
 
@@ -243,10 +253,10 @@ def test_early_stopping_shortens_a_run_that_would_learn_the_noise(tmp_path, one_
     x = np.random.default_rng(0).normal(size=(400, 30)).astype(np.float32)
     y = (x[:, 0] > 0) ^ (np.arange(400) % 4 == 0)
     options = {"rivals": ["early_stopping"], "score": "loss", "folds": 1, "trials": 3, "seeds": 2}
-    found = studies.compare(
+    result = studies.compare(
         None, (x, y), tmp_path, config=config(**{"train.steps": 400}), **options
     )
-    stopped = found["rows"][2]
+    stopped = result["rows"][2]
     assert [trial["strength"] for trial in stopped["trials"]] == [100, 200, 400]
     assert training.load_run(tmp_path / stopped["folders"][0]).step == stopped["strength"] == 200
 
@@ -261,23 +271,23 @@ def test_folds_test_every_row_once_and_a_users_own_method_is_tuned_and_reported(
         logits = context.f(context.inputs)
         return 1e-4 * jnp.mean((logits[:, 1] - logits[:, 0] - 3 * context.inputs[:, 0]) ** 2)
 
-    own = config(**{"optimizer.learning_rate": 0.03, "data.standardize": False})
-    options = {"config": own, "rivals": (), "methods": {"a $b$ | c": oracle}, "folds": 3}
-    found = studies.compare(None, (x, y), tmp_path, trials=3, seeds=2, **options)
-    baseline, _, mine = found["rows"]
-    decided = [row for row in found["rows"][1:] if np.prod(row["difference"]["interval"]) > 0]
+    recipe = config(**{"optimizer.learning_rate": 0.03, "data.standardize": False})
+    options = {"config": recipe, "rivals": (), "methods": {"a $b$ | c": oracle}, "folds": 3}
+    result = studies.compare(None, (x, y), tmp_path, trials=3, seeds=2, **options)
+    baseline, _, mine = result["rows"]
+    decided = [row for row in result["rows"][1:] if np.prod(row["difference"]["interval"]) > 0]
     rates = {
         (fold, choice["learning_rate"])
         for row in (baseline, *decided)
         for fold, choice in enumerate(row["choices"])
     }
     controls = 2 * (len(rates) - 3)  # Two seeds at each rate that is not the baseline's.
-    assert found["examples"]["test"] == 240 and found["runs"] == 3 * 3 * (3 + 2) + controls
-    assert found["runs"] == len(list(tmp_path.glob("*/*/results.json")))
-    assert [len(row["trials"]) for row in found["rows"]] == [9] * 3
+    assert result["examples"]["test"] == 240 and result["runs"] == 3 * 3 * (3 + 2) + controls
+    assert result["runs"] == len(list(tmp_path.glob("*/*/results.json")))
+    assert [len(row["trials"]) for row in result["rows"]] == [9] * 3
     assert len({trial["strength"] for trial in mine["trials"] if not trial["fold"]}) == 3
     assert mine["verdict"] == "helps" and mine["mean"] > baseline["mean"] + 0.05
-    assert mine["strength"] >= 10 and found["best_rival"]["method"] == "a $b$ | c"
+    assert mine["strength"] >= 10 and result["best_rival"]["method"] == "a $b$ | c"
     assert r"| a \$b\$ \| c | penalty.weight=" in (tmp_path / "comparison.md").read_text()
     assert r"the best rival, a \$b\$ \| c:" in (tmp_path / "comparison.md").read_text()
     assert not list(tmp_path.glob("*/*/curves.png"))
@@ -294,39 +304,38 @@ def test_folds_test_every_row_once_and_a_users_own_method_is_tuned_and_reported(
 @pytest.mark.thorough
 def test_few_minutes_keep_one_fold(tmp_path, monkeypatch):
     monkeypatch.setattr(Budget, "seconds_for", lambda self, runs: 600 * sum(runs.values()))
-    own = config(**{"data.path": write_table(tmp_path / "a.csv")})
-    found = studies.compare(own, workdir=tmp_path / "c", rivals=(), minutes=200, trials=2, seeds=2)
-    assert (found["folds"], found["runs"], found["examples"]["test"]) == (1, 8, 30)
+    recipe = config(**{"data.path": write_table(tmp_path / "a.csv")})
+    result = studies.compare(
+        recipe, workdir=tmp_path / "c", rivals=(), minutes=200, trials=2, seeds=2
+    )
+    assert (result["folds"], result["runs"], result["examples"]["test"]) == (1, 8, 30)
 
 
 @pytest.mark.thorough
 def test_unequal_classes_and_a_score_of_ones_choice(tmp_path):
     x = np.random.default_rng(0).normal(size=(200, 3))
     options = {"config": config(), "rivals": (), "folds": 1, "trials": 3, "seeds": 2}
-    found = studies.compare(None, (x, x[:, 0] > 1.2), tmp_path, **options)
-    assert found["score"] == "balanced_accuracy" and found["constant"] == 0.5
-    low, high = found["difference"]["interval"]
-    assert low < 0 < high and "Any gain is under" in found["sentence"]
-    for score, best in (("loss", min), ("accuracy", max)):  # In one folder, which shares its runs.
-        found = studies.compare(None, (x, x[:, 0] > 1.2), tmp_path, score=score, **options)
-        assert found["score"] == score and found["lower_is_better"] == (best is min)
-        for row in found["rows"]:
-            scores = {t["strength"]: t["score"] for t in row["trials"]}
-            worst = (max if best is min else min)(scores.values())
+    result = studies.compare(None, (x, x[:, 0] > 1.2), tmp_path, **options)
+    assert result["score"] == "balanced_accuracy" and result["constant"] == 0.5
+    low, high = result["difference"]["interval"]
+    assert low < 0 < high and "Any gain is under" in result["sentence"]
+    for score, worst_of in (("loss", max), ("accuracy", min)):  # They share one folder's runs.
+        result = studies.compare(None, (x, x[:, 0] > 1.2), tmp_path, score=score, **options)
+        assert result["score"] == score and result["lower_is_better"] == (score == "loss")
+        for row in result["rows"]:
+            scores = {trial["strength"]: trial["score"] for trial in row["trials"]}
+            worst = worst_of(scores.values())
             assert scores[row["strength"]] != worst or len(set(scores.values())) == 1
 
 
 @pytest.mark.thorough
 def test_a_budget_drops_rivals_and_folds_and_an_earlier_report_is_kept(tmp_path):
-    own = config(**{"data.path": write_table(tmp_path / "a.csv")})
+    recipe = config(**{"data.path": write_table(tmp_path / "a.csv")})
     (tmp_path / "c/runs/0123456789").mkdir(parents=True)
-    for name in (
-        "comparison.md",
-        "comparison.json",
-        "runs/0123456789/config.json",
-    ):  # As 0.1 left them.
+    left_by_release_0_1 = ("comparison.md", "comparison.json", "runs/0123456789/config.json")
+    for name in left_by_release_0_1:
         (tmp_path / "c" / name).write_text("{}")
-    found = studies.compare(own, workdir=tmp_path / "c", runs=9)
+    result = studies.compare(recipe, workdir=tmp_path / "c", runs=9)
     assert (tmp_path / "c/earlier_comparison.md").read_text() == "{}"
-    assert [row["method"] for row in found["rows"]] == ["baseline", "ed", "weight_decay"]
-    assert (found["runs"], found["folds"]) == (9, 1) and "leaves out mixup" in found["notes"][0]
+    assert [row["method"] for row in result["rows"]] == ["baseline", "ed", "weight_decay"]
+    assert (result["runs"], result["folds"]) == (9, 1) and "leaves out mixup" in result["notes"][0]
