@@ -21,7 +21,8 @@ from ed_jax.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
 MAX_TEXT_BYTES = 2**30
-MARKS = ".ed_jax"  # Beside a command's output: an empty file for each content that it wrote.
+# This folder lies beside a command's output, with an empty file for each content that it wrote.
+MARKS = ".ed_jax"
 _Read = TypeVar("_Read")
 _PAUSES = (0.1, 0.5, 2, 8, 20)  # Seconds between tries.
 _PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ECONNRESET)
@@ -31,12 +32,12 @@ os.environ.setdefault("EPATH_USE_TF", "0")
 
 
 def is_remote(path: PathLike) -> bool:
-    """Whether it is a URL."""
+    """Returns whether a path is a URL."""
     return "://" in os.fspath(path)
 
 
 def as_path(path: PathLike) -> epath.Path:
-    """A local path made absolute, or a `gs://` URL."""
+    """Makes a local path absolute, accepts a `gs://` URL, and refuses any other URL."""
     if not is_remote(path):
         return epath.Path(pathlib.Path(path).expanduser().absolute())
     if not os.fspath(path).startswith("gs://"):
@@ -49,17 +50,17 @@ def as_path(path: PathLike) -> epath.Path:
 
 
 def visible_children(folder: epath.Path) -> list[epath.Path]:
-    """A folder's entries by name, without `.DS_Store`, `._x.jpg`, `__MACOSX` and their like."""
+    """Lists a folder by name, without `.DS_Store`, `._x.jpg`, `__MACOSX` and their like."""
     return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
 
 
 def is_hidden(name: str) -> bool:
-    """Whether it is a dot file, or one that an operating system leaves behind."""
+    """Returns whether a name is a dot file's, or one that an operating system leaves behind."""
     return not name or name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
 
 
 def read_text(path: epath.Path) -> str:
-    """A user's text file, in UTF-8, UTF-16 or Windows-1252, with its line ends as `\\n`."""
+    """Reads a text file in UTF-8, UTF-16 or Windows-1252, with its line ends as `\\n`."""
     check_file(path, MAX_TEXT_BYTES)
     data = path.read_bytes()
     return io.TextIOWrapper(io.BytesIO(data), encoding_of(data, path)).read()
@@ -74,21 +75,25 @@ def check_file(path: epath.Path, limit: float) -> None:
 
 
 def encoding_of(data: bytes, path: epath.Path) -> str:
-    """That of a user's text: UTF-8, UTF-16 or Windows-1252."""
+    """Detects whether a file's bytes are UTF-8, UTF-16 or Windows-1252, and refuses others."""
     import charset_normalizer
 
-    # Left to itself, it takes some valid UTF-8 with few accents for Windows-1252.
+    # The library takes some valid UTF-8, such as `Δt`, for Windows-1252. The settings that stop
+    # this also make it accept Cyrillic code pages as Windows-1252, so UTF-8 is tried first.
     with contextlib.suppress(UnicodeDecodeError):
         if "\0" not in data.decode():
             return "utf-8-sig"
-    found = charset_normalizer.from_bytes(data, cp_isolation=["utf_16", "cp1252"]).best()
-    if found is None or "\0" in str(found):
+    match = charset_normalizer.from_bytes(data, cp_isolation=["utf_16", "cp1252"]).best()
+    if match is None or "\0" in str(match):
         raise InputError(f"{path} is not readable as text; save the file as UTF-8.")
-    return found.encoding
+    return match.encoding
 
 
 def retrying(read: Callable[[], _Read], remote: bool) -> _Read:
-    """Outlasts a passing fault of a bucket or a network disk, which would end a run of days."""
+    """Calls `read`, and again after a passing fault of a bucket or a network disk.
+
+    One such fault would otherwise end a run of days.
+    """
     for pause in _PAUSES:
         try:
             return read()
@@ -101,7 +106,7 @@ def retrying(read: Callable[[], _Read], remote: bool) -> _Read:
 
 
 def memory_share() -> float:
-    """The bytes that data may fill: a quarter of the machine's memory."""
+    """Returns the bytes that data may fill: a quarter of the machine's memory."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 4
 
 
@@ -120,7 +125,7 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
 
 @contextlib.contextmanager
 def replacing(path: epath.Path) -> Iterator[IO[bytes]]:
-    """A stream that takes the place of a file only once all of it is written."""
+    """Yields a stream that takes the place of a file only once all of it is written."""
     if is_remote(path):
         with tempfile.NamedTemporaryFile() as staged:
             yield staged
@@ -140,6 +145,7 @@ def replacing(path: epath.Path) -> Iterator[IO[bytes]]:
 
 
 def _mark(path: epath.Path, content: epath.Path) -> epath.Path:
+    """Names the empty file that records that ed_jax gave `path` the bytes of `content`."""
     with content.open("rb") as file:
         digest = hashlib.file_digest(file, lambda: hashlib.sha256(os.fsencode(path.name)))
     return path.parent / MARKS / digest.hexdigest()[:32]
@@ -151,7 +157,7 @@ def mark_own(path: epath.Path, content: epath.Path | None = None) -> None:
 
 
 def check_own(path: epath.Path) -> None:
-    """The rule for all outputs: a file is replaced only if it is as ed_jax wrote it, or empty."""
+    """Refuses to let an output replace a file, unless that is empty or as ed_jax wrote it."""
     if path.is_dir():
         raise InputError(f"{path} is a folder; name a file in it.")
     if path.exists() and path.stat().length and not _mark(path, path).exists():
@@ -162,7 +168,10 @@ def check_own(path: epath.Path) -> None:
 
 @contextlib.contextmanager
 def replacing_own(path: epath.Path) -> Iterator[IO[bytes]]:
-    """`replacing`, for a file in a place that the user chose."""
+    """Yields a stream that replaces a file in a place that the user chose, if `check_own` agrees.
+
+    The check is made again at the end, as the file may have changed in the meantime.
+    """
     check_own(path)
     with replacing(path) as file:
         yield file
@@ -172,49 +181,67 @@ def replacing_own(path: epath.Path) -> Iterator[IO[bytes]]:
 
 
 def write_own(folder: epath.Path, files: Mapping[str, Any]) -> None:
-    """Writes all these files, or none if one is the user's. What is no text or bytes is JSON."""
+    """Writes all these files, or none if one of them would replace a file of the user's.
+
+    A content that is neither text nor bytes is written as JSON.
+    """
     for name in files:
         check_own(folder / name)
     for name, content in files.items():
-        content = content if isinstance(content, str | bytes) else to_json(content, 2) + "\n"
+        data = _as_bytes(content)
         with replacing_own(folder / name) as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(data)
+
+
+def _as_bytes(content: Any) -> bytes:
+    if isinstance(content, bytes):
+        return content
+    text = content if isinstance(content, str) else to_json(content, indent=2) + "\n"
+    return text.encode()
 
 
 def _csv_cell(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets an apostrophe."""
-    formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if formula and not re.fullmatch(r"[+-]|-[\d.]+(e[+-]\d+)?", value) else value
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    if not isinstance(value, str):
+        return value
+    starts_as_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+    if not starts_as_formula:
+        return value
+    is_sign_or_number = re.fullmatch(r"[+-]|-[\d.]+(e[+-]\d+)?", value)
+    return value if is_sign_or_number else f"'{value}"
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
-    """Rows as CSV, in which text stays text."""
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
-        map(_csv_cell, row) for row in rows
-    )
+    """Formats rows as CSV, in which a spreadsheet takes no text for a formula."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for row in rows:
+        writer.writerow([_csv_cell(value) for value in row])
     return text.getvalue()
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which NaN and infinity become null."""
+    """Formats a value as strict JSON, in which NaN and infinity become null."""
+    return json.dumps(_finite_or_none(value), indent=indent)
 
-    def strict(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: strict(entry) for key, entry in item.items()}
-        if isinstance(item, list | tuple):
-            return [strict(entry) for entry in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    return json.dumps(strict(value), indent=indent)
+def _finite_or_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite_or_none(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite_or_none(entry) for entry in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def write_json(path: epath.Path, value: Any) -> None:
-    """`write_whole`, of strict JSON."""
+    """Replaces a file with a value as strict JSON, safely against a crash."""
     write_whole(path, to_json(value, indent=2) + "\n")
 
 
 def read_json(path: epath.Path) -> Any:
-    """A file's JSON, or an error that names the file."""
+    """Reads a JSON file, and names the file if it is not valid."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
