@@ -1,4 +1,4 @@
-"""From what a user has (photos, texts, rows of a table) to the inputs that a run trained on."""
+"""Turns what a user has (photos, texts, rows of a table) into inputs as a run trained on."""
 
 import dataclasses
 import os
@@ -23,7 +23,7 @@ from ed_jax.data.tables.table import Table
 from ed_jax.data.targets import Scaling, as_float32
 
 
-class _Listed:
+class _ImageList:
     """A source of unlabelled images: arrays, Pillow's, files or their bytes."""
 
     def __init__(self, items: Sequence[Any]) -> None:
@@ -35,7 +35,8 @@ class _Listed:
     def __getitem__(self, index: int) -> tuple[Any, int]:
         item = self._items[index]
         if isinstance(item, str | os.PathLike):
-            storage.check_file(path := storage.as_path(item), float("inf"))
+            path = storage.as_path(item)
+            storage.check_file(path, float("inf"))
             return path.read_bytes(), 0
         if isinstance(item, bytes | Image.Image):
             return item, 0
@@ -48,30 +49,39 @@ class _Listed:
 
 def prepare_images(images: Any, pipeline: ImagePipeline) -> Any:
     """Resizes and crops as in evaluation. An array of the model's own shape is taken as ready."""
-    shape = pipeline.size, pipeline.size, pipeline.channels
     if isinstance(images, str | bytes | os.PathLike | Image.Image):
         raise InputError("Give a list of images, even for one.")
-    own = (
-        {getattr(x, "shape", None) for x in images}
-        if isinstance(images, Sequence)
-        else {images.shape[1:]}
-    )
-    nested = isinstance(images, Sequence) and all(
-        isinstance(x, Sequence) and not isinstance(x, str | bytes) for x in images
-    )
-    if nested or own == {shape} or isinstance(images, jax.core.Tracer):
+    if _are_ready(images, pipeline):
         return images
-    if not pipeline.size and all(x and x[2:] == shape[2:] for x in own):
-        return images
-    source = _Listed(images)
+    source = _ImageList(images)
     prepared = [pipeline.read(source, i)[0] for i in range(len(source))]
-    if len({x.shape for x in prepared}) != 1:
+    if len({image.shape for image in prepared}) != 1:
         raise InputError("The run does not resize, so give images of the size that it trained on.")
     return np.stack(prepared)
 
 
+def _are_ready(images: Any, pipeline: ImagePipeline) -> bool:
+    """Returns whether images go to the model as they are. Traced arrays and nested lists do."""
+    if isinstance(images, jax.core.Tracer):
+        return True
+    if isinstance(images, Sequence):
+        if all(_is_nested_list(image) for image in images):
+            return True
+        shapes = {getattr(image, "shape", None) for image in images}
+    else:
+        shapes = {images.shape[1:]}
+    if pipeline.size:
+        return shapes == {(pipeline.size, pipeline.size, pipeline.channels)}
+    # The run does not resize, so only the channels must match.
+    return all(shape and shape[2:] == (pipeline.channels,) for shape in shapes)
+
+
+def _is_nested_list(image: Any) -> bool:
+    return isinstance(image, Sequence) and not isinstance(image, str | bytes)
+
+
 def check_pixels(images: np.ndarray) -> None:
-    """Floats have white at 1. Noise may take them somewhat past it, but no other scale fits."""
+    """Refuses floats whose white is not at 1. Noise may take them somewhat past 0 and 1."""
     if images.dtype == np.uint8:
         return
     low, high = images.min(), images.max()
@@ -83,9 +93,11 @@ def check_pixels(images: np.ndarray) -> None:
 
 
 def prepare_texts(texts: Any, encoding: Mapping[str, Any]) -> list[list[str]]:
-    """Each example's text or pair, spelt as the readers spell it."""
-    if keys := columns_of(texts):
-        if not (names := encoding.get("texts") or usual_texts(map(str, keys))):
+    """Returns each example's text or pair of texts, spelt as the readers spell it."""
+    columns = columns_of(texts)
+    if columns:
+        names = encoding.get("texts") or usual_texts(map(str, columns))
+        if not names:
             raise InputError(
                 "Cannot tell which columns hold the texts; give a list of texts, or of pairs."
             )
@@ -100,51 +112,77 @@ def prepare_texts(texts: Any, encoding: Mapping[str, Any]) -> list[list[str]]:
 
 
 def check_texts(tokens: np.ndarray, encoding: Mapping[str, Any], origin: str) -> None:
-    """A pair's second text is told by its segment."""
-    if "pairs" in encoding and (tokens[:, 1].any(axis=1) != encoding["pairs"]).any():
+    """Refuses pairs of texts for a model that was trained on single ones, and the reverse."""
+    if "pairs" not in encoding:
+        return
+    is_pair = tokens[:, 1].any(axis=1)  # Only a pair's second text has a segment id above 0.
+    if (is_pair != encoding["pairs"]).any():
         kinds = {True: "pairs of texts", False: "single texts"}
-        own, other = kinds[encoding["pairs"]], kinds[not encoding["pairs"]]
-        raise InputError(f"The model was trained on {own}, and {origin} has {other}; give {own}.")
+        trained = kinds[encoding["pairs"]]
+        given = kinds[not encoding["pairs"]]
+        raise InputError(
+            f"The model was trained on {trained}, and {origin} has {given}; give {trained}."
+        )
 
 
 def prepare_rows(rows: Any, encoding: Mapping[str, Any]) -> Any:
-    """Encodes features as the run did."""
+    """Encodes rows of features as the run did, and warns of values that it never saw."""
     scaling = Scaling.stored(encoding, "inputs")
     if "input_names" in encoding and columns_of(rows):
         rows = as_inputs(by_name(rows, encoding["input_names"], "the frame"), "the frame", 2)
     if scaling:
-        rows = as_inputs(rows, "the batch", features=2)
-        if np.shape(rows)[1:] != (len(scaling.mean),):
-            raise InputError(f"Give rows of {len(scaling.mean)} features, not {np.shape(rows)}.")
-        return scaling.apply(scaling.narrowed(rows))
+        return _standardised(rows, scaling)
     if "columns" not in encoding:
         return as_float32(rows)
     columns = [schema.Column(**column) for column in encoding["columns"]]
     table = dataclasses.replace(_as_table(rows, columns), remembered=encoding.get("marks", {}))
-    inputs = (reader := schema.Reader(columns)).encode(table, {"": np.arange(len(table))})[""]
+    reader = schema.Reader(columns)
+    inputs = reader.encode(table, {"all": np.arange(len(table))})["all"]
     for note in reader.notes("the input"):
         warnings.warn(note, stacklevel=4)
     return inputs
 
 
+def _standardised(rows: Any, scaling: Scaling) -> np.ndarray:
+    rows = as_inputs(rows, "the batch", features=2)
+    if np.shape(rows)[1:] != (len(scaling.mean),):
+        raise InputError(f"Give rows of {len(scaling.mean)} features, not {np.shape(rows)}.")
+    return scaling.apply(scaling.narrowed(rows))
+
+
 def _as_table(rows: Any, columns: Sequence[schema.Column]) -> Table:
-    """From a data frame, a dict of columns, a list of dicts, or rows in the columns' order."""
+    """Reads a data frame, a dict of columns, a list of dicts, or rows in the columns' order."""
     if isinstance(rows, Sequence) and rows and isinstance(rows[0], Mapping):
-        rows = {key: [row.get(key) for row in rows] for key in {k: 0 for row in rows for k in row}}
-    if not (names := columns_of(rows)):
-        used, cells = [column.name for column in columns if column.width], np.array(rows, object)
-        names = [column.name for column in columns] if cells.shape[1:] == (len(columns),) else used
-        if cells.shape[1:] != (len(names),):
-            raise InputError(f"Give a dict of columns, or rows of: {', '.join(used)[:400]}.")
+        keys = dict.fromkeys(key for row in rows for key in row)
+        rows = {key: [row.get(key) for row in rows] for key in keys}
+    names = list(columns_of(rows))
+    if not names:
+        cells = np.array(rows, object)
+        names = _names_by_position(cells, columns)
         rows = dict(zip(names, cells.T, strict=True))
-    values = [
-        [x.item() if isinstance(x, np.generic) else x for x in np.asarray(rows[name], object)]
-        for name in names
-    ]
-    if len(set(map(len, values))) != 1:
+    values = [_python_values(rows[name]) for name in names]
+    if len({len(column) for column in values}) != 1:
         raise InputError("The columns differ in length; give each a value for every row.")
-    table = from_values("The input", list(map(str, names)), values, range(len(values[0])))
-    durations, arrays = [c.name for c in columns if c.unit.startswith("duration")], [*table.columns]
-    for i in (table.find(name, "the model's inputs") for name in durations):
-        arrays[i] = pa.chunked_array([pa.array(rows[list(names)[i]], from_pandas=True)])
+    table = from_values("The input", [str(name) for name in names], values, range(len(values[0])))
+
+    # Durations keep their type, which says in which unit they count.
+    arrays = list(table.columns)
+    for column in columns:
+        if column.unit.startswith("duration"):
+            index = table.find(column.name, "the model's inputs")
+            arrays[index] = pa.chunked_array([pa.array(rows[names[index]], from_pandas=True)])
     return table.having(arrays)
+
+
+def _names_by_position(cells: np.ndarray, columns: Sequence[schema.Column]) -> list[str]:
+    """Names the cells of rows that hold either all of the run's columns, or those that it uses."""
+    if cells.shape[1:] == (len(columns),):
+        return [column.name for column in columns]
+    used = [column.name for column in columns if column.width]
+    if cells.shape[1:] != (len(used),):
+        raise InputError(f"Give a dict of columns, or rows of: {', '.join(used)[:400]}.")
+    return used
+
+
+def _python_values(column: Any) -> list[Any]:
+    return [x.item() if isinstance(x, np.generic) else x for x in np.asarray(column, object)]

@@ -1,4 +1,4 @@
-"""What holds for targets, whichever reader they come from."""
+"""Checks, standardises, samples and describes targets, whichever reader they come from."""
 
 import dataclasses
 import re
@@ -8,23 +8,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ed_jax.core.errors import InputError
-from ed_jax.data import sources
+from ed_jax.data import missing, sources
 from ed_jax.data.sources import ArraySource, Source, Subset
 
 MAX_TAGS = 10_000
-MAX_READ = 50_000  # Of a source that holds no array of its labels.
+MAX_READ = 50_000  # The most examples to read from a source that holds no array of its labels.
 _MAX_LISTED = 20
-_DOUBTFUL = ("none", "null", "na", "n/a", "-", "-1", "-100", "unknown", "unlabeled", "unlabelled")
-_MARKS = ("", "?", "nan", "<na>", "#n/a")
 
 
 def varies(values: np.ndarray) -> bool:
-    """Whether they differ by more than rounding, which standardising would blow up."""
-    spread, size = float(values.max()) - float(values.min()), float(np.abs(values).max())
-    if spread <= 1e-13 * size:
+    """Returns whether values differ by more than rounding, which standardising would blow up."""
+    spread = float(values.max()) - float(values.min())
+    magnitude = float(np.abs(values).max())
+    if spread <= 1e-13 * magnitude:
         return False
-    close = (spread < 1e-5 * size or size < 1e-14) and (values != values.round()).any()
-    return not close or len(np.unique(values)) > 16
+    nearly_constant = spread < 1e-5 * magnitude or magnitude < 1e-14
+    if nearly_constant and (values != values.round()).any():
+        # Rounding leaves only a few different values, and a real measurement many.
+        return len(np.unique(values)) > 16
+    return True
 
 
 class Scaling(NamedTuple):
@@ -35,20 +37,24 @@ class Scaling(NamedTuple):
 
     @classmethod
     def of(cls, rows: np.ndarray) -> "Scaling":
-        """A constant column keeps its scale."""
-        scale = np.where(list(map(varies, rows.T)), rows.std(axis=0, dtype=np.float64), 1)
-        return cls(tuple(rows.mean(axis=0, dtype=np.float64).tolist()), tuple(scale.tolist()))
+        """Measures the columns of `rows`. A constant column gets a scale of 1."""
+        varying = [varies(column) for column in rows.T]
+        mean = rows.mean(axis=0, dtype=np.float64)
+        scale = np.where(varying, rows.std(axis=0, dtype=np.float64), 1)
+        return cls(tuple(mean.tolist()), tuple(scale.tolist()))
 
     @classmethod
     def stored(cls, encoding: Mapping[str, Any], name: str) -> "Scaling | None":
-        """From a `Dataset.encoding`."""
-        return cls(**{k: tuple(x) for k, x in encoding[name].items()}) if name in encoding else None
+        """Returns the scaling that a `Dataset.encoding` holds under `name`, if it has one."""
+        if name not in encoding:
+            return None
+        return cls(tuple(encoding[name]["mean"]), tuple(encoding[name]["scale"]))
 
     def apply(self, rows: Any) -> np.ndarray:
         return ((np.asarray(rows) - self.mean) / self.scale).astype(np.float32)
 
     def narrowed(self, rows: np.ndarray) -> np.ndarray:
-        """Inputs in float32, unless a column lies so far from 0 that it would lose detail."""
+        """Casts inputs to float32, unless a column lies so far from 0 that it would lose detail."""
         harmless = (np.abs(self.mean) <= 1000 * np.array(self.scale)).all()
         return as_float32(rows) if harmless else rows
 
@@ -57,12 +63,18 @@ class Scaling(NamedTuple):
 
 
 def as_float32(rows: Any) -> Any:
-    """Only float64 changes."""
-    return rows.astype(np.float32) if getattr(rows, "dtype", None) == np.float64 else rows
+    """Casts an array of float64 to float32, and returns anything else as it is."""
+    return rows.astype(np.float32) if _is_float64(rows) else rows
+
+
+def _is_float64(value: Any) -> bool:
+    return getattr(value, "dtype", None) == np.float64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Scaled:
+    """A source that standardises each example as it is read."""
+
     source: Source
     inputs: Scaling | None
     targets: Scaling | None
@@ -72,28 +84,37 @@ class _Scaled:
 
     def __getitem__(self, index: int) -> Any:
         x, y = self.source[index]
-        return _apply(self.inputs, self.targets, x, y)
+        return _standardise(self.inputs, self.targets, x, y)
 
     def describe(self, index: int) -> str:
         return self.source.describe(index)
 
 
 def scaled(source: Source, inputs: Scaling | None, targets: Scaling | None) -> Source:
-    """A source that is standardised."""
+    """Standardises a source's inputs and targets, where each has a scaling.
+
+    Inputs in float64 become float32 even without one.
+    """
     if isinstance(source, ArraySource):
-        x, y = _apply(inputs, targets, source.inputs, source.labels)
+        x, y = _standardise(inputs, targets, source.inputs, source.labels)
         return ArraySource(x, y, source.origin)
-    wide = getattr(source[0][0], "dtype", None) == np.float64
-    return _Scaled(source, inputs, targets) if inputs or targets or wide else source
+    first_input = source[0][0]
+    if inputs or targets or _is_float64(first_input):
+        return _Scaled(source, inputs, targets)
+    return source
 
 
-def _apply(inputs: Scaling | None, targets: Scaling | None, x: Any, y: Any) -> tuple[Any, Any]:
+def _standardise(
+    inputs: Scaling | None, targets: Scaling | None, x: Any, y: Any
+) -> tuple[Any, Any]:
     x = inputs.apply(inputs.narrowed(x)) if inputs else as_float32(x)
-    return x, targets.apply(y) if targets else y
+    if targets:
+        y = targets.apply(y)
+    return x, y
 
 
 def known_labels(source: Any) -> np.ndarray | None:
-    """All of a source's labels, if it takes no reading to know them."""
+    """Returns all of a source's labels, or None if its examples would have to be read."""
     if isinstance(source, Subset):
         labels = known_labels(source.source)
         return None if labels is None else labels[source.indices]
@@ -102,86 +123,61 @@ def known_labels(source: Any) -> np.ndarray | None:
 
 
 def labels_of(source: Source) -> np.ndarray:
-    """All of a source's labels."""
-    known = known_labels(source)
-    return np.array([source[i][1] for i in range(len(source))]) if known is None else known
+    """Returns all of a source's labels, and reads every example if that is the only way."""
+    labels = known_labels(source)
+    if labels is not None:
+        return labels
+    return np.array([source[i][1] for i in range(len(source))])
 
 
 def stratified(labels: np.ndarray, count: int) -> np.ndarray:
-    """`count` rows, evenly spaced in the order of their labels or first targets.
+    """Chooses `count` rows, evenly spaced in the order of their labels or first targets.
 
     A class's only example is not taken. Stored runs depend on this choice, so it comes from no
     library that is free to change it.
     """
     order = sources.fixed_order(len(labels))
     if labels.ndim == 1:
-        shared = order[np.bincount(labels)[labels[order]] > 1]
-        order = shared if len(shared) > count else order
-    return by_label(labels, order)[((np.arange(count) + 0.5) * len(order) / count).astype(int)]
+        class_sizes = np.bincount(labels)
+        not_alone = order[class_sizes[labels[order]] > 1]
+        if len(not_alone) > count:
+            order = not_alone
+    positions = (np.arange(count) + 0.5) * len(order) / count
+    return by_label(labels, order)[positions.astype(int)]
 
 
 def by_label(labels: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Some rows, sorted by their labels, and otherwise in the same `order`."""
-    return order[np.lexsort(labels[order].reshape(len(order), -1).T[::-1])]
+    """Sorts the rows in `order` by their labels. Rows with equal labels keep their order."""
+    columns = labels[order].reshape(len(order), -1).T
+    return order[np.lexsort(columns[::-1])]  # `lexsort` sorts by its last key first.
 
 
 def redrawn(source: Source, share: float, classes: int) -> Source:
-    """A share of the labels is drawn anew among all classes, alike for every seed."""
+    """Draws a share of the labels anew among all classes, in the same way for every seed."""
     if not isinstance(source, ArraySource) or source.labels.ndim > 1:
         raise InputError("data.label_noise needs classes, in arrays or a table; unset it.")
-    rng, labels = np.random.RandomState(1), source.labels.copy()
+    rng = np.random.RandomState(1)
+    labels = source.labels.copy()
     rows = rng.permutation(len(labels))[: round(share * len(labels))]
     labels[rows] = rng.randint(classes, size=len(rows))
     return dataclasses.replace(source, labels=labels)
 
 
-def refuse_measurements(labels: np.ndarray, where: str, *, sparse: bool = True) -> None:
-    """Many different numbers are classes only if they count from 0 or 1, with few gaps.
-
-    With `sparse`, any whole numbers are classes if each has ten examples on average.
-    """
-    values = np.unique(labels)
-    whole = (values == values.round()).all()
-    counted = values[0] in (0, 1) and len(values) > 0.8 * values[-1]
-    if len(values) > 20 and not (
-        whole and (counted or (sparse and len(labels) >= 10 * len(values)))
-    ):
-        raise InputError(
-            f"{where} has {len(values):,} different labels from {values[0]:g} to {values[-1]:g}, "
-            "which look like measurements. Set task=regression; or, if they are classes, "
-            "data.num_classes."
-        )
-
-
-def rare_dashes(words: Sequence[str], counts: np.ndarray) -> set[str]:
-    """A dash that is rare among words marks a missing label. Beside a `+`, it is a class."""
-    rare = {word for word, count in zip(words, counts, strict=True) if 5 * count < counts.sum()}
-    return set() if "+" in words else rare & {"-", "--", "–", "—", "."}
-
-
-def refuse_marks(labels: np.ndarray, where: str) -> None:
-    """Refuses words that only say that a label is missing."""
-    words, counts = np.unique(labels, return_counts=True)
-    dashes = rare_dashes(words.tolist(), counts)
-    for word in words.tolist():
-        if word.strip().casefold() in _MARKS or word in ("NaT", *dashes):
-            raise InputError(
-                f"{where}: example {(labels.ravel() == word).argmax()} has the label {word!r}, "
-                "which marks a missing value; fill it in, remove the example, or rename the class."
-            )
-
-
 def as_rows(targets: np.ndarray, task: str, where: str) -> np.ndarray:
-    """An array's targets as `[n, outputs]`, for regression or for several labels at once."""
+    """Checks the targets of a regression or multilabel task, and shapes them `[n, outputs]`."""
     if targets.dtype.kind not in "biuf" or targets.ndim not in (1, 2):
         raise InputError(
             f"{where}: task={task} takes numbers [n] or [n, outputs], not "
             f"{targets.dtype}{list(targets.shape)}."
         )
     rows = targets.reshape(len(targets), -1).astype(np.float64)
-    wrong = ~(np.isfinite(rows) if task == "regression" else np.isin(rows, (0, 1)))
+    if task == "regression":
+        wrong = ~np.isfinite(rows)
+        wanted = "finite numbers"
+    else:
+        wrong = ~np.isin(rows, (0, 1))
+        wanted = "a 0 or a 1 for each label"
     if wrong.any():
-        wanted = "finite numbers" if task == "regression" else "a 0 or a 1 for each label"
         raise InputError(
             f"{where}: example {wrong.any(axis=1).argmax()} has the target {rows[wrong][0]:g}, "
             f"and task={task} takes {wanted}; mend or remove it."
@@ -190,31 +186,45 @@ def as_rows(targets: np.ndarray, task: str, where: str) -> np.ndarray:
 
 
 def describe_classes(splits: Mapping[str, Source], names: Sequence[str]) -> list[str]:
-    """The classes with their counts in training, and those that training lacks."""
-    counts = {
-        split: labels.sum(axis=0) if labels.ndim > 1 else np.bincount(labels, minlength=len(names))
-        for split, source in splits.items()
-        if (labels := known_labels(source)) is not None
-    }
+    """Returns notes that count the classes in training, and point out any that look wrong."""
+    counts = _count_classes(splits, len(names))
     if "train" not in counts:
         return []
+    train = counts["train"]
+    everywhere = np.sum(list(counts.values()), axis=0)
 
-    def few(parts: list[str]) -> str:
-        return ", ".join(parts[:_MAX_LISTED]) + (", …" if len(parts) > _MAX_LISTED else ".")
-
-    train, everywhere = counts["train"], np.sum(list(counts.values()), axis=0)
-    notes = [
-        "In training: "
-        + few([f"{name} ({train[i]:,.0f})" for i, name in enumerate(names) if train[i]])
-    ]
+    trained = [f"{name} ({train[i]:,.0f})" for i, name in enumerate(names) if train[i]]
+    notes = [f"In training: {_listing(trained)}"]
     if 2 * np.count_nonzero(everywhere) < len(names):
         notes.append(f"Most numbers below the label {names[-1]} are unused: is it a class?")
     if any(re.fullmatch(r"[-+]?\d*[.,]\d+", name) for name in names):
         notes.append("These labels are trained as classes. For scores, set task=regression.")
-    if lacking := [name for i, name in enumerate(names) if everywhere[i] and not train[i]]:
-        notes.append(f"Training has no example of these held-out classes: {few(lacking)}")
-    if odd := [
-        name for name in names if name.casefold() in (*_DOUBTFUL, *_MARKS) and "+" not in names
-    ]:
-        notes.append(f"These may mark a missing label, but are trained as classes: {few(odd)}")
+    untrained = [name for i, name in enumerate(names) if everywhere[i] and not train[i]]
+    if untrained:
+        notes.append(f"Training has no example of these held-out classes: {_listing(untrained)}")
+    doubtful = [name for name in names if name.casefold() in missing.DOUBTFUL_CLASSES]
+    if doubtful and "+" not in names:
+        notes.append(
+            f"These may mark a missing label, but are trained as classes: {_listing(doubtful)}"
+        )
     return notes
+
+
+def _count_classes(splits: Mapping[str, Source], num_classes: int) -> dict[str, np.ndarray]:
+    """Counts each class's examples, in the splits whose labels are known without reading."""
+    counts = {}
+    for split, source in splits.items():
+        labels = known_labels(source)
+        if labels is None:
+            continue
+        if labels.ndim > 1:
+            counts[split] = labels.sum(axis=0)
+        else:
+            counts[split] = np.bincount(labels, minlength=num_classes)
+    return counts
+
+
+def _listing(items: Sequence[str]) -> str:
+    """Lists the first items, as the end of a sentence."""
+    ending = ", …" if len(items) > _MAX_LISTED else "."
+    return ", ".join(items[:_MAX_LISTED]) + ending

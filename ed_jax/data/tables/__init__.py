@@ -1,1 +1,1 @@
-"""Tables: files to Arrow, a schema that is inferred once and stored, and inputs from both."""
+"""Reads tables into Arrow, infers a schema once and stores it, and makes inputs from both."""

@@ -1,6 +1,7 @@
 """Labelled tables of features. Their rows are split first, and encoded afterwards."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,10 @@ from ed_jax.data.tables.headers import Header, NoHeaderError, count_filled
 from ed_jax.data.tables.labels import (
     USUAL_NAMES,
     Labelled,
+    LabelledTable,
     Labels,
+    are_withheld,
     find_labels,
-    hidden,
     listed,
     read_labels,
 )
@@ -30,125 +32,195 @@ from ed_jax.data.tables.table import Table, plain
 
 _USUAL_NAMES = (*USUAL_NAMES, "y")
 _TOTALS = ("total", "totals", "grandtotal", "sum", "summe", "gesamt", "mean", "average")
+_ID_NAMES = ("id", "idx", "index")
 
 
 def open_labelled(
-    root: epath.Path, read: Callable[[epath.Path], tuple[Table, Sequence[int]]]
+    root: epath.Path, read: Callable[[epath.Path], LabelledTable]
 ) -> tuple[Labelled, tuple[str, ...]]:
-    """Each split's table and label columns, and a note on each file that has no labels."""
+    """Reads each split's table and label columns with `read`, the training split first.
+
+    Returns:
+      The splits that have labels, and notes on the files that are not used.
+    """
     files = find_splits(root)
-    first = "train" if "train" in files else next(iter(files))
-    others = (
-        [c.name for c in storage.visible_children(root) if c not in files.values()]
-        if root.is_dir()
-        else []
-    )
-    notes = [f"Beside the tables, these are not read: {few(others)}."] if others else []
-    splits = {first: read(files.pop(first))}
+    first_split = "train" if "train" in files else next(iter(files))
+    notes = []
+    if root.is_dir():
+        unread = [x.name for x in storage.visible_children(root) if x not in files.values()]
+        if unread:
+            notes.append(f"Beside the tables, these are not read: {few(unread)}.")
+
+    train = read(files.pop(first_split))
+    splits = {first_split: train}
     for split, file in files.items():
-        table, indices = splits[first]
-        try:
-            if not hidden(*(found := read(file)), splits[first]):
-                splits[split] = found
-        except NoHeaderError:
-            if not _lacks_only_labels(file, table, indices):
-                raise
-        if split not in splits:
-            notes.append(
-                f"{file.name} has no labels in {table.names[indices[0]]}, and is not used."
-            )
+        held_out = _read_if_labelled(file, read, train)
+        if held_out:
+            splits[split] = held_out
+        else:
+            table, label_indices = train
+            label_name = table.names[label_indices[0]]
+            notes.append(f"{file.name} has no labels in {label_name}, and is not used.")
     return splits, tuple(notes)
 
 
-def _lacks_only_labels(file: epath.Path, train: Table, labels: Sequence[int]) -> bool:
-    others = {plain(name) for i, name in enumerate(train.names) if i not in labels} - {""}
-    header = Header(
-        lambda cells, _: (
-            {*map(plain, cells)} - {"", "id", "idx", "index"} <= others and count_filled(cells)
-        ),
-        "",
-        "",
-        True,
-    )
+def _read_if_labelled(
+    file: epath.Path, read: Callable[[epath.Path], LabelledTable], train: LabelledTable
+) -> LabelledTable | None:
+    """Reads a held-out file, or returns None if its labels are absent or withheld."""
     try:
-        return bool(next(stream_table(file, header)))
+        held_out = read(file)
+    except NoHeaderError:
+        if _lacks_only_labels(file, train):
+            return None
+        raise
+    return None if are_withheld(held_out, train) else held_out
+
+
+def _lacks_only_labels(file: epath.Path, train: LabelledTable) -> bool:
+    """Returns whether a file has a header with no other names than ids and training's inputs."""
+    table, label_indices = train
+    input_names = {plain(name) for i, name in enumerate(table.names) if i not in label_indices}
+    allowed = {*input_names, *_ID_NAMES, ""}
+
+    def fits(cells: list[str], first: bool) -> bool:
+        return count_filled(cells) > 0 and all(plain(cell) in allowed for cell in cells)
+
+    try:
+        next(stream_table(file, Header(fits, wanted="", remedy="", sparse=True)))
     except NoHeaderError:
         return False
+    return True
 
 
 def open_features(root: epath.Path, spec: DataSpec) -> Catalog:
-    """A table, or a folder with one for each split. Until `encode`, an input is a row's number."""
-    trained = tuple(map(plain, spec.stored.get("labels", ())))
+    """Opens a table, or a folder with a table for each split.
 
-    def fits(cells: list[str], first: bool) -> bool:
-        names, given = set(map(plain, cells)), listed(spec.label_column, cells)
-        labelled = set(map(plain, given)) <= names if given else names & {*_USUAL_NAMES, *trained}
-        return bool(labelled) and count_filled(cells) > 1
-
-    def read(file: epath.Path) -> tuple[Table, Sequence[int]]:
-        wanted = f"features and the column {spec.label_column or 'label or target'}"
-        header = Header(fits, wanted, "Set data.label_column to the column to predict.", True)
-        table = open_table(file, header, numbers=True, **spec.marks)
-        _refuse_totals(table)
-        usual = trained if {*trained} & {*map(plain, table.names)} else _USUAL_NAMES
-        return table, find_labels(table, spec.label_column, usual)
-
-    splits, notes = open_labelled(root, read)
+    Until the catalog's `encode` is called, an example's input is the number of its row.
+    """
+    splits, notes = open_labelled(root, functools.partial(_read_table, spec=spec))
     labels = read_labels(splits, spec)
-    rows = {
-        s: ArraySource(np.arange(len(t)), labels.targets[s], t.origin)
-        for s, (t, _) in splits.items()
+    row_numbers = {
+        split: ArraySource(np.arange(len(table)), labels.targets[split], table.origin)
+        for split, (table, _) in splits.items()
     }
-    named = {source.origin: name for name, source in rows.items()}
-    features = {name: Features(*labelled, spec) for name, labelled in splits.items()}
-
-    def encode(sources: Any) -> tuple[Any, dict[str, Any], list[str]]:
-        train = next(iter(sources.values()))
-        table, indices = splits[named[train.origin]]
-        columns = [Column(**column) for column in spec.stored.get("columns", ())]
-        said = [f"Label: {', '.join(table.names[i] for i in indices)}."]
-        if columns:
-            known = {
-                plain(name)
-                for name in (*(c.name for c in columns), *(table.names[i] for i in indices))
-            }
-            new = [name for name in table.names if name and plain(name) not in known]
-            said += [f"Columns that the model has no input for: {few(new)}."] * bool(new)
-        else:
-            columns = features[named[train.origin]].fit(train.inputs)
-            said += schema.describe(columns)
-        inputs: dict[str, np.ndarray] = {}
-        for origin, name in named.items():
-            if parts := {k: x.inputs for k, x in sources.items() if x.origin == origin}:
-                inputs |= (reader := schema.Reader(columns)).encode(splits[name][0], parts)
-                said += reader.notes(origin)
-        encoded = {k: ArraySource(inputs[k], x.labels, x.origin) for k, x in sources.items()}
-        encoding = {"columns": [c._asdict() for c in columns], **remembered(table, indices, labels)}
-        return encoded, encoding, said
-
+    features = {split: Features(table, indices, spec) for split, (table, indices) in splits.items()}
     return Catalog(
         str(root),
-        tuple(rows),
-        rows.__getitem__,
+        tuple(row_numbers),
+        row_numbers.__getitem__,
         labels.names,
         notes=(*notes, *labels.notes),
-        encode=encode,
+        encode=functools.partial(
+            _encode_splits, files=splits, features=features, labels=labels, spec=spec
+        ),
         links=lambda split: features[split].links,
         hashes=lambda split: column_hashes(features[split].values),
     )
 
 
+def _read_table(file: epath.Path, spec: DataSpec) -> LabelledTable:
+    """Reads a file, and finds its labels: as given, as in a stored run, or by a usual name."""
+    trained_labels = tuple(plain(name) for name in spec.stored.get("labels", ()))
+
+    def fits(cells: list[str], first: bool) -> bool:
+        names = {plain(cell) for cell in cells}
+        given = listed(spec.label_column, cells)
+        if given:
+            has_labels = all(plain(name) in names for name in given)
+        else:
+            has_labels = not names.isdisjoint((*_USUAL_NAMES, *trained_labels))
+        return has_labels and count_filled(cells) > 1
+
+    header = Header(
+        fits,
+        wanted=f"features and the column {spec.label_column or 'label or target'}",
+        remedy="Set data.label_column to the column to predict.",
+        sparse=True,
+    )
+    table = open_table(file, header, numbers=True, **spec.marks)
+    _refuse_totals(table)
+    has_trained_labels = any(plain(name) in trained_labels for name in table.names)
+    usual_names = trained_labels if has_trained_labels else _USUAL_NAMES
+    return table, find_labels(table, spec.label_column, usual_names)
+
+
+def _encode_splits(
+    sources: Mapping[str, ArraySource],
+    *,
+    files: Labelled,
+    features: Mapping[str, Features],
+    labels: Labels,
+    spec: DataSpec,
+) -> tuple[dict[str, ArraySource], dict[str, Any], list[str]]:
+    """Replaces the row numbers in the final splits by inputs.
+
+    Args:
+      sources: the final splits, training first. Several may be rows of one file.
+      files: the table of each file, by the split in its name.
+      features: the columns of each of those tables.
+      labels: the labels of those tables.
+      spec: the data's config. If it holds a stored run's columns, those are used.
+
+    Returns:
+      The encoded splits, their `Dataset.encoding`, and notes.
+    """
+    file_of_origin = {table.origin: name for name, (table, _) in files.items()}
+    train = next(iter(sources.values()))
+    train_file = file_of_origin[train.origin]
+    train_table, label_indices = files[train_file]
+    label_names = [train_table.names[i] for i in label_indices]
+
+    notes = [f"Label: {', '.join(label_names)}."]
+    columns = [Column(**column) for column in spec.stored.get("columns", ())]
+    if columns:
+        notes += _note_new_columns(train_table, [column.name for column in columns] + label_names)
+    else:
+        columns = features[train_file].fit(train.inputs)
+        notes += schema.describe(columns)
+
+    inputs: dict[str, np.ndarray] = {}
+    for table, _ in files.values():
+        rows = {split: x.inputs for split, x in sources.items() if x.origin == table.origin}
+        if rows:
+            reader = schema.Reader(columns)
+            inputs |= reader.encode(table, rows)
+            notes += reader.notes(table.origin)
+    encoded = {
+        split: ArraySource(inputs[split], source.labels, source.origin)
+        for split, source in sources.items()
+    }
+    encoding = {
+        "columns": [column._asdict() for column in columns],
+        **remembered(train_table, label_indices, labels),
+    }
+    return encoded, encoding, notes
+
+
+def _note_new_columns(table: Table, known_names: Sequence[str]) -> list[str]:
+    known = {plain(name) for name in known_names}
+    new = [name for name in table.names if name and plain(name) not in known]
+    return [f"Columns that the model has no input for: {few(new)}."] if new else []
+
+
 def remembered(table: Table, indices: Sequence[int], labels: Labels) -> dict[str, Any]:
-    """The part of a `Dataset.encoding` that says how a labelled table was read."""
-    names, marks = [table.names[i] for i in indices], {**table.remembered, **table.marks}
-    return {"labels": names, "marks": marks, "spaced_tags": labels.spaced}
+    """Returns the part of a `Dataset.encoding` that says how a labelled table was read."""
+    return {
+        "labels": [table.names[i] for i in indices],
+        "marks": {**table.remembered, **table.marks},
+        "spaced_tags": labels.spaced,
+    }
 
 
 def _refuse_totals(table: Table) -> None:
-    last = table.having([column[-1:] for column in table.columns])
-    for i in range(len(table.names)):
-        cell = last.texts(i)[0].as_py()
-        if plain(cell) in _TOTALS and pc.sum(pc.equal(table.texts(i), cell)).as_py() == 1:
+    """Refuses a last row with a word such as `Total`, if no other row has it in that column."""
+    last_row = table.having([column[-1:] for column in table.columns])
+    for index in range(len(table.names)):
+        cell = last_row.texts(index)[0].as_py()
+        if plain(cell) not in _TOTALS:
+            continue
+        occurrences = pc.sum(pc.equal(table.texts(index), cell)).as_py()
+        if occurrences == 1:
             raise InputError(
                 f"{table.at(-1)}: {cell!r} marks a summary, and no example; remove it."
             )

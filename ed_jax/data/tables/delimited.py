@@ -1,10 +1,10 @@
-"""CSV and TSV files as people really save them."""
+"""Reads CSV and TSV files as people really save them."""
 
 import csv
 import itertools
 import re
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,147 +17,210 @@ from ed_jax.data.tables import headers
 from ed_jax.data.tables.table import Table
 
 _DELIMITERS = "\t,;|"
+_MAX_HEADER_LENGTH = 100_000
+_QUOTED_CELL = re.compile(r'(?:^|(?<=[\t,;|]))"(?:[^"]|"")*"(?=[\t,;|]|$)', re.MULTILINE)
+
+
+class _Layout(NamedTuple):
+    """What a file's header shows. `header_lines` counts it and all lines above it."""
+
+    names: list[str]
+    delimiter: str
+    header_lines: int
 
 
 def read_delimited(path: epath.Path, header: headers.Header) -> Iterator[Table]:
-    """Blocks of rows, with every cell as text. The delimiter is the one that splits the header."""
+    """Yields a file's rows in blocks, with every cell as text."""
     encoding = headers.find_encoding(path)
+    names, delimiter, header_lines = _find_layout(path, encoding, header)
+    may_quote = True
+    if delimiter == "\t" and (len(names) > 1 or ".tsv" in path.name.lower()):
+        with headers.open_text(path, encoding) as text:
+            may_quote = _tsv_quotes_cells(itertools.islice(text, header_lines, None), names)
+
     with headers.open_text(path, encoding) as text:
-        top = [line.rstrip("\n")[:100_000] for line in itertools.islice(text, 100)]
-    lines, ends = _unwrapped(top)
-    rows = [{d: _cells(line, d) for d in _DELIMITERS} for line in lines]
-    if not (found := headers.find_header(rows, header)):
-        for number, first in enumerate(top, 1):
-            if first.strip():
-                raise header.absent(f"{path}, line {number}", first)
-        raise InputError(f"{path} is empty; add a header, and rows below it.")
-    skip, delimiter = ends[found[0]], found[1]
-    names = [name.strip() for name in rows[found[0]][delimiter]]
-    with headers.open_text(path, encoding) as text:
-        tabs = delimiter == "\t" and (len(names) > 1 or ".tsv" in path.name.lower())
-        quoting = not tabs or _quotes_cells(itertools.islice(text, skip, None), names)
-    with headers.open_text(path, encoding) as text:
-        line = 1 + len(list(itertools.islice(text, skip)))
+        skipped = list(itertools.islice(text, header_lines))
+        first_line = len(skipped) + 1
         while lines := text.readlines(headers.BLOCK):
-            quoted = quoting and any('"' in own for own in lines)
-            starts = _starts(path, lines, text, delimiter, line) if quoted else range(len(lines))
-            empty = Table(str(path), names, [], np.array(starts) + line, delimiter=delimiter)
+            quoted = may_quote and any('"' in line for line in lines)
+            if quoted:
+                starts = np.array(_row_starts(path, lines, text, delimiter, first_line))
+            else:
+                starts = np.arange(len(lines))
+            empty = Table(str(path), names, [], first_line + starts, delimiter=delimiter)
             yield _parse("".join(lines).encode(), empty, quoted)
-            line += len(lines)
+            first_line += len(lines)
 
 
-def _unwrapped(lines: list[str]) -> tuple[list[str], list[int]]:
-    """Joins the lines of a quoted cell, as in a wrapped header. Says where each row ends."""
-    opened = r"(?:^|(?<=[\t,;|]))" + '"(?:[^"]|"")*"' + r"(?=[\t,;|]|$)"
-    text = re.sub(
-        opened, lambda cell: cell[0].replace("\n", "\0"), "\n".join(lines), flags=re.MULTILINE
-    )
+def _find_layout(path: epath.Path, encoding: str, header: headers.Header) -> _Layout:
+    """Finds the header, and takes as the delimiter the one that splits it."""
+    with headers.open_text(path, encoding) as text:
+        top = [line.rstrip("\n")[:_MAX_HEADER_LENGTH] for line in itertools.islice(text, 100)]
+    row_texts, last_lines = _join_wrapped_lines(top)
+    rows = [{delimiter: _cells(row, delimiter) for delimiter in _DELIMITERS} for row in row_texts]
+    match = headers.find_header(rows, header)
+    if match:
+        position, delimiter = match
+        names = [name.strip() for name in rows[position][delimiter]]
+        return _Layout(names, delimiter, last_lines[position])
+    for number, line in enumerate(top, 1):
+        if line.strip():
+            raise header.absent(f"{path}, line {number}", line)
+    raise InputError(f"{path} is empty; add a header, and rows below it.")
+
+
+def _join_wrapped_lines(lines: list[str]) -> tuple[list[str], list[int]]:
+    """Joins the lines of each quoted cell, as in a wrapped header.
+
+    Returns:
+      The text of each row, and the number of the line on which it ends.
+    """
+    # A NUL stands for each line end within quotes, so that those can be counted.
+    text = _QUOTED_CELL.sub(lambda cell: cell[0].replace("\n", "\0"), "\n".join(lines))
     rows = text.split("\n")
-    ends = itertools.accumulate(1 + row.count("\0") for row in rows)
-    return [row.replace("\0", " ")[:100_000] for row in rows], list(ends)
+    last_lines = itertools.accumulate(1 + row.count("\0") for row in rows)
+    return [row.replace("\0", " ")[:_MAX_HEADER_LENGTH] for row in rows], list(last_lines)
 
 
 def _cells(line: str, delimiter: str, strict: bool = False) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=strict), [])
 
 
-def _width(names: list[str]) -> int:
+def _width(names: Sequence[str]) -> int:
+    """Counts the columns up to the last that has a name."""
     return max(i for i, name in enumerate(names) if name) + 1
 
 
 def _fits(cells: list[str], width: int) -> bool:
-    return not "".join(cells[width:] if len(cells) >= width else cells).strip()
+    """Returns whether a row has `width` cells and only blank ones after them, or is all blank."""
+    must_be_blank = cells[width:] if len(cells) >= width else cells
+    return not "".join(must_be_blank).strip()
 
 
-def _quotes_cells(lines: Iterator[str], names: list[str]) -> bool:
-    """Many TSVs do not quote, and a text that opens with " would swallow the rows after it."""
-    sound, width = True, _width(names)
+def _tsv_quotes_cells(lines: Iterator[str], names: list[str]) -> bool:
+    """Returns whether quotes in a TSV file enclose cells, and are not ordinary characters.
+
+    Many TSVs do not quote, and a text that opens with " would swallow the rows after it.
+    """
+    width = _width(names)
+    well_quoted = True
     for line in lines:
-        if line.count("\t") != width - 1 and not _fits(line.split("\t"), width):
+        needs_quotes = line.count("\t") != width - 1 and not _fits(line.split("\t"), width)
+        if needs_quotes:
             return True
-        if sound and '"' in line:
+        if well_quoted and '"' in line:
             try:
-                sound = len(_cells(line, "\t", strict=True)) == line.count("\t") + 1
+                well_quoted = len(_cells(line, "\t", strict=True)) == line.count("\t") + 1
             except csv.Error:
-                sound = False
-    return sound
+                well_quoted = False
+    return well_quoted
 
 
-def _starts(
-    path: epath.Path, lines: list[str], rest: IO[str], delimiter: str, first: int
+def _row_starts(
+    path: epath.Path, lines: list[str], rest: IO[str], delimiter: str, first_line: int
 ) -> list[int]:
-    """Where among `lines` each row starts. Appends the lines that the last one still needs.
+    """Finds where among `lines` each row starts, and appends those that the last row still needs.
 
-    Arrow cannot tell that, and it lets a stray quote swallow rows in silence.
+    Arrow cannot tell where rows start, and it lets a stray quote swallow rows in silence.
     """
 
-    def more() -> Iterator[str]:
+    def further_lines() -> Iterator[str]:
         while line := rest.readline():
             lines.append(line)
             yield line
 
-    source, starts = itertools.chain(lines[:], more()), [0]
+    source = itertools.chain(lines.copy(), further_lines())
     reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=True)
+    starts = [0]
     try:
         while starts[-1] < len(lines):
             next(reader)
             starts.append(reader.line_num)
     except csv.Error as error:
         raise InputError(
-            f"{path}, line {first + starts[-1]}: {error}. Close each quote, write a quote inside "
-            f'a quoted text as "", and keep a cell under {csv.field_size_limit():,} characters.'
+            f"{path}, line {first_line + starts[-1]}: {error}. Close each quote, write a quote "
+            'inside a quoted text as "", and keep a cell under '
+            f"{csv.field_size_limit():,} characters."
         ) from None
     return starts[:-1]
 
 
 def _parse(content: bytes, empty: Table, quoted: bool) -> Table:
-    """Fills the columns of a table that has its names and lines."""
-    keys, odd = [str(i) for i in range(len(empty.names))], {}
+    """Fills the columns of a table that has only its names and lines."""
+    columns, odd_lines = _read_with_arrow(content, empty, quoted)
+    odd_rows = {
+        row: _cells(line, empty.delimiter) if quoted else line.split(empty.delimiter)
+        for row, line in odd_lines.items()
+    }
+    regular_rows = np.delete(np.arange(len(empty)), list(odd_rows))
+    _check_widths(empty, columns, regular_rows, odd_rows)
+    if not odd_rows:
+        return empty.having(columns)
+
+    # The odd rows are blank, or differ from the others only in empty cells, so they are put back.
+    file_order = np.argsort([*regular_rows, *odd_rows])
+    merged = []
+    for i, column in enumerate(columns):
+        odd_cells = pa.array([cells[i] if i < len(cells) else "" for cells in odd_rows.values()])
+        merged.append(pa.chunked_array([*column.chunks, odd_cells]).take(file_order))
+    return empty.having(merged)
+
+
+def _read_with_arrow(
+    content: bytes, empty: Table, quoted: bool
+) -> tuple[list[pa.ChunkedArray], dict[int, str]]:
+    """Returns the columns of the rows that are as wide as the header, and the other rows' texts."""
+    odd_lines = {}
 
     def set_aside(row: Any) -> str:
-        odd[row.number - 1] = row.text
+        odd_lines[row.number - 1] = row.text
         return "skip"
 
-    syntax = {"quote_char": quoted and '"', "newlines_in_values": quoted}
-    read = arrow.read_csv(
+    keys = [str(i) for i in range(len(empty.names))]
+    parsed = arrow.read_csv(
         pa.BufferReader(content),
         arrow.ReadOptions(column_names=keys, use_threads=False, block_size=len(content) + 1),
         arrow.ParseOptions(
             delimiter=empty.delimiter,
+            quote_char='"' if quoted else False,
+            newlines_in_values=quoted,
             ignore_empty_lines=False,
             invalid_row_handler=set_aside,
-            **syntax,
         ),
         arrow.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), check_utf8=False),
     )
-    if len(read) + len(odd) != len(empty):
+    if len(parsed) + len(odd_lines) != len(empty):
         raise InputError(
             f"{empty.origin} has a space before a quoted cell of several lines; remove it."
         )
-    columns = [_unquoted(x) if quoted else x for x in read.columns]
-    width = _width(list(empty.names))
-    kept = np.delete(np.arange(len(empty)), list(odd))
-    rows = {
-        row: _cells(line, empty.delimiter) if quoted else line.split(empty.delimiter)
-        for row, line in odd.items()
-    }
-    wrong = {row: len(cells) for row, cells in rows.items() if not _fits(cells, width)}
-    for i in range(width, len(keys)):
+    if quoted:
+        return [_unquoted(column) for column in parsed.columns], odd_lines
+    return parsed.columns, odd_lines
+
+
+def _check_widths(
+    empty: Table,
+    columns: list[pa.ChunkedArray],
+    regular_rows: np.ndarray,
+    odd_rows: dict[int, list[str]],
+) -> None:
+    """Refuses the first row that lacks cells, or fills one after the last column with a name."""
+    width = _width(empty.names)
+    wrong_widths = {row: len(cells) for row, cells in odd_rows.items() if not _fits(cells, width)}
+    for i in range(width, len(columns)):
         filled = pc.not_equal(pc.utf8_trim_whitespace(columns[i]), "").to_numpy()
-        wrong |= dict.fromkeys(kept[filled][:1].tolist(), i + 1)
-    if wrong:
+        if filled.any():
+            wrong_widths[int(regular_rows[filled][0])] = i + 1
+    if wrong_widths:
+        row = min(wrong_widths)
         raise InputError(
-            f"{empty.at(min(wrong))}: {wrong[min(wrong)]} cells, but the header names {width}. "
+            f"{empty.at(row)}: {wrong_widths[row]} cells, but the header names {width}. "
             f"Mend the row; a text that holds {empty.delimiter!r} needs double quotes around it."
         )
-    for i in range(len(keys)) if rows else ():  # They are blank, or differ only in empty cells.
-        cells = pa.array([row[i] if i < len(row) else "" for row in rows.values()])
-        columns[i] = pa.chunked_array([*columns[i].chunks, cells]).take(np.argsort([*kept, *rows]))
-    return empty.having(columns)
 
 
 def _unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Arrow keeps the quotes of a cell that has a space before them."""
+    """Removes the quotes that Arrow keeps when a cell has a space before them."""
     if not pc.any(pc.starts_with(column, " ")).as_py():
         return column
     inner = pc.replace_substring_regex(column, r'^ +"((?:[^"]|"")*)"$', r"\1")

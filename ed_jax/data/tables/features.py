@@ -10,92 +10,53 @@ from ed_jax.core.errors import InputError
 from ed_jax.data.links import Links
 from ed_jax.data.spec import DataSpec
 from ed_jax.data.tables import schema
-from ed_jax.data.tables.labels import category_keys, listed
-from ed_jax.data.tables.roles import find_links, role_of
-from ed_jax.data.tables.schema import Column
+from ed_jax.data.tables.categories import category_keys
+from ed_jax.data.tables.labels import listed
+from ed_jax.data.tables.roles import Role, find_links, role_of
+from ed_jax.data.tables.schema import CONSTANT, ONE_HOT, STANDARDISED, Column
 from ed_jax.data.tables.table import Table, plain
 
-_KEYS = ("feature_columns", "ignore_columns", "categorical_columns")
-_REASONS = {"date": "dates", "words": "an id or free text"}
+_COLUMN_KEYS = ("feature_columns", "ignore_columns", "categorical_columns")
 
 
 class Features:
-    """A table's columns but its labels, as `data.*` and their values say."""
+    """The columns of a table other than its labels, used as the config and their values say."""
 
     def __init__(self, table: Table, labels: Sequence[int], spec: DataSpec) -> None:
-        self._table, self._spec = table, spec
+        self._table = table
+        self._spec = spec
         self._indices = [i for i in range(len(table.names)) if i not in labels]
-
-    def _named(self, key: str) -> set[int]:
-        """A held-out file may lack such a column. `fit` requires them of the training file."""
-        present = set(map(plain, self._table.names))
-        names = (name for name in self._listed(key) if plain(name) in present)
-        return {self._table.find(name, f"data.{key}") for name in names}
-
-    def _listed(self, key: str) -> list[str]:
-        return listed(getattr(self._spec, key), self._table.names)
-
-    @functools.cached_property
-    def _roles(self) -> dict[int, str]:
-        """Of the columns that the user has not made inputs. One that is left out still links."""
-        chosen = self._named("feature_columns") | self._named("categorical_columns")
-        roles = {i: role_of(self._table, i) for i in self._indices}
-        return {i: role for i, role in roles.items() if i not in chosen or role != "id"}
 
     @functools.cached_property
     def links(self) -> Links:
+        """The ids that rows share, and their order in time."""
         return find_links(self._table, self._roles, self._spec)
 
-    @functools.cached_property
-    def _uses(self) -> dict[int, str]:
-        table, uses = self._table, {}
-        wanted, ignored, categorical = map(self._named, _KEYS)
-        for i in self._indices:
-            role, name = self._roles.get(i), table.names[i]
-            if i in ignored or (wanted and i not in wanted | categorical):
-                uses[i] = "left out as asked"
-            elif i in categorical or (
-                i in wanted and role != "number" and table.numbers(i)[1].any()
-            ):
-                uses[i] = "one-hot"
-            elif i not in wanted and name in self.links.by:
-                uses[i] = "left out as an id"
-            elif i in wanted or role == "number":
-                uses[i] = "standardised"
-            else:
-                cells = table.texts(i)
-                filled = pc.sum(pc.not_equal(cells, "")).as_py()
-                many = pc.count_distinct(cells).as_py() > max(filled / 2, 10 * (role != "id"))
-                gone = many or role == "row number" or name == self.links.clock != ""
-                uses[i] = f"left out as {_REASONS.get(str(role), 'an id')}" if gone else "one-hot"
-        return uses
-
     def values(self) -> Iterator[np.ndarray]:
-        """A number for each cell of each column that is an input."""
-        yield np.zeros(len(self._table))
-        for i, use in self._uses.items():
-            if use == "standardised" and not (read := self._table.numbers(i))[1].any():
-                yield read[0]
-            elif not use.startswith("left out"):
-                yield category_keys(self._table, i)[1]
+        """Yields a number for each cell of each column that is an input, to tell equal rows."""
+        yield np.zeros(len(self._table))  # Even a table without inputs shows its length.
+        for index, use in self._uses.items():
+            if use == STANDARDISED:
+                numbers = self._table.numbers(index)
+                if not numbers.invalid.any():
+                    yield numbers.values
+                    continue
+            if use in (STANDARDISED, ONE_HOT):
+                _, codes = category_keys(self._table, index)
+                yield codes
 
     def fit(self, rows: np.ndarray) -> list[Column]:
-        """From the training `rows`."""
-        table, columns = self._table, []
-        for key in _KEYS:
-            for name in self._listed(key):
-                table.find(name, f"data.{key}")
-        for i, use in self._uses.items():
-            fit = {"standardised": schema.fit_numbers, "one-hot": schema.fit_categories}.get(use)
-            column = fit(table, i, rows) if fit else Column(table.names[i], use)
-            if fit and self._spec.folds:  # With the same inputs, all folds share a compiled step.
-                whole = fit(table, i, np.arange(len(table)))
-                column = (
-                    whole._replace(mean=column.mean, scale=column.scale) if column.width else whole
-                )
+        """Infers from the training `rows` how each column becomes inputs."""
+        table = self._table
+        for key in _COLUMN_KEYS:
+            for name in self._names_in(key):
+                table.find(name, f"data.{key}")  # It refuses a name that the file lacks.
+        columns = []
+        for index, use in self._uses.items():
+            column = self._fit_column(index, use, rows)
             if column.width and not column.name:
-                raise InputError(f"Column {i + 1} of {table.origin} has no name; give it one.")
-            if column.name or "constant" not in column.use:
+                raise InputError(f"Column {index + 1} of {table.origin} has no name; give it one.")
+            if column.name or column.use != CONSTANT:
                 columns.append(column)
         if not any(column.width for column in columns):
             raise InputError(
@@ -104,3 +65,81 @@ class Features:
                 "data.feature_columns."
             )
         return columns
+
+    def _fit_column(self, index: int, use: str, rows: np.ndarray) -> Column:
+        if use not in (STANDARDISED, ONE_HOT):
+            return Column(self._table.names[index], use)
+        fit = schema.fit_numbers if use == STANDARDISED else schema.fit_categories
+        column = fit(self._table, index, rows)
+        if not self._spec.folds:
+            return column
+        # All rows decide which inputs there are, so that all folds share a compiled step.
+        of_all_rows = fit(self._table, index, np.arange(len(self._table)))
+        if not column.width:
+            return of_all_rows
+        return of_all_rows._replace(mean=column.mean, scale=column.scale)
+
+    def _names_in(self, key: str) -> list[str]:
+        return listed(getattr(self._spec, key), self._table.names)
+
+    def _columns_in(self, key: str) -> set[int]:
+        """Finds the columns that a config key names, and passes over those that the file lacks.
+
+        A held-out file may lack them. `fit` requires them of the training file.
+        """
+        present = {plain(name) for name in self._table.names}
+        names = [name for name in self._names_in(key) if plain(name) in present]
+        return {self._table.find(name, f"data.{key}") for name in names}
+
+    @functools.cached_property
+    def _roles(self) -> dict[int, Role]:
+        """The role of each column, without the ids that the user has made inputs.
+
+        An id that the user has left out is among them, so it still links rows.
+        """
+        chosen = self._columns_in("feature_columns") | self._columns_in("categorical_columns")
+        roles = {index: role_of(self._table, index) for index in self._indices}
+        return {index: role for index, role in roles.items() if index not in chosen or role != "id"}
+
+    @functools.cached_property
+    def _uses(self) -> dict[int, str]:
+        """The `Column.use` of each column: what the user asks for, or else a guess."""
+        wanted = self._columns_in("feature_columns")
+        ignored = self._columns_in("ignore_columns")
+        categorical = self._columns_in("categorical_columns")
+        uses = {}
+        for index in self._indices:
+            role = self._roles.get(index)
+            unwanted = bool(wanted) and index not in wanted | categorical
+            if index in ignored or unwanted:
+                uses[index] = "left out as asked"
+            elif index in categorical:
+                uses[index] = ONE_HOT
+            elif index in wanted:
+                has_words = role != "number" and self._table.numbers(index).invalid.any()
+                uses[index] = ONE_HOT if has_words else STANDARDISED
+            else:
+                uses[index] = self._guess_use(index, role)
+        return uses
+
+    def _guess_use(self, index: int, role: Role | None) -> str:
+        name = self._table.names[index]
+        if name in self.links.by:
+            return "left out as an id"
+        if role == "number":
+            return STANDARDISED
+        is_clock = name != "" and name == self.links.clock
+        if role != "row number" and not is_clock and self._has_few_values(index, role):
+            return ONE_HOT
+        if role == "date":
+            return "left out as dates"
+        if role == "words":
+            return "left out as an id or free text"
+        return "left out as an id"
+
+    def _has_few_values(self, index: int, role: Role | None) -> bool:
+        """Returns whether values occur twice on average or, unless they are ids, are at most 10."""
+        cells = self._table.texts(index)
+        num_filled = pc.sum(pc.not_equal(cells, "")).as_py()
+        num_distinct = pc.count_distinct(cells).as_py()
+        return num_distinct <= num_filled / 2 or (role != "id" and num_distinct <= 10)

@@ -8,7 +8,7 @@ import io
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,62 +31,96 @@ from ed_jax.data.tables.headers import (
 from ed_jax.data.tables.json_rows import read_json
 from ed_jax.data.tables.table import Table
 
-_SIMPLE = (".csv", ".tsv", ".jsonl", ".ndjson")
-_MAX_WORKBOOK = 2**28
+_PLAIN_TEXT = (".csv", ".tsv", ".jsonl", ".ndjson")
 _JSON = (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", *_JSON)
+_MAX_WORKBOOK_BYTES = 2**28
 
 
 def table_suffix(path: epath.Path) -> str:
-    """A table's suffix without `.gz`, or nothing for any other file."""
-    return next((s for s in _SUFFIXES if path.name.lower().removesuffix(".gz").endswith(s)), "")
+    """Returns a table's suffix without `.gz`, or "" for any other file."""
+    name = path.name.lower().removesuffix(".gz")
+    return next((suffix for suffix in _SUFFIXES if name.endswith(suffix)), "")
 
 
 def find_splits(root: epath.Path) -> dict[str, epath.Path]:
-    """The file of each split. A lone file is all the data."""
-    files = list(filter(table_suffix, storage.visible_children(root))) if root.is_dir() else [root]
-    if len(files) > 1:  # Beside plain files, others count only if they add a split.
-        simple = [file for file in files if file.suffix.lower() in _SIMPLE]
-        taken = {split for file in simple for split in _splits_in(file)}
-        needless = (f for f in files if simple or table_suffix(f) == ".json")
-        dropped = {f for f in needless if f not in simple and _splits_in(f) <= taken}
-        files = [file for file in files if file not in dropped]
+    """Finds the file of each split. A lone file is all the data."""
+    files = [root]
+    if root.is_dir():
+        files = [file for file in storage.visible_children(root) if table_suffix(file)]
+    if len(files) > 1:
+        files = _without_companions(files)
     if len(files) == 1:
         return {"train": files[0]}
-    found: dict[str, epath.Path] = {}
+    splits: dict[str, epath.Path] = {}
     for file in files:
-        if len(names := _splits_in(file)) != 1 or names <= set(found):
+        names = _splits_in(file)
+        if len(names) != 1 or names <= set(splits):
             raise InputError(
                 f"Cannot tell which split {file} is. Keep one file each with train, val (or dev) "
                 "and test in its name, or set data.path to a single file."
             )
-        found[names.pop()] = file
-    return found
+        splits[names.pop()] = file
+    return splits
+
+
+def _without_companions(files: list[epath.Path]) -> list[epath.Path]:
+    """Drops the files that only accompany the data, such as `train.xlsx` beside `train.csv`.
+
+    Beside plain text files, others count only if they add a split. That always holds for `.json`.
+    """
+    plain_files = [file for file in files if file.suffix.lower() in _PLAIN_TEXT]
+    covered = {split for file in plain_files for split in _splits_in(file)}
+    kept = []
+    for file in files:
+        optional = file not in plain_files and (bool(plain_files) or table_suffix(file) == ".json")
+        if not optional or _splits_in(file) - covered:
+            kept.append(file)
+    return kept
 
 
 def _splits_in(file: epath.Path) -> set[str]:
-    return set(filter(None, map(standard_split_name, re.split(r"[\W_]", file.name))))
+    """Returns the splits that words in a file's name stand for."""
+    splits = (standard_split_name(word) for word in re.split(r"[\W_]", file.name))
+    return {split for split in splits if split}
 
 
-def open_table(path: epath.Path, header: Header, numbers: bool = False, **marks: Any) -> Table:
-    """Every row of a file. Only blank rows, and lines above the header, are passed over.
+def open_table(
+    path: epath.Path,
+    header: Header,
+    numbers: bool = False,
+    *,
+    decimal: str = "",
+    remembered: Mapping[str, str] | None = None,
+) -> Table:
+    """Reads every row of a file. Only blank rows, and lines above the header, are passed over.
 
-    With `numbers`, columns that begin with decimal fractions are parsed as they come. `marks`
-    are `Table`'s `decimal` and `remembered`.
+    Args:
+      path: the file.
+      header: how to recognise its header.
+      numbers: whether columns that begin with decimal fractions are parsed as they are read.
+      decimal: `point` or `comma`, if the user has named the decimal mark.
+      remembered: the decimal marks of the table that a run trained on.
     """
-    blocks, size, shown = [], 0, None
-    for block in _ahead(stream_table(path, header, **marks)):
-        shown = block._marks if shown is None else shown
-        if numbers and block.decimal != "comma":
-            block = _parsed(block, [i for i, mark in shown.items() if mark == "."])
-        blocks.append(block)
-        if (size := size + sum(x.nbytes for x in block.columns)) > storage.memory_share():
+    blocks: list[Table] = []
+    first_marks: dict[int, str] = {}
+    size = 0
+    for block in _read_ahead(stream_table(path, header, decimal=decimal, remembered=remembered)):
+        if not blocks:
+            first_marks = block.shown_marks
+        if numbers and decimal != "comma":
+            with_points = [index for index, mark in first_marks.items() if mark == "."]
+            blocks.append(_parse_columns(block, with_points))
+        else:
+            blocks.append(block)
+        size += sum(column.nbytes for column in blocks[-1].columns)
+        if size > storage.memory_share():
             raise InputError(f"{path} unpacks to over a quarter of memory; use a part of it.")
-    columns = [_joined(blocks, i) for i in range(len(blocks[-1].names))]
+    columns = [_join_column(blocks, index) for index in range(len(blocks[-1].names))]
     return blocks[-1].having(columns, lines=np.concatenate([block.lines for block in blocks]))
 
 
-def _ahead(blocks: Iterator[Table]) -> Iterator[Table]:
+def _read_ahead(blocks: Iterator[Table]) -> Iterator[Table]:
     """Reads the next block on another core while one is used."""
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, blocks, None)
@@ -95,35 +129,48 @@ def _ahead(blocks: Iterator[Table]) -> Iterator[Table]:
             yield block
 
 
-def _parsed(block: Table, indices: list[int]) -> Table:
-    columns, reading = list(block.columns), dataclasses.replace(block, decimal="point")
-    for i in indices:
-        values, wrong = reading.numbers(i)
-        if not (wrong.any() or "%" in str(columns[i][:20].to_pylist())):  # Its unit must show.
-            columns[i] = pa.chunked_array([values])
+def _parse_columns(block: Table, indices: list[int]) -> Table:
+    """Replaces these columns by floats, where all their cells are numbers with a decimal point."""
+    columns = list(block.columns)
+    with_point = dataclasses.replace(block, decimal="point")
+    for index in indices:
+        values, invalid = with_point.numbers(index)
+        # Percentages stay texts, so that their unit still shows.
+        has_percent = "%" in str(columns[index][:20].to_pylist())
+        if not invalid.any() and not has_percent:
+            columns[index] = pa.chunked_array([values])
     return block.having(columns)
 
 
-def _joined(blocks: list[Table], index: int) -> pa.ChunkedArray:
-    """A column can change its type, and in JSON appear late."""
-    own = [
-        b.columns[index] if index < len(b.names) else pa.chunked_array([pa.nulls(len(b))])
-        for b in blocks
-    ]
-    own = [x.cast(pa.string()) for x in own] if len({x.type for x in own}) > 1 else own
-    return pa.chunked_array([chunk for x in own for chunk in x.chunks], own[0].type)
+def _join_column(blocks: list[Table], index: int) -> pa.ChunkedArray:
+    """Joins a column's blocks, as texts if they differ in type."""
+    parts = []
+    for block in blocks:
+        if index < len(block.names):
+            parts.append(block.columns[index])
+        else:  # In JSON, a column can appear late.
+            parts.append(pa.chunked_array([pa.nulls(len(block))]))
+    if len({part.type for part in parts}) > 1:
+        parts = [part.cast(pa.string()) for part in parts]
+    return pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)
 
 
-def stream_table(path: epath.Path, header: Header, **marks: Any) -> Iterator[Table]:
-    """The same in blocks, none of which is empty."""
+def stream_table(
+    path: epath.Path,
+    header: Header,
+    *,
+    decimal: str = "",
+    remembered: Mapping[str, str] | None = None,
+) -> Iterator[Table]:
+    """Yields a file's rows in blocks, none of which is empty. See `open_table` for arguments."""
     storage.check_file(path, math.inf)
-    readers = {".parquet": _parquet, ".xlsx": _workbook} | dict.fromkeys(_JSON, read_json)
     count = 0
     try:
-        for block in readers.get(table_suffix(path), read_delimited)(path, header):
-            if len(block := _without_blanks(block)):
-                count += len(block)
-                yield dataclasses.replace(block, **marks)
+        for block in _read_blocks(path, header):
+            filled = _without_blank_rows(block)
+            if len(filled):
+                count += len(filled)
+                yield dataclasses.replace(filled, decimal=decimal, remembered=remembered or {})
     except UnicodeError:
         raise InputError(f"{path} is not readable as text; save the file as UTF-8.") from None
     except (pa.ArrowException, gzip.BadGzipFile, EOFError, zlib.error, csv.Error) as error:
@@ -132,62 +179,92 @@ def stream_table(path: epath.Path, header: Header, **marks: Any) -> Iterator[Tab
         raise InputError(f"{path} holds no examples; add rows below its header.")
 
 
-def _parquet(path: epath.Path, header: Header) -> Iterator[Table]:
+def _read_blocks(path: epath.Path, header: Header) -> Iterator[Table]:
+    suffix = table_suffix(path)
+    if suffix == ".parquet":
+        return _read_parquet(path, header)
+    if suffix == ".xlsx":
+        return _read_workbook(path, header)
+    if suffix in _JSON:
+        return read_json(path, header)
+    return read_delimited(path, header)
+
+
+def _read_parquet(path: epath.Path, header: Header) -> Iterator[Table]:
     from pyarrow import parquet
 
     with (
         open_bytes(path) as stream,
         parquet.ParquetFile(stream, buffer_size=2**16, pre_buffer=False) as file,
     ):
-        names, first = file.schema_arrow.names, 1
+        names = file.schema_arrow.names
         if not header.fits(names, True):
             raise header.absent(str(path), ", ".join(names))
+        first_row = 1
         for batch in file.iter_batches(2**14, use_threads=False):
             columns = [pa.chunked_array([column]) for column in batch.columns]
-            yield Table(str(path), names, columns, first + np.arange(len(batch)), "row")
-            first += len(batch)
+            yield Table(str(path), names, columns, first_row + np.arange(len(batch)), "row")
+            first_row += len(batch)
 
 
-def _workbook(path: epath.Path, header: Header) -> Iterator[Table]:
+def _read_workbook(path: epath.Path, header: Header) -> Iterator[Table]:
+    """Yields the rows of the one sheet that has the header, as one block."""
+    matching_sheets = {}
+    first_row_text = ""  # It is shown if no sheet has the header.
+    for sheet_name, sheet in _load_sheets(path).items():
+        rows = sheet.to_python(skip_empty_area=False)
+        top = [[as_text(value) for value in row] for row in rows[:100]]
+        if not first_row_text:
+            first_row_text = next((", ".join(row) for row in top if count_filled(row) > 1), "")
+        match = find_header([{"": cells} for cells in top], header)  # A sheet has no delimiter.
+        if match:
+            header_row, _ = match
+            matching_sheets[sheet_name] = rows, header_row
+    if not matching_sheets:
+        raise header.absent(str(path), first_row_text)
+    if len(matching_sheets) > 1:
+        raise InputError(
+            f"{path} has such a table in the sheets {', '.join(matching_sheets)}; keep one."
+        )
+    rows, header_row = next(iter(matching_sheets.values()))
+    names = [as_text(value).strip() for value in rows[header_row]]
+    body = rows[header_row + 1 :]
+    columns = ([None if row[i] == "" else row[i] for row in body] for i in range(len(names)))
+    row_numbers = range(header_row + 2, len(rows) + 1)  # A spreadsheet counts from 1.
+    yield from_values(str(path), names, columns, row_numbers)
+
+
+def _load_sheets(path: epath.Path) -> dict[str, Any]:
     import python_calamine
 
-    storage.check_file(path, _MAX_WORKBOOK)
+    storage.check_file(path, _MAX_WORKBOOK_BYTES)
     with open_bytes(path) as stream:
         try:
             book = python_calamine.load_workbook(io.BytesIO(stream.read()))
-            sheets = {
+            return {
                 name: book.get_sheet_by_name(name, load_merged_cells=False)
                 for name in book.sheet_names
             }
         except python_calamine.CalamineError as error:
             raise InputError(f"Cannot read {path} ({error}); save it again.") from None
-    found, first = {}, ""
-    for name, sheet in sheets.items():
-        rows = sheet.to_python(skip_empty_area=False)
-        top = [{"": [as_text(value) for value in row]} for row in rows[:100]]
-        first = first or next((", ".join(r[""]) for r in top if count_filled(r[""]) > 1), "")
-        if start := find_header(top, header):
-            found[name] = [cell.strip() for cell in top[start[0]][""]], rows, start[0] + 1
-    if not found:
-        raise header.absent(str(path), first)
-    if len(found) > 1:
-        raise InputError(f"{path} has such a table in the sheets {', '.join(found)}; keep one.")
-    ((names, rows, skip),) = found.values()
-    columns = ([None if row[i] == "" else row[i] for row in rows[skip:]] for i in range(len(names)))
-    yield from_values(str(path), names, columns, range(skip + 1, len(rows) + 1))
 
 
-def _without_blanks(table: Table) -> Table:
-    """Drops empty rows, and refuses a header that comes again."""
-    blank, repeated = np.ones(len(table), bool), np.ones(len(table), bool)
-    for i, name in enumerate(table.names):
-        if blank.any() or repeated.any():
-            cells = pc.utf8_lower(table.texts(i))
-            blank &= pc.equal(cells, "").to_numpy()
-            repeated &= pc.equal(cells, name.lower()).to_numpy()
-    if repeated.any() and any(name.isidentifier() or " " in name for name in table.names):
-        where = table.at(int(repeated.argmax()))
+def _without_blank_rows(table: Table) -> Table:
+    """Drops blank rows, and refuses a header that comes again."""
+    blank = np.ones(len(table), bool)
+    repeats_header = np.ones(len(table), bool)
+    for index, name in enumerate(table.names):
+        if not blank.any() and not repeats_header.any():
+            break
+        cells = pc.utf8_lower(table.texts(index))
+        blank &= pc.equal(cells, "").to_numpy()
+        repeats_header &= pc.equal(cells, name.lower()).to_numpy()
+    # A row can equal a header of numbers by chance, but not one of words.
+    header_has_words = any(name.isidentifier() or " " in name for name in table.names)
+    if repeats_header.any() and header_has_words:
+        where = table.at(int(repeats_header.argmax()))
         raise InputError(f"{where}: the header is repeated; remove that {table.unit}.")
     if not blank.any():
         return table
-    return table.having([x.filter(~blank) for x in table.columns], lines=table.lines[~blank])
+    columns = [column.filter(~blank) for column in table.columns]
+    return table.having(columns, lines=table.lines[~blank])

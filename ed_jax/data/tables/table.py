@@ -1,6 +1,5 @@
 """A table in memory, whose cells are read as texts or as numbers."""
 
-import contextlib
 import dataclasses
 import functools
 import re
@@ -13,18 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ed_jax.core.errors import InputError
+from ed_jax.data.tables import numerals
+from ed_jax.data.tables.numerals import Numbers
 
-_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#nv")
-# Marks for a missing value. Those that only numbers have could be a category: `none`, `NA`.
-MISSING = ("", "?", "nan", "n/a", "null", "<na>", "\\n", *_ERRORS)
-MISSING_NUMBER = (*MISSING, "na", "none", "-", "--", "–", "—", ".")
-_UNIT = r"^\s*[-+−]?[\d.,]*\d\s?(?P<unit>(?:[a-zA-Zµμ%°][^\d\s]*)?)\s*$"
 _NAMED_MARKS = {"point": ".", "comma": ","}
-_GROUPS = {".": ",", ",": "."}
 
 
 def plain(name: str) -> str:
-    """One key for the spellings of a column's name."""
+    """Returns one key for the spellings of a column's name, such as `Unit price`, `unit_price`."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", name).casefold())
 
 
@@ -33,10 +28,14 @@ class Table:
     """The rows of one file, without blank ones.
 
     Attributes:
+      origin: the file, for messages.
+      names: the name of each column.
+      columns: the cells of each column, as texts or in the type that the file gave them.
       lines: where each row starts in the file, counted in `unit`s.
-      delimiter: that of a text file.
+      unit: what the file is counted in: `line`, `row` or `record`.
+      delimiter: what parts the cells of a CSV or TSV file. It is empty for other formats.
       decimal: `point` or `comma`, if the user has named the decimal mark.
-      remembered: a run's `marks`, for columns that do not show their own.
+      remembered: the `marks` of the table that a run trained on, for columns that show none.
     """
 
     origin: str
@@ -52,6 +51,7 @@ class Table:
         return len(self.lines)
 
     def having(self, columns: Sequence[pa.ChunkedArray], **fields: Any) -> "Table":
+        """Returns a copy with other columns, and with any other `fields` replaced."""
         return dataclasses.replace(self, columns=columns, **fields)
 
     def at(self, row: int) -> str:
@@ -59,18 +59,19 @@ class Table:
         return f"{self.origin}, {self.unit} {self.lines[row]}"
 
     def find(self, name: str, key: str) -> int:
-        """A column's position. `key` is the config key that names it."""
-        found = [i for i, own in enumerate(self.names) if own == name]
-        found = found or [i for i, own in enumerate(self.names) if plain(own) == plain(name)]
-        if len(found) != 1:
+        """Returns a column's position. `key` is the config key that names it, for the message."""
+        matches = [i for i, other in enumerate(self.names) if other == name]
+        if not matches:
+            matches = [i for i, other in enumerate(self.names) if plain(other) == plain(name)]
+        if len(matches) != 1:
             raise InputError(
-                f"{self.origin} needs one column {name!r}, for {key}, and has {len(found)}. Its "
+                f"{self.origin} needs one column {name!r}, for {key}, and has {len(matches)}. Its "
                 f"columns are: {', '.join(self.names)[:400]}."
             )
-        return found[0]
+        return matches[0]
 
     def texts(self, index: int) -> pa.ChunkedArray:
-        """A column's cells without the space around them. An absent value is empty."""
+        """Returns a column's cells without the space around them. An absent value is empty."""
         column = self.columns[index]
         if not pa.types.is_string(column.type):
             try:
@@ -80,50 +81,43 @@ class Table:
                 column = pa.chunked_array([cells], pa.string())
         return pc.utf8_trim_whitespace(column.fill_null(""))
 
-    def numbers(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """A column as float64, with NaN for a missing value; and which cells are no number."""
+    def numbers(self, index: int) -> Numbers:
+        """Returns a column as float64, and which of its cells are no number."""
         column = self.columns[index]
         if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-            return column.cast(pa.float64(), safe=False).to_numpy(), np.zeros(len(self), bool)
+            values = column.cast(pa.float64(), safe=False).to_numpy()
+            return Numbers(values, np.zeros(len(self), bool))
         mark = self._mark_of(index)
-        given = column if pa.types.is_string(column.type) else self.texts(index)
-        with contextlib.suppress(pa.ArrowInvalid):  # Plain numbers need no regular expression.
-            cells = pc.if_else(pc.is_in(given, pa.array(["", "NA", "?"])), None, given)
-            if mark == ",":
-                cells = pc.replace_substring(pc.replace_substring(cells, ".", "!"), ",", ".")
-            return cells.cast(pa.float64()).to_numpy(), np.zeros(len(self), bool)
-        coded = self.texts(index).combine_chunks().dictionary_encode()
-        rows, cells = coded.indices.to_numpy(), _bare(coded.dictionary)
-        valid = pc.match_substring_regex(cells, _number(mark))
-        cells = pc.replace_substring(pc.replace_substring(cells, _GROUPS[mark], ""), ",", ".")
-        values = pc.if_else(valid, cells, None).cast(pa.float64()).to_numpy(zero_copy_only=False)
-        missing = pc.is_in(pc.utf8_lower(coded.dictionary), pa.array(MISSING_NUMBER))
-        return values[rows], ~pc.or_(valid, missing).to_numpy(zero_copy_only=False)[rows]
+        cells = column if pa.types.is_string(column.type) else self.texts(index)
+        numbers = numerals.parse_plain(cells, mark)
+        if numbers is None:
+            return numerals.parse_formatted(self.texts(index), mark)
+        return numbers
 
     def unit_of(self, index: int) -> str:
-        """What follows its numbers, such as `kg` or `%`. None if some are bare: `5k` and `800`."""
-        if pa.types.is_duration(self.columns[index].type):
-            return str(self.columns[index].type)
-        for cells in self.columns[index][:100], self.columns[index]:
-            if not pa.types.is_string(cells.type):
-                return ""
-            found = pc.extract_regex(cells, _UNIT).drop_null()
-            units = pc.unique(pc.struct_field(found, "unit")).to_pylist()
-            if "" in units:
-                return ""
-        return next(iter(units), "")
+        """Returns what follows a column's numbers, such as `kg` or `%`, or its type of duration.
+
+        A column in which some numbers are bare, as with `5k` and `800`, has the unit "".
+        """
+        column = self.columns[index]
+        if pa.types.is_duration(column.type):
+            return str(column.type)
+        if not pa.types.is_string(column.type):
+            return ""
+        if "" in numerals.units_in(column[:100]):  # This spares most columns the full search.
+            return ""
+        units = numerals.units_in(column)
+        return units[0] if units and "" not in units else ""
 
     def finite_numbers(self, index: int, remedy: str, unit: str = "") -> np.ndarray:
-        """A column as float64, in which every cell must be a number or missing."""
-        columns = list(self.columns)
-        if unit.startswith("duration") and pa.types.is_duration(columns[index].type):
-            columns[index] = columns[index].cast(unit, safe=False)
-        elif unit and pa.types.is_string(columns[index].type):
-            columns[index] = pc.replace_substring_regex(
-                columns[index], rf"(\d)\s?\Q{unit}\E\s*$", r"\1"
-            )
-        values, wrong = (self.having(columns) if unit else self).numbers(index)
-        if (wrong := wrong | np.isinf(values)).any():
+        """Returns a column as float64 in `unit`s, with NaN for a missing value.
+
+        Any other cell is refused, with the `remedy` as the end of the message.
+        """
+        table = self._without_unit(index, unit) if unit else self
+        values, invalid = table.numbers(index)
+        wrong = invalid | np.isinf(values)
+        if wrong.any():
             row = int(wrong.argmax())
             raise InputError(
                 f"{self.at(row)}: {self.names[index]} is {self.texts(index)[row].as_py()[:40]!r}, "
@@ -131,65 +125,68 @@ class Table:
             )
         return values
 
+    def _without_unit(self, index: int, unit: str) -> "Table":
+        columns = list(self.columns)
+        column = columns[index]
+        if unit.startswith("duration") and pa.types.is_duration(column.type):
+            columns[index] = column.cast(unit, safe=False)
+        elif pa.types.is_string(column.type):
+            columns[index] = pc.replace_substring_regex(column, rf"(\d)\s?\Q{unit}\E\s*$", r"\1")
+        return self.having(columns)
+
     @functools.cached_property
-    def _marks(self) -> dict[int, str]:
-        """The decimal mark of each column whose first cells show it."""
-        strings = (i for i, column in enumerate(self.columns) if pa.types.is_string(column.type))
-        return {i: mark for i in strings if (mark := _shown_mark(self.columns[i][:1000]))}
+    def shown_marks(self) -> dict[int, str]:
+        """The decimal mark of each column whose first cells show it, by the column's position."""
+        marks = {
+            index: numerals.shown_mark(column[:1000])
+            for index, column in enumerate(self.columns)
+            if pa.types.is_string(column.type)
+        }
+        return {index: mark for index, mark in marks.items() if mark}
 
     @functools.cached_property
     def marks(self) -> dict[str, str]:
-        """The decimal mark that the file shows for each column: its own, or else the others'."""
-        if mark := _NAMED_MARKS.get(self.decimal):
-            return dict.fromkeys(map(plain, self.names), mark)
-        parsed = (i for i, x in enumerate(self.columns) if pa.types.is_floating(x.type))
-        own = dict.fromkeys(parsed if self.delimiter else (), ".") | self._marks
-        shared = set(own.values()).pop() if len(set(own.values())) == 1 else ""
-        return {plain(name): m for i, name in enumerate(self.names) if (m := own.get(i, shared))}
+        """The decimal mark of each column, by its plain name, as far as the file shows it.
+
+        A column that shows none takes that of the others, if they all agree.
+        """
+        if self.decimal in _NAMED_MARKS:
+            return dict.fromkeys(map(plain, self.names), _NAMED_MARKS[self.decimal])
+        shown = dict(self.shown_marks)
+        if self.delimiter:  # In a text file, floats are columns that were parsed with a point.
+            for index, column in enumerate(self.columns):
+                if pa.types.is_floating(column.type):
+                    shown[index] = "."
+        different = set(shown.values())
+        if len(different) == 1:
+            return dict.fromkeys(map(plain, self.names), different.pop())
+        return {plain(name): shown[i] for i, name in enumerate(self.names) if i in shown}
 
     def _mark_of(self, index: int) -> str:
-        if mark := _NAMED_MARKS.get(self.decimal) or self._marks.get(index):
+        """Decides a column's decimal mark, by the surest evidence that there is."""
+        mark = _NAMED_MARKS.get(self.decimal) or self.shown_marks.get(index)
+        if mark:
             return mark
         cells = self.texts(index)
-        marked = cells.filter(pc.or_(*(pc.match_substring(cells, sign) for sign in ",.")))
-        if not len(marked) or (mark := _shown_mark(marked)):
-            return mark or "."
-        if mark := {**self.remembered, **self.marks}.get(plain(self.names[index]), ""):
+        marked = cells.filter(
+            pc.or_(pc.match_substring(cells, ","), pc.match_substring(cells, "."))
+        )
+        if not len(marked):
+            return "."
+        name = plain(self.names[index])
+        mark = numerals.shown_mark(marked) or self.marks.get(name) or self.remembered.get(name)
+        if mark:
             return mark
+        self._refuse_doubtful_mark(index, cells)
+        return "."
+
+    def _refuse_doubtful_mark(self, index: int, cells: pa.ChunkedArray) -> None:
         # `1,234` is in doubt anywhere, and `1.234` where semicolons suggest decimal commas.
-        doubtful = rf"^[+-]?[1-9]\d{{0,2}}[,{'.' * (self.delimiter == ';')}]\d{{3}}$"
-        if (row := pc.index(pc.match_substring_regex(cells, doubtful), True).as_py()) >= 0:
+        signs = ",." if self.delimiter == ";" else ","
+        doubtful = pc.match_substring_regex(cells, rf"^[+-]?[1-9]\d{{0,2}}[{signs}]\d{{3}}$")
+        row = pc.index(doubtful, True).as_py()
+        if row >= 0:
             raise InputError(
                 f"{self.at(row)}: {self.names[index]} is {cells[row].as_py()}, in which the mark "
                 "may part decimals or thousands. Set data.decimal to point or comma."
             )
-        return "."
-
-
-def _number(mark: str) -> str:
-    whole = rf"[1-9]\d{{0,2}}(\{_GROUPS[mark]}\d{{3}})+|\d+"
-    return rf"(?i)^[+-]?((({whole})(\{mark}\d*)?|\{mark}\d+)(e[+-]?\d+)?|inf)$"
-
-
-def _bare(cells: pa.Array) -> pa.Array:
-    """Without what a spreadsheet's format adds to a number."""
-    if pc.any(pc.match_substring_regex(cells, r"[^0-9.,eE+-]|-$")).as_py():
-        for pattern, rest in (
-            (r"\s*[$€£¥%]\s*|^'", ""),
-            (r"(\d)[ '’\x{a0}\x{202f}](\d{3})\b", r"\1\2"),
-            (r"(\d)[ '’\x{a0}\x{202f}](\d{3})\b", r"\1\2"),
-            (r"^\(([\d.,]+)\)$|^([\d.,]+)-$", r"-\1\2"),
-            ("−", "-"),
-        ):
-            cells = pc.replace_substring_regex(cells, pattern, rest)
-    return cells
-
-
-def _shown_mark(cells: pa.ChunkedArray) -> str:
-    """The mark under which more of them are numbers, if either."""
-    cells = _bare(pc.utf8_trim_whitespace(cells.fill_null("")))
-    cells = pc.replace_substring_regex(cells, r"(\d)\s?[a-zA-Zµμ°][^\d\s]*$", r"\1")  # A unit.
-    point, comma = (
-        pc.sum(pc.match_substring_regex(cells, _number(mark)), min_count=0).as_py() for mark in ".,"
-    )
-    return "" if point == comma else "." if point > comma else ","
