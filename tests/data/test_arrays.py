@@ -10,7 +10,8 @@ from ed_jax.data.datasets import load_dataset
 from ed_jax.data.spec import DataSpec
 
 RNG = np.random.default_rng(0)
-X, Y = RNG.integers(0, 256, (40, 6, 8, 3), np.uint8), np.arange(40) % 4
+X = RNG.integers(0, 256, (40, 6, 8, 3), np.uint8)
+Y = np.arange(40) % 4
 
 
 def load(tmp_path, arrays, name="data.npz", **spec):
@@ -67,11 +68,8 @@ def test_keys_and_file_names_give_the_splits(tmp_path, keys):
     np.testing.assert_array_equal(by_keys.splits["test"].inputs, X[30:])
     shards = tmp_path / "shards"
     shards.mkdir()
-    for name, part in {
-        "train_2": slice(10),
-        "train_10": slice(10, 30),
-        "test": slice(30, 40),
-    }.items():
+    parts = {"train_2": slice(10), "train_10": slice(10, 30), "test": slice(30, 40)}
+    for name, part in parts.items():
         np.savez_compressed(shards / name, images=X[part], labels=Y[part])
     (shards / "._train_2.npz").write_bytes(b"junk")
     assert_same_data(load_dataset(DataSpec(path=str(shards))), by_keys)
@@ -123,6 +121,7 @@ def test_arrays_past_the_memory_limit_are_refused(tmp_path, monkeypatch):
 
 
 def members(dataset):
+    """Lists each split's examples by their first feature, which these tests make their number."""
     return {
         name: source.inputs[:, 0].astype(int).tolist() for name, source in dataset.splits.items()
     }
@@ -138,9 +137,8 @@ def test_held_out_splits_are_disjoint_and_mixed(tmp_path):
     assert sorted(i for part in splits.values() for i in part) == list(range(200))
     assert set(dataset.splits["test"].labels) == {0, 1, 2, 3} and "held out" in dataset.notes[-1]
     fewer = members(load(tmp_path, arrays, train_examples=20))
-    assert (
-        set(fewer["train"]) < set(splits["train"]) and fewer["validation"] == splits["validation"]
-    )
+    assert set(fewer["train"]) < set(splits["train"])
+    assert fewer["validation"] == splits["validation"]
 
 
 def test_a_validation_split_that_serves_as_test_is_not_tuned_on(tmp_path):

@@ -76,15 +76,17 @@ def test_a_tree_with_two_readings_is_refused_and_the_advice_works(folders, messa
 
 @pytest.mark.parametrize("target", [".", "..", "../.."])
 def test_what_is_passed_over_is_named(target, tmp_path):
-    tree(root := tmp_path / "p", "cat,dog," + os.fsdecode(b"caf\xe9"))
+    root = tmp_path / "p"
+    tree(root, "cat,dog," + os.fsdecode(b"caf\xe9"))
     tree(root, "fox,cat", ".raw")
     os.symlink(target, root / "cat/again")
     (root / "owl").mkdir()
     dataset = load(root)
     assert sum(map(len, dataset.splits.values())) == 15
-    said = " ".join(dataset.notes).encode().decode()
+    notes = " ".join(dataset.notes).encode().decode()
     assert all(
-        part in said for part in ("fox/ (5 .raw)", "cat/ (5 .raw)", "cat/again", "owl/", r"caf\xe9")
+        part in notes
+        for part in ("fox/ (5 .raw)", "cat/ (5 .raw)", "cat/again", "owl/", r"caf\xe9")
     )
 
 
@@ -129,15 +131,14 @@ def test_a_doubtful_class_and_unused_arrays_are_announced(tmp_path):
         x_test=np.ones((3, 2)),
         extra=[1],
     )
-    said = " ".join(load(tmp_path / "a.npz").notes)
-    assert "trained as classes: None" in said and "x_test, extra" in said
+    notes = " ".join(load(tmp_path / "a.npz").notes)
+    assert "trained as classes: None" in notes and "x_test, extra" in notes
     assert "label 255 are unused" in " ".join(load(arrays(tmp_path, y=[0, 1, 255] * 9)).notes)
 
 
 def test_held_out_labels_meet_trainings_by_name(tmp_path):
-    assert load(arrays(tmp_path, y_train=PETS, y_test=["Dog", " cat"])).splits[
-        "test"
-    ].labels.tolist() == [1, 0]
+    dataset = load(arrays(tmp_path, y_train=PETS, y_test=["Dog", " cat"]))
+    assert dataset.splits["test"].labels.tolist() == [1, 0]
     with pytest.raises(InputError, match="no label 'Dgo'"):
         load(arrays(tmp_path, y_train=PETS, y_test=["Dgo", "cat"]))
     days = np.array(["2020-01-01", "2021-01-01"] * 5, "datetime64[D]")
@@ -151,7 +152,8 @@ def test_a_split_without_labels_is_not_scored(hidden, tmp_path):
     (tmp_path / "test.csv").write_text(
         "text\na\nb\n" if hidden is None else f"text,label\na,{hidden}\n"
     )
-    (folder := tmp_path / "arrays").mkdir()
+    folder = tmp_path / "arrays"
+    folder.mkdir()
     path = arrays(folder, y_train=[0, 1] * 5, y_val=[0, 1] * 2, y_test=[hidden or np.nan] * 7)
     for dataset in (load(tmp_path, tokenizer=Bytes()), load(path)):
         assert len(dataset.splits["test"]) == 4 and "has no labels" in " ".join(dataset.notes)
@@ -174,8 +176,8 @@ def test_two_candidates_for_a_column_are_asked_about(header, message, tmp_path):
 def test_chosen_columns_are_named_and_scores_are_no_classes(tmp_path):
     rows = "".join(f"a,{i % 2},{i % 26 / 5}\n" for i in range(200))
     (tmp_path / "a.csv").write_text("text,label,category\n" + rows)
-    said = " ".join(load(tmp_path / "a.csv", tokenizer=Bytes()).notes)
-    assert "Text: text. Label: label." in said and "not used: category" in said
+    notes = " ".join(load(tmp_path / "a.csv", tokenizer=Bytes()).notes)
+    assert "Text: text. Label: label." in notes and "not used: category" in notes
     with pytest.raises(InputError, match="task=regression"):
         load(tmp_path / "a.csv", tokenizer=Bytes(), label_column="category")
 
@@ -207,11 +209,10 @@ def test_classes_are_matched_by_name_or_number(names, model, expected):
         ("N1 n2", '{"n2": "b", "n1": "a"}', "a b"),
     ],
 )
-def test_a_file_of_names_is_matched_likewise(classes, content, expected, tmp_path):
+def test_a_file_of_names_is_matched_by_name_or_number(classes, content, expected, tmp_path):
     (tmp_path / "names").write_text(content)
-    assert (
-        " ".join(readable_names(classes.split(), storage.as_path(tmp_path / "names"))) == expected
-    )
+    names = readable_names(classes.split(), storage.as_path(tmp_path / "names"))
+    assert " ".join(names) == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -30,8 +30,13 @@ def german(x):
     return f"{x:,.2f}".translate(str.maketrans(",.", ".,"))
 
 
+def with_trailing_minus(x, number_format=""):
+    digits = format(abs(x), number_format)
+    return f"{digits}-" if x < 0 else digits
+
+
 NUMBERS = [float, "{:.2f}".format, "{:,.2f}".format, german, "{:.2f} €".format, "{:.6e}".format]
-NUMBERS += [lambda x: f"{abs(x):.2f}" + "-" * int(x < 0)]
+NUMBERS += [lambda x: with_trailing_minus(x, ".2f")]
 TRUTHS = [bool, int, float, lambda x: str(bool(x)).upper(), lambda x: "yes" if x else "no"]
 WORDS = [str, str.upper, " {} ".format]
 WRITERS = {
@@ -48,14 +53,20 @@ WRITERS = {
 @pytest.mark.parametrize("seed", range(12))
 def test_random_tables_give_the_same_inputs_in_every_format_and_spelling(tmp_path, seed):
     rng = np.random.default_rng(seed)
-    amount, member = rng.normal(0, 10 ** rng.uniform(1, 4), 40).round(2), rng.random(40) < 0.5
-    kind, labels = rng.choice(["red", "grün", "sky blue"], 40), rng.choice(["no", "yes"], 40)
+    amount = rng.normal(0, 10 ** rng.uniform(1, 4), 40).round(2)
+    member = rng.random(40) < 0.5
+    kind = rng.choice(["red", "grün", "sky blue"], 40)
+    labels = rng.choice(["no", "yes"], 40)
 
     def spelt():
-        columns = {"amount": (amount, NUMBERS), "member": (member, TRUTHS), "kind": (kind, WORDS)}
-        own = {k: list(map(rng.choice(ways), x.tolist())) for k, (x, ways) in columns.items()}
-        own["label"] = list(map(rng.choice(TRUTHS), labels == "yes"))
-        return pd.DataFrame(own)[rng.permutation(list(own))]
+        """Returns the table with each column in a random spelling, and in a random order."""
+        columns = {
+            "amount": list(map(rng.choice(NUMBERS), amount.tolist())),
+            "member": list(map(rng.choice(TRUTHS), member.tolist())),
+            "kind": list(map(rng.choice(WORDS), kind.tolist())),
+            "label": list(map(rng.choice(TRUTHS), labels == "yes")),
+        }
+        return pd.DataFrame(columns)[rng.permutation(list(columns))]
 
     name = list(WRITERS)[seed % len(WRITERS)]
     WRITERS[name](spelt(), tmp_path / name)
@@ -84,8 +95,8 @@ def test_random_tables_give_the_same_inputs_in_every_format_and_spelling(tmp_pat
 )
 def test_marks_and_units_are_remembered(tmp_path, spell, later, value):
     encoding = load(tmp_path, w=[spell(x) for x in RNG.uniform(500, 4000, 120)]).encoding
-    found = raw.prepare_rows({"u": [0], "w": [later]}, encoding)
-    np.testing.assert_array_equal(found, raw.prepare_rows({"u": [0], "w": [value]}, encoding))
+    inputs = raw.prepare_rows({"u": [0], "w": [later]}, encoding)
+    np.testing.assert_array_equal(inputs, raw.prepare_rows({"u": [0], "w": [value]}, encoding))
     with pytest.raises(InputError, match="w is '3 lb'"):
         raw.prepare_rows({"u": [0], "w": ["3 lb"]}, encoding)
 
@@ -136,7 +147,7 @@ def test_unknown_values_are_counted_and_refused_if_they_are_most(tmp_path):
         ("n", np.arange(120) + 5000, "left out as an id"),
         ("rank", RNG.permutation(120) + 1, "standardised"),
         ("price", np.sort(RNG.choice(10**6, 120, replace=False)), "standardised"),
-        ("w", [f"{abs(x)}" + "-" * int(x < 0) for x in NOISE], "standardised"),
+        ("w", [with_trailing_minus(x) for x in NOISE], "standardised"),
         ("w", [f"{x} mg/dl" for x in NOISE], "standardised"),
         ("w", ["0", "1", "2", "3+"] * 30, "one-hot"),
         ("w", [f"{i} Main Street" for i in range(120)], "left out as an id or free text"),
@@ -151,9 +162,8 @@ def test_a_column_is_judged_by_its_values(tmp_path, name, values, use):
 
 @pytest.mark.parametrize("other", ["<0.5", "pending", "7 lb"])
 def test_a_mostly_numeric_column_is_never_left_out(tmp_path, other):
-    cells = [
-        other if i % 5 > 2 else f"{x} kg" * (other == "7 lb") or x for i, x in enumerate(NOISE)
-    ]
+    numbers = [f"{x} kg" for x in NOISE] if other == "7 lb" else NOISE
+    cells = [other if i % 5 > 2 else number for i, number in enumerate(numbers)]
     with pytest.raises(InputError, match=f"line 5: w is '{other}'"):
         load(tmp_path, w=cells)
 
@@ -171,9 +181,29 @@ def test_a_mostly_numeric_column_is_never_left_out(tmp_path, other):
     ],
 )
 def test_labels_keep_their_spelling(tmp_path, labels, names, note):
-    found = load(tmp_path, label=labels)
-    assert found.class_names == names
-    assert note in " ".join(found.notes)
+    dataset = load(tmp_path, label=labels)
+    assert dataset.class_names == names
+    assert note in " ".join(dataset.notes)
+
+
+@pytest.mark.parametrize(
+    ("labels", "in_python", "in_npz", "in_table"),
+    [
+        (["b", "C", "a"], "C a b", "C a b", "a b C"),
+        (["3", "10", "2"], "10 2 3", "0 1 2 3 4 5 6 7 8 9 10", "2 3 10"),
+        ([3, 1, 4], "0 1 2 3 4", "0 1 2 3 4", "1 3 4"),
+    ],
+)
+def test_each_kind_of_data_numbers_its_classes_as_stored_runs_do(
+    tmp_path, labels, in_python, in_npz, in_table
+):
+    x = NOISE[:, None]
+    y = np.array(labels * 40)
+    np.savez(tmp_path / "a.npz", x=x, y=y)
+    from_npz = load_dataset(DataSpec(path=str(tmp_path / "a.npz")))
+    assert " ".join(Problems(data=(x, y)).load(DataSpec()).class_names) == in_python
+    assert " ".join(from_npz.class_names) == in_npz
+    assert " ".join(load(tmp_path, label=y).class_names) == in_table
 
 
 def test_a_rare_dash_among_words_is_a_missing_label(tmp_path):
@@ -197,8 +227,8 @@ def test_spaces_part_tags_only_if_nothing_else_does(tmp_path):
 
 @pytest.mark.parametrize("rare", ["a", "z"])
 def test_f1_is_the_rarer_classs(tmp_path, rare):
-    found = load(tmp_path, label=[rare] * 20 + ["m"] * 100)
-    assert found.class_names[found.encoding["f1_class"]] == rare
+    dataset = load(tmp_path, label=[rare] * 20 + ["m"] * 100)
+    assert dataset.class_names[dataset.encoding["f1_class"]] == rare
 
 
 def test_a_wrapped_header(tmp_path):
@@ -207,13 +237,14 @@ def test_a_wrapped_header(tmp_path):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.int64])
 def test_arrays_are_standardised_before_they_are_rounded(tmp_path, dtype):
-    x, y = (4 * 10**9 + np.arange(120))[:, None].astype(dtype), np.arange(120) % 2
+    x = (4 * 10**9 + np.arange(120))[:, None].astype(dtype)
+    y = np.arange(120) % 2
     np.savez(tmp_path / "a.npz", x=x, y=y)
     spec = DataSpec(path=str(tmp_path / "a.npz"), standardize=True)
-    for found in (load_dataset(spec), Problems(data=(x, y)).load(spec)):
-        assert sum(len(np.unique(s.inputs)) for s in found.splits.values()) == 120
-        assert found.splits["train"].inputs.dtype == np.float32
-        assert len(np.unique(raw.prepare_rows(x, found.encoding))) == 120
+    for dataset in (load_dataset(spec), Problems(data=(x, y)).load(spec)):
+        assert sum(len(np.unique(s.inputs)) for s in dataset.splits.values()) == 120
+        assert dataset.splits["train"].inputs.dtype == np.float32
+        assert len(np.unique(raw.prepare_rows(x, dataset.encoding))) == 120
 
 
 def test_an_index_in_another_order_is_refused():
@@ -223,6 +254,6 @@ def test_an_index_in_another_order_is_refused():
 
 
 def test_a_key_names_one_of_two_columns_that_are_spelt_alike(tmp_path):
-    found = load(tmp_path, {"ignore_columns": "CD4+"}, **{"CD4+": NOISE, "CD4-": -NOISE})
-    assert column(found, "CD4+")["use"] == "left out as asked"
-    assert column(found, "CD4-")["use"] == "standardised"
+    dataset = load(tmp_path, {"ignore_columns": "CD4+"}, **{"CD4+": NOISE, "CD4-": -NOISE})
+    assert column(dataset, "CD4+")["use"] == "left out as asked"
+    assert column(dataset, "CD4-")["use"] == "standardised"

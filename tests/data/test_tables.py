@@ -37,50 +37,58 @@ RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
 COLUMNS = {name: [record[name] for record in RECORDS] for name in HEADER}
 
 
-def text(rows=ROWS, header=HEADER, number=str, missing="", **options):
+def csv_text(rows=ROWS, header=HEADER, number=str, missing="", **options):
     def cell(x):
-        return missing if x is None else number(x) if isinstance(x, float) else x
+        if x is None:
+            return missing
+        return number(x) if isinstance(x, float) else x
 
     buffer = io.StringIO()
     csv.writer(buffer, **options).writerows([header, *([cell(x) for x in row] for row in rows)])
     return buffer.getvalue()
 
 
-def comma(x):
+def with_decimal_comma(x):
     return f"{x:,}".translate(str.maketrans(".,", ",."))
 
 
 def workbook(*sheets):
-    book, buffer = openpyxl.Workbook(), io.BytesIO()
+    book = openpyxl.Workbook()
     for rows in sheets:
         sheet = book.create_sheet()
         for row in rows:
             sheet.append(row)
+    buffer = io.BytesIO()
     book.save(buffer)
     return buffer.getvalue()
 
 
 def as_parquet(columns):
-    parquet.write_table(pa.table(columns), buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    parquet.write_table(pa.table(columns), buffer)
     return buffer.getvalue()
 
 
 FORMS = {
-    "tabs.tsv": text(delimiter="\t"),
-    "german.csv": text(delimiter=";", number=lambda x: str(x).replace(".", ",")).encode("cp1252"),
-    "thousands.csv": text(delimiter=";", number=comma),
-    "commas_in_quotes.csv": text(number=comma),
-    "formatted.csv": text(number=lambda x: f"${x:,.2f}" if x > 0 else f"(${-x:.2f})"),
-    "spaced.csv": text(delimiter=";", number=lambda x: comma(x).replace(".", "\xa0")),
-    "bom.csv": text().encode("utf-8-sig"),
-    "utf16.tsv": text(delimiter="\t").encode("utf-16"),
-    "title.csv": "Animals, by kind\r\nkind,,,,,\r\n\r\n" + text(),
-    "blanks.csv": text([*ROWS[:5], [], [""] * 6, [" "], *ROWS[5:]]) + "\r\n\r\n",
-    "trailing.csv": text([[*row, ""] for row in ROWS[:9]] + ROWS[9:], [*HEADER, "", ""]),
-    "pandas.csv": text([[i, *row] for i, row in enumerate(ROWS)], ["", *HEADER], missing="NaN"),
-    "r.csv": text(missing="NA", quoting=csv.QUOTE_ALL),
-    "excel.csv": text(missing="#N/A", number="{:E}".format),
-    "packed.csv.gz": gzip.compress(text().encode()),
+    "tabs.tsv": csv_text(delimiter="\t"),
+    "german.csv": csv_text(delimiter=";", number=lambda x: str(x).replace(".", ",")).encode(
+        "cp1252"
+    ),
+    "thousands.csv": csv_text(delimiter=";", number=with_decimal_comma),
+    "commas_in_quotes.csv": csv_text(number=with_decimal_comma),
+    "formatted.csv": csv_text(number=lambda x: f"${x:,.2f}" if x > 0 else f"(${-x:.2f})"),
+    "spaced.csv": csv_text(
+        delimiter=";", number=lambda x: with_decimal_comma(x).replace(".", "\xa0")
+    ),
+    "bom.csv": csv_text().encode("utf-8-sig"),
+    "utf16.tsv": csv_text(delimiter="\t").encode("utf-16"),
+    "title.csv": "Animals, by kind\r\nkind,,,,,\r\n\r\n" + csv_text(),
+    "blanks.csv": csv_text([*ROWS[:5], [], [""] * 6, [" "], *ROWS[5:]]) + "\r\n\r\n",
+    "trailing.csv": csv_text([[*row, ""] for row in ROWS[:9]] + ROWS[9:], [*HEADER, "", ""]),
+    "pandas.csv": csv_text([[i, *row] for i, row in enumerate(ROWS)], ["", *HEADER], missing="NaN"),
+    "r.csv": csv_text(missing="NA", quoting=csv.QUOTE_ALL),
+    "excel.csv": csv_text(missing="#N/A", number="{:E}".format),
+    "packed.csv.gz": gzip.compress(csv_text().encode()),
     "lines.jsonl": "\n".join(map(json.dumps, RECORDS)),
     "sparse.jsonl": "\n".join(json.dumps({k: x for k, x in r.items() if x}) for r in RECORDS),
     "lines.json.gz": gzip.compress("\n".join(map(json.dumps, RECORDS)).encode()),
@@ -102,34 +110,35 @@ def load(folder, content, name="a.csv", **options):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_clean_files_result(name, tmp_path, monkeypatch):
-    clean = load(tmp_path, text())
+    clean = load(tmp_path, csv_text())
     for block in (2**20, 200):
         monkeypatch.setattr(headers, "BLOCK", block)
-        found = load(tmp_path, FORMS[name], name)
-        assert found.fingerprint == clean.fingerprint
-        assert found.class_names == ("Cat", "dog", "fox")
+        dataset = load(tmp_path, FORMS[name], name)
+        assert dataset.fingerprint == clean.fingerprint
+        assert dataset.class_names == ("Cat", "dog", "fox")
 
 
 def test_columns_are_encoded_by_the_training_rows_alone(tmp_path):
-    (tmp_path / "test.csv").write_text(text([[1, None, 1e6, "pink", "", "fox"]] * 2), "utf-8")
-    dataset = load(tmp_path, text(), "train.csv", path=str(tmp_path), validation_fraction=0)
+    (tmp_path / "test.csv").write_text(csv_text([[1, None, 1e6, "pink", "", "fox"]] * 2), "utf-8")
+    dataset = load(tmp_path, csv_text(), "train.csv", path=str(tmp_path), validation_fraction=0)
     numbers = np.array([row[1:3] for row in ROWS], float)
-    scaler, inputs = StandardScaler().fit(numbers), dataset.splits["train"].inputs
+    scaler = StandardScaler().fit(numbers)
+    inputs = dataset.splits["train"].inputs
     np.testing.assert_allclose(inputs[:, [0, 2]], np.nan_to_num(scaler.transform(numbers)), 1e-6)
     np.testing.assert_array_equal(inputs[:, 1], np.isnan(numbers[:, 0]))
     colours = dataset.encoding["columns"][3]["categories"]
     assert [colours[i] for i in inputs[:, 3:].argmax(1)] == COLUMNS["colour"]
     expected = [0, 1, scaler.transform([[0, 1e6]])[0, 1], 0, 0, 0]
     np.testing.assert_allclose(dataset.splits["test"].inputs[0], expected, 1e-6)
-    said = " ".join(dataset.notes)
+    notes = " ".join(dataset.notes)
     for part in ("an id: id, note.", "Standardised: Größe, price.", "One-hot: colour."):
-        assert part in said
-    assert "flagged: Größe." in said and "Cat (20)" in said
+        assert part in notes
+    assert "flagged: Größe." in notes and "Cat (20)" in notes
 
 
 def test_the_guesses_can_be_overruled(tmp_path):
     def uses(**options):
-        return [c["use"] for c in load(tmp_path, text(), **options).encoding["columns"]]
+        return [c["use"] for c in load(tmp_path, csv_text(), **options).encoding["columns"]]
 
     assert uses(feature_columns="id")[:2] == ["standardised", "left out as asked"]
     assert uses(ignore_columns="PRICE", categorical_columns="note")[2::2] == [
@@ -138,45 +147,45 @@ def test_the_guesses_can_be_overruled(tmp_path):
     ]
 
 
-def changed(row, column, value, **options):
-    rows = [list(own) for own in ROWS]
+def csv_with_cell(row, column, value, **options):
+    rows = [list(cells) for cells in ROWS]
     rows[row][column] = value
-    return text(rows, **options)
+    return csv_text(rows, **options)
 
 
-DOUBTFUL = text([[f"{i % 7 + 1},250", i % 2] for i in range(30)], ["x", "kind"])
+DOUBTFUL = csv_text([[f"{i % 7 + 1},250", i % 2] for i in range(30)], ["x", "kind"])
 
 
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("a.csv", changed(3, 2, "12 kg"), {}, r"line 5: price is '12 kg'"),
-        ("a.csv", changed(3, 2, "inf"), {}, r"line 5: price is 'inf'"),
-        ("a.csv", changed(3, 2, "1,5"), {}, r"line 5: price is '1,5'"),
-        ("a.csv", changed(7, 5, "NaN"), {}, "line 9: the label is NaN"),
-        ("a.csv", changed(7, 5, ""), {}, "line 9: the label is empty"),
+        ("a.csv", csv_with_cell(3, 2, "12 kg"), {}, r"line 5: price is '12 kg'"),
+        ("a.csv", csv_with_cell(3, 2, "inf"), {}, r"line 5: price is 'inf'"),
+        ("a.csv", csv_with_cell(3, 2, "1,5"), {}, r"line 5: price is '1,5'"),
+        ("a.csv", csv_with_cell(7, 5, "NaN"), {}, "line 9: the label is NaN"),
+        ("a.csv", csv_with_cell(7, 5, ""), {}, "line 9: the label is empty"),
         ("a.csv", DOUBTFUL, {}, "line 2: x is 1,250.*data.decimal"),
-        ("a.csv", text(), {"label_column": "price"}, "task=regression"),
-        ("a.csv", text(), {"label_column": "id"}, "task=regression"),
-        ("a.csv", text(), {"task": "regression"}, "line 2: kind is 'Cat'"),
-        ("a.csv", text(), {"label_column": "Größe", "task": "regression"}, "line 6: the label"),
-        ("a.csv", text(), {"label_column": "knid"}, "expected .* knid.*id,Größe"),
-        ("a.csv", text(), {"ignore_columns": "prize"}, "'prize', for data.ignore_columns"),
+        ("a.csv", csv_text(), {"label_column": "price"}, "task=regression"),
+        ("a.csv", csv_text(), {"label_column": "id"}, "task=regression"),
+        ("a.csv", csv_text(), {"task": "regression"}, "line 2: kind is 'Cat'"),
+        ("a.csv", csv_text(), {"label_column": "Größe", "task": "regression"}, "line 6: the label"),
+        ("a.csv", csv_text(), {"label_column": "knid"}, "expected .* knid.*id,Größe"),
+        ("a.csv", csv_text(), {"ignore_columns": "prize"}, "'prize', for data.ignore_columns"),
         (
             "a.csv",
-            text(header=[*"abcd", "class", "target"]),
+            csv_text(header=[*"abcd", "class", "target"]),
             {"label_column": ""},
             "class or target",
         ),
-        ("a.csv", text(header=["id", "x", "x", *HEADER[3:]]), {}, "one column 'x'"),
+        ("a.csv", csv_text(header=["id", "x", "x", *HEADER[3:]]), {}, "one column 'x'"),
         (
             "a.csv",
-            text([r[4:] for r in ROWS], HEADER[4:]),
+            csv_text([r[4:] for r in ROWS], HEADER[4:]),
             {},
             "no column to learn from.*glue_bert",
         ),
-        ("a.csv", text() + text(), {}, "line 62: the header is repeated"),
-        ("a.csv", text() + "Total:,9,99,,,dog", {}, "line 62: 'Total:' marks a summary"),
+        ("a.csv", csv_text() + csv_text(), {}, "line 62: the header is repeated"),
+        ("a.csv", csv_text() + "Total:,9,99,,,dog", {}, "line 62: 'Total:' marks a summary"),
         ("a.csv.gz", FORMS["packed.csv.gz"][:-20], {}, "Cannot read"),
         ("a.parquet", b"PAR1", {}, "Cannot read"),
         ("a.xlsx", b"a,b", {}, "Cannot read"),
@@ -208,12 +217,12 @@ def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
 def test_a_column_of_tags_is_as_columns_of_truths(form, tmp_path):
     truths = np.random.default_rng(0).random((60, 3)) < 0.5
     rows = [[x, *map(str, row)] for x, row in zip(COLUMNS["price"], truths, strict=True)]
-    wide = load(tmp_path, text(rows, "xabc"), task="multilabel", label_column="a,b,c")
+    wide = load(tmp_path, csv_text(rows, "xabc"), task="multilabel", label_column="a,b,c")
     tags = [
         [row[0], form([t for t, y in zip("abc", row[1:], strict=True) if y == "True"])]
         for row in rows
     ]
-    long = load(tmp_path, text(tags, ["x", "kind"]), task="multilabel")
+    long = load(tmp_path, csv_text(tags, ["x", "kind"]), task="multilabel")
     assert long.fingerprint == wide.fingerprint and long.class_names == tuple("abc")
 
 
@@ -227,15 +236,16 @@ def test_a_stratified_part_holds_each_class_in_proportion(seed):
 
 
 def test_a_class_that_training_lacks_and_a_file_without_labels_are_reported(tmp_path):
-    (tmp_path / "val.csv").write_text(changed(0, 5, "owl"), "utf-8")
-    (tmp_path / "test.csv").write_text(text([row[:5] for row in ROWS], HEADER[:5]), "utf-8")
-    said = " ".join(load(tmp_path, text(), "train.csv", path=str(tmp_path)).notes)
-    assert "held-out classes: owl" in said and "test.csv has no labels" in said
+    (tmp_path / "val.csv").write_text(csv_with_cell(0, 5, "owl"), "utf-8")
+    (tmp_path / "test.csv").write_text(csv_text([row[:5] for row in ROWS], HEADER[:5]), "utf-8")
+    notes = " ".join(load(tmp_path, csv_text(), "train.csv", path=str(tmp_path)).notes)
+    assert "held-out classes: owl" in notes and "test.csv has no labels" in notes
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_valid_utf8_is_never_taken_for_another_encoding(seed, tmp_path):
-    rng, path = random.Random(seed), storage.as_path(tmp_path / "a.csv")
+    rng = random.Random(seed)
+    path = storage.as_path(tmp_path / "a.csv")
     for letters in ("Ωμ abc", "ÃÂ©° abc", "хорошо.", "ไทย abc", "😀❤️x") * 10:
         word = "x" + "".join(rng.choices(letters, k=rng.choice([1, 3, 20]))) + "x"
         path.write_bytes(f"text,label\n{word},1\n".encode())
