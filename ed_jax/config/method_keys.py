@@ -123,6 +123,10 @@ class MeasureED(Method):
     num_nodes: int = key(200, "The number r of nodes on each measured path.")
     degree: int = key(40, "The degree K of the polynomial that is fitted to a measured path.")
     chunk_size: int = key(256, "The number of points that a device sees at once.", least=1)
+    kernel: str = key(
+        "auto",
+        "`auto` runs the model at a quarter of a smooth path's nodes, and `plain` at all of them.",
+    )
 
 
 class Measure(MeasureED):

@@ -15,7 +15,7 @@ from PIL import Image
 from ed_jax import storage
 from ed_jax.core.errors import InputError
 from ed_jax.data.images import ImagePipeline, for_another_model
-from ed_jax.data.readers.objects import as_inputs, by_name, columns_of
+from ed_jax.data.readers.conversions import as_inputs, by_name, columns_of
 from ed_jax.data.readers.rows import usual_texts
 from ed_jax.data.tables import schema
 from ed_jax.data.tables.headers import from_values

@@ -32,7 +32,7 @@ _REMOVED = {
 }
 _REPORT_SUFFIXES = (".md", ".csv", ".json", ".png")
 # The parts of ED that the first releases' results do not name, as there was no choice of them.
-_FIRST_PARTS = {"path": "line", "weights": "linear"}
+_FIRST_PARTS = {"path": "line", "weights": "linear", "kernel": "auto"}
 
 
 class KeptSettings(NamedTuple):

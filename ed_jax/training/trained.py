@@ -18,7 +18,7 @@ from ed_jax.core.errors import InputError
 from ed_jax.core.outputs import activate
 from ed_jax.data import raw
 from ed_jax.data.images import ImagePipeline
-from ed_jax.data.readers.objects import as_inputs, columns_of
+from ed_jax.data.readers.conversions import as_inputs, columns_of
 from ed_jax.data.targets import Scaling
 from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.runs import checkpoints
