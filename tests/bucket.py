@@ -122,6 +122,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return 304, b"", {}
         if query.get("alt") != "media":
             return 200, store.describe(name), {}
+        return self.download(name, generation)
+
+    def download(self, name, generation):
+        store = self.server
         if fault := next(store.faults, 0):
             return fault, b"", {}
         content, headers = store.objects[name], {"x-goog-generation": generation}

@@ -100,8 +100,8 @@ def narrow(params, x):
     """In bfloat16, with sums whose order depends on the row, as on a GPU."""
     late = (jnp.arange(len(x)) >= len(x) // 2)[:, None]
     x = x.mean(axis=1) + 3
-    for w in params:
-        x, w = jnp.tanh(x).astype(jnp.bfloat16), w.astype(jnp.bfloat16)
+    for kernel in params:
+        x, w = jnp.tanh(x).astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
         x = jnp.where(late, x[:, :3] @ w[:3] + x[:, 3:] @ w[3:], x @ w)
     return x
 

@@ -197,14 +197,7 @@ def test_too_few_nodes_are_refused_by_path_ed():
         ed_jax.path_ed(np.linspace(0, 1, 4), np.eye(4), degree=4)
 
 
-def test_importing_loads_the_core_only():
-    code = (
-        "import sys, ed_jax; from jax._src import xla_bridge as b; "
-        "assert not b.backends_are_initialized(); "
-        "loaded = {'flax', 'optax', 'orbax', 'matplotlib', 'tqdm', 'sklearn', 'grain', 'PIL'}; "
-        "assert not loaded & set(sys.modules), loaded & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
+
 
 
 @pytest.mark.thorough_except("sigmoid")

@@ -104,7 +104,7 @@ def test_rough_models_keep_their_mean(kind):
 @pytest.mark.parametrize(
     "keys",
     [{"output": "raw"}, {"degree": 60}, {"num_nodes": 120}, {"weights": jnp.square}],
-    ids=str,
+    ids=" ".join,
 )
 def test_other_settings_take_every_node(keys):
     config = EDConfig.for_measuring(num_paths=2, **keys)

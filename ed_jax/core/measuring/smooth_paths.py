@@ -178,7 +178,7 @@ def _stored(known: PathOutputs, new: PathOutputs, paths: Any, quarter: Any) -> P
 def _tally(
     known: PathOutputs, alphas: Any, in_full: Any, config: EDConfig, epsilon: float
 ) -> tuple[Tally, jax.Array]:
-    """Fits one output `[P, 4, n, ...]`. Paths that are not `in_full` have only the first quarter."""
+    """Fits one output `[P, 4, n, ...]`. A path that is not `in_full` has only one quarter."""
     alphas = jnp.asarray(alphas, jnp.result_type(alphas, known.values))
     values, errors, are_logits = with_auto_sharding(
         _completed,
