@@ -1,4 +1,4 @@
-"""The wheel holds one package: `experiments/` and `configs/` install inside `ed_jax`."""
+"""Builds a wheel with one package: `experiments/` and `configs/` install inside `ed_jax`."""
 
 import pathlib
 import re
@@ -30,6 +30,7 @@ setup(
     packages=[
         *find_packages(include=["ed_jax", "ed_jax.*"]),
         "ed_jax.experiments",
+        "ed_jax.experiments.benchmarks",
         "ed_jax.configs",
         "ed_jax.configs.studies",
     ],

@@ -6,182 +6,272 @@
 It needs no data. See docs/performance.md.
 """
 
+import argparse
 import functools
 import pathlib
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ed_jax import InputError
-from ed_jax.benchmarks.sizes import BATCHES
-from ed_jax.core.errors import check_integer
+import ed_jax
 
 from . import command
+from .benchmarks.sizes import BATCH_SIZES
+
+if TYPE_CHECKING:
+    from ed_jax.data.images import ImagePipeline
+
+    from .benchmarks.timing import Figures, TimingRow
 
 PARTS = ("memory", "head", "steps", "estimate", "trainer", "study", "tables", "pipeline")
-CONFIGS = tuple(BATCHES)
+CPU_CONFIGS = ("cifar10_vit_small",)
+ACCELERATOR_CONFIGS = ("cifar10_vit_small", "cifar10_vit_tiny", "imagenet_vits")
 
 
-def main(argv: command.Argv = None) -> None:
-    """Runs the command."""
+def _parse_flags(argv: command.Argv) -> argparse.Namespace:
     parser = command.Parser("benchmark", __doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all")
-    purpose = "for steps; default: cifar10_vit_small, and on accelerators the larger ones too"
-    parser.add_argument("--configs", nargs="+", choices=CONFIGS, help=purpose)
-    parser.add_argument("--rounds", type=int, default=5, help="at least; default: %(default)s")
-    parser.add_argument("--images", type=int, default=1000, help="for memory; default: %(default)s")
-    parser.add_argument("--paths", type=int, default=40, help="for memory; default: %(default)s")
-    parser.add_argument("--rows", type=int, default=10**5, help="for tables; default: %(default)s")
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (default: all)"
+    )
+    parser.add_argument(
+        "--configs",
+        nargs="+",
+        choices=tuple(BATCH_SIZES),
+        help="the configs that `steps` times "
+        "(default: cifar10_vit_small, and on accelerators the larger ones too)",
+    )
+    parser.add_argument(
+        "--rounds", type=int, default=5, help="the fewest rounds of timing (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--images",
+        type=int,
+        default=1000,
+        help="the images that `memory` streams (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--paths",
+        type=int,
+        default=40,
+        help="the paths that `memory` measures (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--rows",
+        type=int,
+        default=10**5,
+        help="the rows that `tables` loads (default: %(default)s)",
+    )
     parser.add_argument("--out", default="runs/benchmark.json", help="default: %(default)s")
     flags = parser.parse_args(argv)
+
+    from ed_jax.core.errors import check_integer
+
     check_integer("--rounds", flags.rounds, 1)
     check_integer("--images", flags.images, 2)
     check_integer("--paths", flags.paths, 1)
     check_integer("--rows", flags.rows, 100)
+    return flags
+
+
+def main(argv: command.Argv = None) -> None:
+    """Runs the command."""
+    flags = _parse_flags(argv)
     command.set_up_process(study=list(flags.only) == ["study"])
 
     import jax
 
     from ed_jax import storage
-    from ed_jax.benchmarks import estimate, head, steps, study, timing, trainer
+
+    from .benchmarks import timing
 
     out = storage.as_path(flags.out)
     storage.check_own(out)
     jax.config.update("jax_enable_compilation_cache", False)  # It would hide the compile times.
+
+    # These parts come first, while this process holds no accelerator that fresh processes need.
     results: dict[str, Any] = {}
-    # First, while this process holds no accelerator that the fresh ones need.
     if "memory" in flags.only:
-        results["memory"] = _memory(flags.images, flags.paths)
+        results["memory"] = [
+            *_streaming_memory(flags.images),
+            *_worker_memory(),
+            *_estimate_memory(flags.paths),
+        ]
     if "tables" in flags.only:
-        results["tables"] = _tables(flags.rows)
+        results["tables"] = [*_table_loading(flags.rows), *_table_predictions(flags.rows)]
     if "pipeline" in flags.only:
-        results["pipeline"] = _pipeline(flags.rounds)
+        results["pipeline"] = _pipeline_speed(flags.rounds)
+
     results["hardware"] = timing.hardware()
     print(", ".join(f"{key}: {value}" for key, value in results["hardware"].items()), flush=True)
+    _save(results, out)
 
-    def save() -> None:
-        try:
-            storage.write_own(out.parent, {out.name: results})
-        except OSError as error:
-            raise InputError(f"Cannot write {out} ({error}); choose another --out.") from None
-
-    save()
     if "head" in flags.only:
-        print("\nbuffers of a language model's loss and gradient: 32 × 128 tokens, 32,000 classes")
-        results["language_model_mib"] = head.language_model_buffers()
-        for loss, size in results["language_model_mib"].items():
-            print(f"{loss:>20}: {size:,.0f} MiB", flush=True)
-    usual = CONFIGS[1:2] if jax.default_backend() == "cpu" else CONFIGS[1:]
-    parts: dict[str, Callable[[timing.Budget], Iterator[timing.Row]]] = {
-        "head": head.compare,
-        "steps": functools.partial(steps.compare, names=flags.configs or usual),
-        "estimate": estimate.compare,
-        "trainer": trainer.compare,
-        "study": study.compare,
-    }
-    for name, compare in parts.items():
-        if name in flags.only:
-            print(f"\n{name}", flush=True)
-            results[name] = []
-            for row in compare(timing.Budget(flags.rounds)):
-                if row["case"] not in (done["case"] for done in results[name]):
-                    print(f"  Timed {row['case']}", file=sys.stderr, flush=True)
-                results[name].append(row)
-                save()
-            print(timing.markdown(results[name]), end="", flush=True)
+        results["language_model_mib"] = _language_model_buffers()
+    for part, compare in _timed_parts(flags).items():
+        print(f"\n{part}", flush=True)
+        rows: list[TimingRow] = []
+        results[part] = rows
+        for row in compare():
+            if all(row["case"] != earlier["case"] for earlier in rows):
+                print(f"  Timed {row['case']}", file=sys.stderr, flush=True)
+            rows.append(row)
+            _save(results, out)
+        print(timing.markdown(rows), end="", flush=True)
     print(f"\nWrote {out}")
 
 
-def _memory(images: int, paths: int) -> list[dict[str, Any]]:
-    """The input pipeline and `estimate_ed`, at a size and at ten times that, in fresh processes."""
+def _save(results: dict[str, Any], out: Any) -> None:
+    from ed_jax import storage
+
+    try:
+        storage.write_own(out.parent, {out.name: results})
+    except OSError as error:
+        raise ed_jax.InputError(f"Cannot write {out} ({error}); choose another --out.") from None
+
+
+def _timed_parts(flags: argparse.Namespace) -> dict[str, Callable[[], Iterator["TimingRow"]]]:
+    """Returns a function for each chosen part that is timed in this process."""
+    import jax
+
+    from .benchmarks import estimate, head, steps, study, timing, trainer
+
+    length = timing.RaceLength(flags.rounds)
+    default_configs = CPU_CONFIGS if jax.default_backend() == "cpu" else ACCELERATOR_CONFIGS
+    parts = {
+        "head": functools.partial(head.compare, length),
+        "steps": functools.partial(steps.compare, length, flags.configs or default_configs),
+        "estimate": functools.partial(estimate.compare, length),
+        "trainer": functools.partial(trainer.compare, length),
+        "study": functools.partial(study.compare, length),
+    }
+    return {name: compare for name, compare in parts.items() if name in flags.only}
+
+
+def _language_model_buffers() -> dict[str, float]:
+    from .benchmarks import head
+
+    print("\nbuffers of a language model's loss and gradient: 32 × 128 tokens, 32,000 classes")
+    buffers = head.language_model_buffers()
+    for loss, mib in buffers.items():
+        print(f"{loss:>20}: {mib:,.0f} MiB", flush=True)
+    return buffers
+
+
+def _imagenet_pipeline() -> "ImagePipeline":
     from ed_jax import training
-    from ed_jax.benchmarks import estimate, pipeline
-    from ed_jax.benchmarks.timing import in_fresh_process
     from ed_jax.config.load import resolve
     from ed_jax.tasks.problem import build_pipeline
 
-    rows = []
-    recipe = build_pipeline(resolve(training.load_config("imagenet_vits")))
+    return build_pipeline(resolve(training.load_config("imagenet_vits")))
+
+
+def _streaming_memory(num_images: int) -> Iterator["Figures"]:
+    """Streams this many images, and then ten times as many, each in a fresh process."""
+    from .benchmarks import pipeline, timing
+
+    recipe = _imagenet_pipeline()
     print("One epoch through the pipeline of imagenet_vits, read by one thread")
-    for count in (images, 10 * images):
+    for count in (num_images, 10 * num_images):
         with tempfile.TemporaryDirectory() as folder:
             photos = pipeline.write_photos(pathlib.Path(folder), count)
-            row = in_fresh_process(functools.partial(pipeline.stream_epoch, photos, recipe))
-        rows.append(row)
+            row = timing.peak_in_fresh_process(pipeline.stream_epoch, photos, recipe)
         print(
             f"{row['images']:>9,} images: {row['images_per_second']:.0f} images/s, "
             f"process peak {row['peak_mib']:.0f} MiB",
             flush=True,
         )
-    if sys.platform == "linux":
-        print("A data worker that reads an array in memory")
-        for mib in (1, 1024):
-            row = pipeline.worker_memory(mib)
-            rows.append(row)
-            print(f"{mib:>9,} MiB: private memory {row['worker_mib']:.0f} MiB", flush=True)
+        yield row
+
+
+def _worker_memory() -> Iterator["Figures"]:
+    """Measures a data worker's private memory with a small array and a large one, on Linux."""
+    from .benchmarks import pipeline
+
+    if sys.platform != "linux":
+        return
+    print("A data worker that reads an array in memory")
+    for mib in (1, 1024):
+        row = pipeline.worker_memory(mib)
+        print(f"{mib:>9,} MiB: private memory {row['worker_mib']:.0f} MiB", flush=True)
+        yield row
+
+
+def _estimate_memory(num_paths: int) -> Iterator["Figures"]:
+    """Estimates ED on this many paths, and then on ten times as many, each in a fresh process."""
+    from .benchmarks import estimate, timing
+
     print("estimate_ed of a small ViT, with 200 nodes and degree 40")
-    for count in (paths, 10 * paths):
-        row = in_fresh_process(functools.partial(estimate.estimate_memory, count))
-        rows.append(row)
+    for count in (num_paths, 10 * num_paths):
+        row = timing.peak_in_fresh_process(estimate.estimate_memory, count)
         print(
             f"{row['paths']:>9,} paths: device buffers {row['buffers_mib']:.2f} MiB, "
             f"process peak {row['peak_mib']:.0f} MiB",
             flush=True,
         )
+        yield row
+
+
+def _pipeline_speed(rounds: int) -> list["TimingRow"]:
+    """Times the image pipeline on one core, beside those of its peers that are installed."""
+    from .benchmarks import pipeline, timing
+
+    recipe = _imagenet_pipeline()
+    print("The pipeline of imagenet_vits on one core, and each one's time over ours [quartiles]")
+    with tempfile.TemporaryDirectory() as folder:
+        photos = pipeline.write_photos(pathlib.Path(folder), pipeline.NUM_IMAGES)
+        rows = timing.in_fresh_process(pipeline.compare, photos, recipe, rounds)
+    for row in rows:
+        print(
+            f"{row['case']:>15}, {row['contender']:<20} {row['images_per_second']:5.0f} images/s "
+            f"{timing.format_ratio(row['ratio'])}",
+            flush=True,
+        )
+    timed = {row["contender"] for row in rows}
+    for peer, package in pipeline.PEER_PACKAGES.items():
+        if peer not in timed:
+            print(f"{peer} is left out; pip install {package} adds it.")
     return rows
 
 
-def _pipeline(rounds: int) -> list[dict[str, Any]]:
-    """The images a second of one core, beside those peers that are installed."""
-    from ed_jax import training
-    from ed_jax.benchmarks import pipeline
-    from ed_jax.benchmarks.timing import in_fresh_process
-    from ed_jax.config.load import resolve
-    from ed_jax.tasks.problem import build_pipeline
+def _table_loading(num_rows: int) -> Iterator[dict[str, Any]]:
+    """Loads a large table in each format, each in a fresh process."""
+    from .benchmarks import tables, timing
 
-    recipe = build_pipeline(resolve(training.load_config("imagenet_vits")))
-    print("The pipeline of imagenet_vits on one core, and each one's time over ours [quartiles]")
-    with tempfile.TemporaryDirectory() as folder:
-        photos = pipeline.write_photos(pathlib.Path(folder), pipeline.IMAGES)
-        rows: Any = in_fresh_process(functools.partial(pipeline.compare, photos, recipe, rounds))
-    for row in rows["rows"]:
-        line = "{case:>15}, {contender:<20} {images_per_second:5.0f} images/s".format(**row)
-        print(line, "{median:.2f} [{low:.2f}, {high:.2f}]".format(**row["ratio"]), flush=True)
-    for name in pipeline.PEERS.keys() - {row["contender"] for row in rows["rows"]}:
-        print(f"{name} is left out; pip install {pipeline.PEERS[name]} adds it.")
-    return list(rows["rows"])
-
-
-def _tables(count: int) -> list[dict[str, Any]]:
-    """Loading a large table in each format, in fresh processes."""
-    from ed_jax.benchmarks import tables
-    from ed_jax.benchmarks.timing import in_fresh_process
-
-    rows: list[dict[str, Any]] = []
-    print(f"Loading {count:,} rows of {tables.COLUMNS} columns; texts.tsv has a text and a label")
+    print(
+        f"Loading {num_rows:,} rows of {tables.COLUMNS} columns; texts.tsv has a text and a label"
+    )
     for name in tables.FILES:
         with tempfile.TemporaryDirectory() as folder:
-            path = tables.write(pathlib.Path(folder, name), count)
-            row = in_fresh_process(functools.partial(tables.load, path))
-        rows.append({"file": name, **row})
-        added = row["peak_mib"] - row["before_mib"]
+            path = tables.write(pathlib.Path(folder, name), num_rows)
+            row = timing.peak_in_fresh_process(tables.load, path)
+        added_mib = row["peak_mib"] - row["before_mib"]
         print(
-            f"{name:>14}: {row['seconds']:.1f} s, and {added:,.0f} MiB more "
+            f"{name:>14}: {row['seconds']:.1f} s, and {added_mib:,.0f} MiB more "
             f"at the peak, for a file of {row['file_mib']:,.0f} MiB",
             flush=True,
         )
+        yield {"file": name, **row}
+
+
+def _table_predictions(num_rows: int) -> Iterator["Figures"]:
+    """Predicts for a tenth of this many rows, and then for all, each in a fresh process."""
+    from .benchmarks import tables, timing
+
     with tempfile.TemporaryDirectory() as folder:
-        path, run = pathlib.Path(folder, "table.csv"), pathlib.Path(folder, "run")
-        in_fresh_process(functools.partial(tables.train, tables.write(path, 1000), run))
-        for size in (count // 10, count):
-            row = in_fresh_process(functools.partial(tables.predict, tables.write(path, size), run))
-            rows.append(row)
-            seconds, peak = row["seconds"], row["peak_mib"]
+        path = pathlib.Path(folder, "table.csv")
+        workdir = pathlib.Path(folder, "run")
+        tables.write(path, 1000)
+        timing.in_fresh_process(tables.train, path, workdir)
+        for count in (num_rows // 10, num_rows):
+            tables.write(path, count)
+            row = timing.peak_in_fresh_process(tables.predict, path, workdir)
             print(
-                f"{size:>9,} predictions: {seconds:.1f} s, process peak {peak:.0f} MiB", flush=True
+                f"{count:>9,} predictions: {row['seconds']:.1f} s, "
+                f"process peak {row['peak_mib']:.0f} MiB",
+                flush=True,
             )
-    return rows
+            yield row
 
 
 if __name__ == "__main__":

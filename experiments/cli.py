@@ -25,18 +25,24 @@ COMMANDS = {
 
 def dispatch(argv: command.Argv = None) -> None:
     """Runs the command that the first argument names."""
-    name, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    words = sys.argv[1:] if argv is None else argv
+    name, *arguments = words or ["--help"]
     if name in COMMANDS:
-        importlib.import_module(f"{__package__}.{name}").main(rest)
+        importlib.import_module(f"{__package__}.{name}").main(arguments)
     elif name == "--version":
         print(f"ed-jax {ed_jax.__version__}")
     elif name in ("-h", "--help"):
         print("usage: ed-jax COMMAND [--help]\n")
-        print("\n".join(f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items()))
+        _print_commands()
     else:
         raise ed_jax.InputError(f"Unknown command {name}; choose one of: {', '.join(COMMANDS)}.")
 
 
+def _print_commands() -> None:
+    for name, purpose in COMMANDS.items():
+        print(f"  {name:<11}{purpose}")
+
+
 def main() -> None:
-    """The entry point."""
+    """Runs `ed-jax` with the arguments of the process, and exits."""
     command.run(dispatch)

@@ -24,14 +24,18 @@ def main(argv: command.Argv = None) -> None:
 
     folder = command.out_folder("evaluate", flags, overrides)
     run = training.load_run(flags.workdir, flags.step, model=flags.model)
-    overrides |= {"data.path": flags.data} if flags.data else {}
-    found = evaluate_run(run, overrides, flags.split, folder)
-    scores = (
+    if flags.data:
+        overrides["data.path"] = flags.data
+    evaluation = evaluate_run(run, overrides, flags.split, folder)
+
+    for note in evaluation["notes"]:
+        print(note)
+    scores = [
         f"{plots.score_words(name)} {plots.format_score(name, value)}"
-        for name, value in found.items()
+        for name, value in evaluation.items()
         if isinstance(value, float)
-    )
-    print(*found["notes"], f"On {found['examples']:,} examples: {', '.join(scores)}.", sep="\n")
+    ]
+    print(f"On {evaluation['examples']:,} examples: {', '.join(scores)}.")
     print(f"Written to {folder}")
 
 

@@ -25,8 +25,9 @@ def main(argv: command.Argv = None) -> None:
     from ed_jax.analysis.export import export_run
 
     run = training.load_run(flags.workdir, flags.step, model=flags.model)
-    advice = export_run(run, storage.as_path(flags.workdir), out := storage.as_path(flags.out))
-    print(f"Written to {out}. To load it:\n\n    {advice}")
+    out = storage.as_path(flags.out)
+    how_to_load = export_run(run, storage.as_path(flags.workdir), out)
+    print(f"Written to {out}. To load it:\n\n    {how_to_load}")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,6 @@ under `without_ed`, and `ed_adds`, `fits` and `least_microbatches`.
 
 import sys
 
-import jax
-
 from . import command
 
 
@@ -25,23 +23,29 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument("--devices", type=int, help="how many (default: all here, or 8)")
     parser.add_argument("--out", help="a JSON file for the figures")
     flags, overrides = parser.parse_with_overrides(argv)
+
+    import jax
+
     if flags.target:
         jax.config.update("jax_platforms", "cpu")
     command.set_up_process()
     jax.config.update("jax_enable_compilation_cache", False)  # An absent device cannot load one.
 
     from ed_jax import storage, training
-    from ed_jax.benchmarks import plan
+
+    from .benchmarks import plan
 
     config = training.override(training.load_config(flags.config), overrides)
-    out = flags.out and storage.as_path(flags.out)
+    out = storage.as_path(flags.out) if flags.out else None
     if out:
         storage.check_own(out)
-    target = flags.target or ("h100" if jax.default_backend() == "cpu" else None)
-    found = plan.plan(config, target, flags.devices, lambda line: print(line, file=sys.stderr))
-    print(plan.summary(found))
+    target = flags.target
+    if not target and jax.default_backend() == "cpu":
+        target = "h100"
+    figures = plan.plan(config, target, flags.devices, lambda line: print(line, file=sys.stderr))
+    print(plan.summary(figures))
     if out:
-        storage.write_own(out.parent, {out.name: found})
+        storage.write_own(out.parent, {out.name: figures})
 
 
 if __name__ == "__main__":

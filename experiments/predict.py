@@ -11,13 +11,14 @@ the class, the tags joined by `;`, or the value. Classes also get `probability`,
 formula gets an apostrophe.
 """
 
+import dataclasses
 import sys
 
-from ed_jax import InputError
+import ed_jax
 
 from . import command
 
-_SETTABLE = ("data.decimal", "data.layout", "data.pixel_range", "data.text_columns")
+_SETTABLE_KEYS = ("data.decimal", "data.layout", "data.pixel_range", "data.text_columns")
 
 
 def main(argv: command.Argv = None) -> None:
@@ -26,11 +27,12 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument("--data", required=True, help="the inputs' file or folder")
     parser.add_argument("--out", default="predictions.csv", help="default: %(default)s")
     flags, overrides = parser.parse_with_overrides(argv)
-    if other := [key for key in overrides if key not in _SETTABLE]:
-        raise InputError(f"{other[0]} cannot change a prediction; set {', '.join(_SETTABLE)}.")
+    for key in overrides:
+        if key not in _SETTABLE_KEYS:
+            raise ed_jax.InputError(
+                f"{key} cannot change a prediction; set {', '.join(_SETTABLE_KEYS)}."
+            )
     command.set_up_process()
-
-    import dataclasses
 
     from tqdm.auto import tqdm
 
@@ -41,7 +43,8 @@ def main(argv: command.Argv = None) -> None:
     check_values(overrides)
     run = training.load_run(flags.workdir, flags.step, model=flags.model)
     run = dataclasses.replace(run, config=training.override(run.config, overrides))
-    data, out = storage.as_path(flags.data), storage.as_path(flags.out)
+    data = storage.as_path(flags.data)
+    out = storage.as_path(flags.out)
     with tqdm(unit="input", disable=not sys.stderr.isatty()) as bar:
         count = write_predictions(run, data, out, bar.update)
     print(f"Wrote {count:,} predictions to {out}")

@@ -9,7 +9,7 @@ This step alone needs TensorFlow: pip install "ed-jax[prepare]".
 import importlib.util
 import os
 
-from ed_jax import InputError
+import ed_jax
 
 from . import command
 
@@ -22,7 +22,9 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument("--manual_dir", help="the folder of archives that you downloaded yourself")
     flags = parser.parse_args(argv)
     if importlib.util.find_spec("tensorflow") is None:
-        raise InputError('Preparing data needs TensorFlow; run: pip install "ed-jax[prepare]"')
+        raise ed_jax.InputError(
+            'Preparing data needs TensorFlow; run: pip install "ed-jax[prepare]"'
+        )
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
     from ed_jax.data.readers import tfds

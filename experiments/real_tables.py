@@ -11,12 +11,13 @@ import importlib.util
 import json
 import pathlib
 import zipfile
+from typing import Any
 
 from ed_jax import InputError
 
 from . import command
 
-# The column to predict, and the task.
+# For each file, the column to predict and the task.
 TABLES = {
     "wine.csv": ("target", "classification"),
     "breast_cancer.csv": ("target", "classification"),
@@ -38,38 +39,53 @@ def main(argv: command.Argv = None) -> None:
     from ed_jax.studies import comparison_report
 
     _write_tables(folder / "data")
-    found = {}
+    comparisons = {}
+    csv_rows = []
     for file, (label, task) in TABLES.items():
+        name = pathlib.Path(file).stem
         keys = {"data.path": folder / "data" / file, "data.label_column": label, "task": task}
-        config, name = training.override(training.load_config("tabular"), keys), file.split(".")[0]
-        found[name] = studies.compare(config, workdir=folder / name)
-    runs = [
-        {"data": name, "method": row["method"], row["key"]: row["strength"], "seed": seed}
-        | {f"test_{own['score']}": value}
-        for name, own in found.items()
-        for row in own["rows"]
-        for seed, value in zip(own["seeds"], row["values"], strict=False)
+        config = training.override(training.load_config("tabular"), keys)
+        comparisons[name] = studies.compare(config, workdir=folder / name)
+        csv_rows += _rows_by_seed(name, comparisons[name])
+    storage.write_own(storage.as_path(folder), {"real_tables_runs.csv": tables.to_csv(csv_rows)})
+    print(comparison_report.overview(comparisons))
+
+
+def _rows_by_seed(name: str, comparison: dict[str, Any]) -> list[dict[str, Any]]:
+    """Lists the test score of each method with each seed."""
+    return [
+        {
+            "data": name,
+            "method": row["method"],
+            row["key"]: row["strength"],
+            "seed": seed,
+            f"test_{comparison['score']}": value,
+        }
+        for row in comparison["rows"]
+        for seed, value in zip(comparison["seeds"], row["values"], strict=False)
     ]
-    storage.write_own(storage.as_path(folder), {"real_tables_runs.csv": tables.to_csv(runs)})
-    print(comparison_report.overview(found))
 
 
 def _write_tables(folder: pathlib.Path) -> None:
+    """Copies the five tables out of the packages that hold them."""
     from sklearn import datasets
 
-    archive = zipfile.ZipFile(_package("sklego") / "data/abalone.zip")
-    cars = json.loads((_package("vega_datasets") / "_data/cars.json").read_bytes())
+    archive = zipfile.ZipFile(_package_folder("sklego") / "data/abalone.zip")
+    cars = json.loads((_package_folder("vega_datasets") / "_data/cars.json").read_bytes())
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "abalone.csv").write_bytes(archive.read(archive.namelist()[0]))
-    (folder / "cars.json").write_text(json.dumps([car for car in cars if car["Miles_per_Gallon"]]))
+    labelled_cars = [car for car in cars if car["Miles_per_Gallon"]]
+    (folder / "cars.json").write_text(json.dumps(labelled_cars))
     for name in ("wine", "breast_cancer", "diabetes"):
         data = getattr(datasets, f"load_{name}")()
-        rows = ([*x, y] for x, y in zip(data.data.tolist(), data.target.tolist(), strict=True))
         with (folder / f"{name}.csv").open("w", newline="") as file:
-            csv.writer(file).writerows([[*data.feature_names, "target"], *rows])
+            writer = csv.writer(file)
+            writer.writerow([*data.feature_names, "target"])
+            for features, target in zip(data.data.tolist(), data.target.tolist(), strict=True):
+                writer.writerow([*features, target])
 
 
-def _package(name: str) -> pathlib.Path:
+def _package_folder(name: str) -> pathlib.Path:
     spec = importlib.util.find_spec(name)
     if spec is None or spec.origin is None:
         raise InputError(

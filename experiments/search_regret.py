@@ -13,20 +13,19 @@ import pathlib
 import statistics
 from typing import Any
 
-from ed_jax.core.errors import check_integer
-
 from . import command
 
 _MNIST1D = {"data.train_examples": 1000, "data.test_examples": 5000, "train.steps": 1000}
 _DIGITS = {"data.name": "digits", "data.label_noise": 0.2, "model.width": 64, "train.steps": 500}
-# Each starts from the rate of `tabular`, as a user's own model does. For the CNN that is too low.
+# For each problem, a shipped config and its overrides.
 PROBLEMS: dict[str, tuple[str, dict[str, Any]]] = {
     "cnn": ("mnist1d_cnn", _MNIST1D | {"optimizer.weight_decay": 0.0}),
     "mlp": ("mnist1d_mlp", _MNIST1D | {"model.width": 64}),
     "digits": ("tabular", _DIGITS),
 }
-_ALL = {"optimizer.learning_rate": 3e-3, "ed.weight": 0.0, "measure.num_paths": 0}
-_BUDGETS = (9, 12, 15, 18, 24, 36)  # Of runs, for three methods.
+# Each starts from the rate of `tabular`, as a user's own model does. For the CNN that is too low.
+_SHARED = {"optimizer.learning_rate": 3e-3, "ed.weight": 0.0, "measure.num_paths": 0}
+_IDLE_BUDGETS = (9, 12, 15, 18, 24, 36)  # Numbers of runs, which three methods share.
 RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 STRENGTHS = {
     "ed": (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0),
@@ -39,15 +38,15 @@ STRENGTHS = {
 
 
 def problem_config(name: str, seed: int = 0) -> Any:
-    """The baseline of a problem."""
+    """Returns the config of a problem's baseline."""
     from ed_jax import training
 
     base, keys = PROBLEMS[name]
-    return training.override(training.load_config(base), keys | _ALL | {"seed": seed})
+    return training.override(training.load_config(base), keys | _SHARED | {"seed": seed})
 
 
 def grid_scores(name: str, folder: pathlib.Path) -> dict[str, float]:
-    """Each method's test accuracy, at the best of 35 settings with two seeds each."""
+    """Returns each method's test accuracy, at the best of 35 settings with two seeds each."""
     from ed_jax import studies
     from ed_jax.studies.methods import METHODS, RATE
 
@@ -69,7 +68,7 @@ def grid_scores(name: str, folder: pathlib.Path) -> dict[str, float]:
 
 
 def search_scores(name: str, folder: pathlib.Path, seed: int) -> dict[str, float]:
-    """Each method's test accuracy after one default search."""
+    """Returns each method's test accuracy after one default search."""
     from ed_jax import studies
 
     config = problem_config(name, seed)
@@ -82,19 +81,43 @@ def _does_nothing(context: Any) -> Any:
 
 
 def idle_verdict(folder: pathlib.Path, number: int) -> str:
-    """The verdict on a penalty of 0. Half start at a rate so low that finding a better one wins."""
+    """Runs one of a series of comparisons, and returns its verdict on a penalty of 0."""
     from ed_jax import studies, training
 
-    short = {"train.steps": 100, "optimizer.learning_rate": (3e-4, 3e-3)[number % 2]}
+    # Every second one starts at a rate so low that any method wins by finding a better one.
+    rate = 3e-4 if number % 2 == 0 else 3e-3
+    short_run = {"train.steps": 100, "optimizer.learning_rate": rate}
     comparison = studies.compare(
-        training.override(problem_config("digits", seed=100 * number), short),
+        training.override(problem_config("digits", seed=100 * number), short_run),
         workdir=folder / str(number),
         methods={"nothing": _does_nothing},
         rivals=[],
-        runs=_BUDGETS[number // 2 % len(_BUDGETS)],
+        runs=_IDLE_BUDGETS[(number // 2) % len(_IDLE_BUDGETS)],
         progress=False,
     )
     return comparison["rows"][-1]["verdict"]
+
+
+def regret_rows(name: str, folder: pathlib.Path, num_searches: int) -> list[list[str]]:
+    """Runs a problem's grid and its searches, and returns a row of the table for each method."""
+    grid = grid_scores(name, folder / "grid")
+    seeds = [100 * (1 + i) for i in range(num_searches)]
+    searches = [search_scores(name, folder / f"search_{seed}", seed) for seed in seeds]
+    rows = []
+    for method, grid_score in grid.items():
+        scores = [search[method] for search in searches]
+        regret = grid_score - statistics.fmean(scores)
+        least_lead = min(search[method] - search["baseline"] for search in searches)
+        row = [
+            name,
+            method,
+            f"{100 * grid_score:.1f}",
+            f"{100 * regret:+.1f}",
+            ", ".join(f"{100 * score:.1f}" for score in scores),
+            f"{100 * least_lead:+.1f}",
+        ]
+        rows.append(row)
+    return rows
 
 
 def main(argv: command.Argv = None) -> None:
@@ -102,33 +125,30 @@ def main(argv: command.Argv = None) -> None:
     parser = command.Parser("search_regret", __doc__)
     parser.add_argument("--only", nargs="*", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--searches", type=int, default=4, help="default: %(default)s")
-    parser.add_argument("--idle", type=int, default=0, help="comparisons; default: none")
+    parser.add_argument(
+        "--idle",
+        type=int,
+        default=0,
+        help="the comparisons of a method that does nothing (default: 0)",
+    )
     parser.add_argument("--workdir", default="runs/search_regret", help="default: %(default)s")
     flags = parser.parse_args(argv)
+
+    from ed_jax.core.errors import check_integer
+
     check_integer("--searches", flags.searches, 1)
     command.set_up_process(study=True)
 
     from ed_jax.analysis import tables
 
+    workdir = pathlib.Path(flags.workdir)
     table = [["Problem", "Method", "Grid (%)", "Regret", "Each search (%)", "Least over baseline"]]
     for name in flags.only:
-        folder = pathlib.Path(flags.workdir) / name
-        grid = grid_scores(name, folder / "grid")
-        seeds = [100 * (1 + i) for i in range(flags.searches)]
-        searches = [search_scores(name, folder / f"search_{seed}", seed) for seed in seeds]
-        for method, best in grid.items():
-            scores = [search[method] for search in searches]
-            lead = min(search[method] - search["baseline"] for search in searches)
-            regret = best - statistics.fmean(scores)
-            each = ", ".join(f"{100 * score:.1f}" for score in scores)
-            cells = [f"{100 * best:.1f}", f"{100 * regret:+.1f}", each, f"{100 * lead:+.1f}"]
-            table.append([name, method, *cells])
+        table += regret_rows(name, workdir / name, flags.searches)
     if flags.only:
         print(tables.markdown(table))
     if flags.idle:
-        verdicts = [
-            idle_verdict(pathlib.Path(flags.workdir) / "idle", i) for i in range(flags.idle)
-        ]
+        verdicts = [idle_verdict(workdir / "idle", number) for number in range(flags.idle)]
         count = sum(verdict != "unclear" for verdict in verdicts)
         print(f"A method that does nothing got a verdict in {count} of {flags.idle} comparisons.")
 

@@ -10,7 +10,7 @@ import functools
 import re
 import sys
 
-from ed_jax import InputError
+import ed_jax
 
 from . import command
 
@@ -23,7 +23,9 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument(
         "--workdir", help="the study's folder, local or gs:// (default: under runs/)"
     )
-    parser.add_argument("--shard", default="0/1", metavar="I/N", help="do share I of N, from 0")
+    parser.add_argument(
+        "--shard", default="0/1", metavar="I/N", help="run only share I of N, counted from 0"
+    )
     flags, overrides = parser.parse_with_overrides(argv)
     shard, num_shards = _parse_shard(flags.shard)
     command.set_up_process(study=True)
@@ -38,7 +40,8 @@ def main(argv: command.Argv = None) -> None:
         overrides["base"] = flags.base
     study = design.build_study(training.load_config(flags.config, folder="studies"), overrides)
     say = functools.partial(print, flush=True)
-    sweep = Sweep(study, flags.workdir, Runner(Parts(), progress=sys.stderr.isatty()), say)
+    runner = Runner(Parts(), progress=sys.stderr.isatty())
+    sweep = Sweep(study, flags.workdir, runner, say)
     say(f"Study folder: {sweep.workdir}")
     sweep.run(shard, num_shards)
     if outcomes := sweep.outcomes():
@@ -51,7 +54,9 @@ def main(argv: command.Argv = None) -> None:
 def _parse_shard(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)/(\d+)", text)
     if not match or int(match[1]) >= int(match[2]):
-        raise InputError(f"--shard is {text!r}; give I/N with I from 0 to N − 1, such as 0/4.")
+        raise ed_jax.InputError(
+            f"--shard is {text!r}; give I/N with I from 0 to N − 1, such as 0/4."
+        )
     return int(match[1]), int(match[2])
 
 

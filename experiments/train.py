@@ -5,7 +5,6 @@
 Any config key can be set as --config.KEY=VALUE. See docs/runs.md.
 """
 
-import functools
 from typing import Any
 
 from . import command
@@ -16,7 +15,9 @@ def main(argv: command.Argv = None) -> None:
     parser = command.Parser("train", __doc__)
     parser.add_argument("--config", required=True, help="a config file, or a shipped one's name")
     parser.add_argument("--workdir", help="the run folder, local or gs:// (default: under runs/)")
-    parser.add_argument("--dry_run", action="store_true", help="check and describe it, and stop")
+    parser.add_argument(
+        "--dry_run", action="store_true", help="check and describe the run, but do not train"
+    )
     group = parser.add_argument_group("many hosts (detected on Slurm and Cloud TPU)")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
     group.add_argument("--num_processes", type=int)
@@ -34,9 +35,13 @@ def main(argv: command.Argv = None) -> None:
     hosts.join_hosts(
         flags.coordinator, flags.num_processes, flags.process_id, detect=not flags.single_host
     )
-    own = functools.partial(supervised.prepare_in, flags.workdir)
-    prepare: Any = ppo.prepare if "env" in config else own
-    run = hosts.on_all_hosts(lambda: prepare(config))
+
+    def prepare() -> Any:
+        if "env" in config:
+            return ppo.prepare(config)
+        return supervised.prepare_in(flags.workdir, config)
+
+    run = hosts.on_all_hosts(prepare)
     if flags.dry_run:
         print(loop.describe_plan(run))
         return

@@ -20,6 +20,9 @@ import ed_jax
 from ed_jax import models
 from ed_jax.models.attention import choose_attention
 
+# Run as a script, this file has only its own folder on the path, and not `experiments/`.
+sys.path.append(str(pathlib.Path(__file__).resolve().parents[1]))
+
 DEVICE = jax.devices()[0]
 ON_CPU = DEVICE.platform == "cpu"
 SHALLOW = {"model.depth": 1, "model.width": 48, "model.num_heads": 2}
@@ -42,9 +45,9 @@ class SkipError(Exception):
 
 
 def vit_s():
-    """It comes first, so that the peak of memory is its own."""
+    """Times a ViT-S step with and without ED. It runs first, so the peak of memory is its own."""
     from ed_jax import training
-    from ed_jax.benchmarks import steps, timing
+    from experiments.benchmarks import steps, timing
 
     config = training.override(steps.sized("imagenet_vits"), SHALLOW if ON_CPU else {})
     contenders = {"ED": steps.bare_step(training.override(config, {"ed.weight": 1.0}))}
@@ -53,17 +56,20 @@ def vit_s():
     assert metrics["ed_penalty"] >= 0
     peak = (DEVICE.memory_stats() or {}).get("peak_bytes_in_use")
     contenders["plain"] = steps.bare_step(config)
-    times = {name: np.median(x) for name, x in timing.race(contenders, timing.Budget()).items()}
+    times = timing.race(contenders, timing.RaceLength())
+    plain_ms = 1e3 * np.median(times["plain"])
+    ed_ms = 1e3 * np.median(times["ED"])
+    model_note = ", one narrow block" if ON_CPU else ""
+    peak_text = f"{peak / 2**30:.2f} GiB" if peak else "unknown"
     return (
-        f"batch {config.train.batch_size}{', one narrow block' * ON_CPU}: "
-        f"{1e3 * times['plain']:.1f} ms, with ED {1e3 * times['ED']:.1f} "
-        f"({1 - times['plain'] / times['ED']:.0%} of it); "
-        f"peak {f'{peak / 2**30:.2f} GiB' if peak else 'unknown'}, "
-        f"planned {contenders['ED'].buffers_mib / 2**10:.2f} GiB"
+        f"batch {config.train.batch_size}{model_note}: "
+        f"{plain_ms:.1f} ms, with ED {ed_ms:.1f} ({1 - plain_ms / ed_ms:.0%} of it); "
+        f"peak {peak_text}, planned {contenders['ED'].buffers_mib / 2**10:.2f} GiB"
     )
 
 
 def against_float64(nodes, degree, dtype):
+    """Compares `path_ed` and its gradient with the plain reference in float64."""
     rng = np.random.default_rng(nodes)
     alphas = np.float32([reference.cosine_nodes(rng, nodes) for _ in range(4)])
     waves = np.sin(rng.uniform(1, 6, (4, 1, 10)) * alphas[..., None] + rng.normal(size=(4, 1, 10)))
@@ -85,14 +91,14 @@ def against_float64(nodes, degree, dtype):
 
 
 def fused_attention(name):
+    """Compares a model's outputs and gradients under cuDNN's attention and under XLA's."""
     rng = np.random.default_rng(0)
     sizes = {"width": 128, "depth": 2, "num_heads": 2, "dtype": jnp.bfloat16}
-    ids, kept = rng.integers(9, size=(4, 16)), np.arange(16) < np.array([[16], [3], [8], [11]])
+    ids = rng.integers(9, size=(4, 16))
+    kept = np.arange(16) < np.array([[16], [3], [8], [11]])
+    images = rng.normal(size=(4, 28, 28, 3))
     model, x = {
-        "ViT": (
-            models.ViT(3, patch_size=2, pool="token", **sizes),
-            rng.normal(size=(4, 28, 28, 3)),
-        ),
+        "ViT": (models.ViT(3, patch_size=2, pool="token", **sizes), images),
         "BERT": (models.Bert(3, 9, 16, mlp_dim=64, **sizes), np.stack([ids, 0 * ids, kept], 1)),
         "transformer": (models.Transformer(3, 9, **sizes), ids),
     }[name]
@@ -102,8 +108,10 @@ def fused_attention(name):
     variables = jax.tree.map(lambda s: rng.normal(size=s.shape).astype("f4") / 8, shapes)
 
     def passes(attention):
-        outputs, pull = jax.vjp(lambda v: model.clone(attention=attention).apply(v, x), variables)
-        return outputs, pull(jnp.ones_like(outputs))
+        outputs, pull_back = jax.vjp(
+            lambda v: model.clone(attention=attention).apply(v, x), variables
+        )
+        return outputs, pull_back(jnp.ones_like(outputs))
 
     fused, plain = (jax.jit(passes, static_argnums=0)(kind) for kind in ("cudnn", "xla"))
     errors = [
@@ -119,7 +127,8 @@ def stopped_and_resumed(train, config, folder):
     from ed_jax.runs.log import read_metrics
 
     first = train(config, folder, progress=False, callbacks=[lambda step, row: True])
-    last, rows = train(config, folder, progress=False), read_metrics(folder)
+    last = train(config, folder, progress=False)
+    rows = read_metrics(folder)
     assert (first["step"], last["step"]) == (2, 4)
     assert [row["step"] for row in rows] == [1, 2, 3, 4]
     assert all(np.isfinite(row["loss"]) for row in rows), "the loss is not finite"
@@ -129,6 +138,7 @@ def stopped_and_resumed(train, config, folder):
 
 
 def family(name, folder):
+    """Trains a shipped config on synthetic data for a few steps, with ED and SAM."""
     from ed_jax import training
 
     keys = {"data.name": "synthetic", "data.num_classes": 10, "data.extra_tests": ""}
@@ -143,7 +153,8 @@ def family(name, folder):
         (folder / "names.txt").write_text("\n".join("abcdefghij"))
         keys |= {"model.pretrained": checkpoints.write(folder / kind, kind), "data.max_length": 16}
         keys |= {"data.class_names": folder / "names.txt", "eval.interpolation_steps": 0}
-    keys |= FAMILIES[name] if ON_CPU else {}
+    if ON_CPU:
+        keys |= FAMILIES[name]
     config = training.override(training.load_config(name), SHORT | keys)
     return stopped_and_resumed(training.train_and_evaluate, config, folder / name)
 
@@ -163,12 +174,12 @@ def outcome(check):
     except SkipError as reason:
         return "skipped", str(reason)
     except ModuleNotFoundError as error:
-        if not error.name.startswith("ed_jax"):
+        if not error.name.startswith(("ed_jax", "experiments")):
             return "skipped", f"{error.name} is not installed"
         raise
 
 
-def main(folder):
+def all_checks(folder):
     checks = {"ViT-S step": vit_s}
     for nodes, degree in (4, 3), (15, 7), (200, 40):
         for dtype in "float32", "bfloat16":
@@ -179,16 +190,21 @@ def main(folder):
         checks[f"Fused attention, {name}"] = functools.partial(fused_attention, name)
     checks |= {f"{name}, ED and SAM": functools.partial(family, name, folder) for name in FAMILIES}
     checks["cartpole_ppo, ED"] = functools.partial(ppo, folder)
+    return checks
 
+
+def main(folder):
+    """Runs the checks, prints their table, and returns whether any failed."""
     rows = []
-    for name, check in checks.items():
+    for name, check in all_checks(folder).items():
         print(f"{name} ...", file=sys.stderr, flush=True)
         start = time.monotonic()
         try:
             verdict, text = outcome(check)
         except Exception as error:
             traceback.print_exc()
-            verdict, text = "FAILED", " ".join(f"{type(error).__name__}: {error}".split())[:150]
+            verdict = "FAILED"
+            text = " ".join(f"{type(error).__name__}: {error}".split())[:150]
         rows.append((name, verdict, f"{time.monotonic() - start:.0f}", text))
     devices = f"{jax.device_count()} × {DEVICE.device_kind}"
     print(f"\ned_jax {ed_jax.__version__}, jax {jax.__version__}, {devices}\n")

@@ -6,22 +6,37 @@ import pytest
 from sklearn.datasets import load_digits
 
 from ed_jax import training
-from ed_jax.benchmarks import head, sizes, steps, timing
+from experiments.benchmarks import head, sizes, steps, tables, timing
 
 
 def test_the_heads_contenders_compute_the_same_thing():
-    found = head.contenders((4, 6, 3, 12))
-    ours, plain = found["ed_jax"].run(), found["plain JAX"].run()
+    shape = head.HeadShape(num_paths=4, num_nodes=6, degree=3, num_classes=12)
+    contenders = head.contenders(shape)
+    ours = contenders["ed_jax"].run()
+    plain = contenders["plain JAX"].run()
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-3), ours, plain)
+
+
+def test_the_heads_rows_name_their_shape_and_hold_their_ed():
+    shapes = [head.HeadShape(num_paths=2, num_nodes=4, degree=3, num_classes=5)]
+    ours, plain, *_ = head.compare(timing.RaceLength(rounds=1, seconds=0), shapes)
+    assert (ours["case"], ours["contender"]) == ("(2, 4, 3, 5)", "ed_jax")
+    assert ours["ed"] == pytest.approx(plain["ed"], rel=0.01)
 
 
 def test_contenders_take_turns():
     calls = []
     contenders = {name: timing.Contender(lambda name=name: calls.append(name)) for name in "ab"}
-    times = timing.race(contenders, timing.Budget(rounds=3, seconds=0))
+    times = timing.race(contenders, timing.RaceLength(rounds=3, seconds=0))
     assert [len(each) for each in times.values()] == [3, 3]
     turns = [name for name, before in zip(calls[1:], calls, strict=False) if name != before]
     assert len(turns) >= 6
+
+
+def test_a_fresh_process_finds_the_benchmarks_and_reports_its_peak(tmp_path):
+    path = tables.write(tmp_path / "table.csv", 100)
+    figures = timing.peak_in_fresh_process(tables.load, path)
+    assert figures["peak_mib"] >= figures["before_mib"] > 0
 
 
 def test_ratios_are_taken_within_rounds():

@@ -1,12 +1,46 @@
-"""The commands' errors, and the demo."""
+"""The commands' help and errors, and the demo."""
+
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from helpers import TINY, finish, flags, start, tiny_flags
+from helpers import ROOT, TINY, finish, flags, start, tiny_flags
 from PIL import Image
 
+from ed_jax.config.load import builtin_configs
 from ed_jax.runs import hosts
-from experiments import cli, command
+from experiments import cli, command, configs
+
+PRINT_IMPORTED_MODULES = """
+import sys
+from experiments import cli
+
+try:
+    cli.main()
+finally:
+    print(*sys.modules, file=sys.stderr)
+"""
+
+
+@pytest.mark.parametrize(
+    "arguments", ["--help", "--version", "configs", *(f"{name} --help" for name in cli.COMMANDS)]
+)
+def test_help_and_the_list_of_configs_import_no_heavy_library(arguments):
+    process = subprocess.run(
+        [sys.executable, "-c", PRINT_IMPORTED_MODULES, *arguments.split()],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = set(process.stderr.split())
+    assert process.stdout and "experiments.cli" in imported
+    assert not imported & {"jax", "flax", "numpy"}
+
+
+def test_the_listed_configs_are_those_that_the_library_loads():
+    assert builtin_configs() == configs.SHIPPED_CONFIGS
 
 
 @pytest.fixture

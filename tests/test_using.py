@@ -95,7 +95,8 @@ def test_nothing_is_overwritten_or_left_half_written(photos, tmp_path):
 
 def test_a_table_is_encoded_as_in_training(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
-    size, kind = rng.normal(50, 9, 80).round(2), rng.choice(["a", "b"], 80)
+    size = rng.normal(50, 9, 80).round(2)
+    kind = rng.choice(["a", "b"], 80)
     price = (-100 * size + 900 * (kind == "a")).round()
     lines = [
         f"{3 * i},{x},{k},{y}" for i, (x, k, y) in enumerate(zip(size, kind, price, strict=True))
@@ -118,8 +119,8 @@ def test_a_table_is_encoded_as_in_training(tmp_path, monkeypatch):
 
     (tmp_path / "b.csv").write_text("\n".join(["id,size,kind,target", *lines[:9]]))
     command("evaluate", run, data=tmp_path / "b.csv", out=tmp_path / "e")
-    found = json.loads((tmp_path / "e/evaluation.json").read_text())
-    assert found["rmse"] == pytest.approx(
+    evaluation = json.loads((tmp_path / "e/evaluation.json").read_text())
+    assert evaluation["rmse"] == pytest.approx(
         metrics.root_mean_squared_error(price[:9], expected[:9]), rel=1e-3
     )
     (tmp_path / "c.csv").write_text("size,x\n1,2")
@@ -159,10 +160,8 @@ def test_texts_and_their_tags(tmp_path):
     (tmp_path / "new.txt").write_text("bad 1\n\ngood 2\n")
     (tmp_path / "new.jsonl").write_text('{"review": "bad 1"}\n\n{"review": "good 2"}')
     (tmp_path / "new.csv").write_text('review\n"bad\n1"\ngood, 2')
-    assert [row["line"] for row in predict(run, tmp_path / "new.csv", tmp_path / "p.csv")] == [
-        "2",
-        "4",
-    ]
+    rows = predict(run, tmp_path / "new.csv", tmp_path / "p.csv")
+    assert [row["line"] for row in rows] == ["2", "4"]
     for name in ("new.txt", "new.jsonl"):
         rows = predict(run, tmp_path / name, tmp_path / "p.csv")
         assert [(row["line"], row["prediction"]) for row in rows] == [("1", "c"), ("3", "a;b")]
@@ -181,74 +180,86 @@ def test_an_untrained_export_has_its_sources_own_tensors(name, tmp_path):
     data = tmp_path / "a.csv" if name == "bert_tiny" else write_photos(tmp_path / "photos")
     keys = {"train.steps": 1, "optimizer.learning_rate": 1e-30, "model.pretrained": source}
     command("export", train(tmp_path / "run", **keys, **{"data.path": data}), out=tmp_path / "out")
-    before, after = (load_file(tmp_path / f"{own}/model.safetensors") for own in ("source", "out"))
+    before = load_file(tmp_path / "source/model.safetensors")
+    after = load_file(tmp_path / "out/model.safetensors")
     assert {k: x.shape for k, x in before.items()} == {k: x.shape for k, x in after.items()}
-    for key in before if name != "vit_tiny" else (k for k in before if "classifier" not in k):
-        np.testing.assert_allclose(after[key], before[key], atol=1e-20)
+    for key in before:
+        is_new_head = name == "vit_tiny" and "classifier" in key
+        if not is_new_head:
+            np.testing.assert_allclose(after[key], before[key], atol=1e-20)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def transformers(torch):
+    return pytest.importorskip("transformers")
+
+
+def train_and_export(folder, keys):
+    """Returns a briefly trained run, and the folder of its export."""
+    command("export", train(folder / "run", **keys), out=folder / "out")
+    return training.load_run(folder / "run"), folder / "out"
+
+
+@pytest.mark.slow
+def test_transformers_gives_an_exported_berts_predictions(tmp_path, transformers):
+    source = checkpoints.write(tmp_path / "source", "bert_tiny")
+    (tmp_path / "a.csv").write_text("text,label" + "\ngood,70\nbad,10" * 9)
+    keys = {"data.path": tmp_path / "a.csv", "task": "regression", "model.pretrained": source}
+    run, out = train_and_export(tmp_path, keys)
+
+    texts = ["good", "a bad one"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(out)
+    theirs = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits
+    np.testing.assert_allclose(theirs.detach(), run.predict(texts), atol=1e-3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    [
-        "vit_tiny",
-        "bert_tiny",
-        "clip_tiny",
-        pytest.param(checkpoints.RESNET_50, marks=pytest.mark.download),
-    ],
+    ["vit_tiny", "clip_tiny", pytest.param(checkpoints.RESNET_50, marks=pytest.mark.download)],
 )
-def test_their_own_libraries_give_the_same_logits(name, tmp_path):
-    torch = pytest.importorskip("torch")
-    timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
-    source = name if "/" in name else checkpoints.write(tmp_path / "source", name)
-    out = tmp_path / "out"
-    (tmp_path / "a.csv").write_text("text,label" + "\ngood,70\nbad,10" * 9)
-    keys = {"data.path": write_photos(tmp_path / "photos"), "data.image_size": 32, "train.steps": 3}
-    keys = keys if name != "bert_tiny" else {"data.path": tmp_path / "a.csv", "task": "regression"}
-    command("export", train(tmp_path / "run", **keys, **{"model.pretrained": source}), out=out)
-    run = training.load_run(tmp_path / "run")
-    if name == "bert_tiny":
-        tokens = transformers.AutoTokenizer.from_pretrained(out)(
-            ["good", "a bad one"], padding=True, return_tensors="pt"
-        )
-        theirs = transformers.AutoModelForSequenceClassification.from_pretrained(out)(
-            **tokens
-        ).logits
-        return np.testing.assert_allclose(
-            theirs.detach(), run.predict(["good", "a bad one"]), atol=1e-3
-        )
-    images = [
-        Image.fromarray(x)
-        for x in np.random.default_rng(0).integers(256, size=(2, 48, 96, 3), dtype=np.uint8)
-    ]
+def test_their_own_libraries_give_the_same_logits(name, tmp_path, torch, transformers):
+    timm = pytest.importorskip("timm")
+    is_timm = name == checkpoints.RESNET_50
+    keys = {
+        "data.path": write_photos(tmp_path / "photos"),
+        "data.image_size": 32,
+        "train.steps": 3,
+        "model.pretrained": name if is_timm else checkpoints.write(tmp_path / "source", name),
+    }
+    run, out = train_and_export(tmp_path, keys)
+    arrays = np.random.default_rng(0).integers(256, size=(2, 48, 96, 3), dtype=np.uint8)
+    images = [Image.fromarray(array) for array in arrays]
     points = run.preprocess(images)
     pixels = torch.tensor(np.asarray(points)).permute(0, 3, 1, 2)
-    if "/" in name:
+    if not is_timm:
+        processor = transformers.AutoImageProcessor.from_pretrained(out)
+        their_pixels = processor(images, return_tensors="pt")["pixel_values"]
+        np.testing.assert_allclose(their_pixels, pixels, atol=0.04)
+
+    if is_timm:
         theirs = timm.create_model(f"local-dir:{out}", pretrained=True).eval()(pixels)
+    elif name == "vit_tiny":
+        theirs = transformers.AutoModelForImageClassification.from_pretrained(out)(pixels).logits
     else:
-        own = transformers.AutoImageProcessor.from_pretrained(out)(images, return_tensors="pt")
-        np.testing.assert_allclose(own["pixel_values"], pixels, atol=0.04)
-        if name == "vit_tiny":
-            theirs = transformers.AutoModelForImageClassification.from_pretrained(out)(
-                pixels
-            ).logits
-        else:
-            features = (
-                transformers.AutoModel.from_pretrained(out).get_image_features(pixels).pooler_output
-            )
-            head = {k: torch.tensor(x) for k, x in load_file(out / "head.safetensors").items()}
-            theirs = torch.nn.functional.linear(torch.nn.functional.normalize(features), **head)
-    ours = run.apply(run.variables, points)
-    print(name, np.abs(theirs.detach().numpy() - ours).max())
-    np.testing.assert_allclose(theirs.detach(), ours, atol=1e-3)
+        clip = transformers.AutoModel.from_pretrained(out)
+        features = clip.get_image_features(pixels).pooler_output
+        head = {k: torch.tensor(x) for k, x in load_file(out / "head.safetensors").items()}
+        theirs = torch.nn.functional.linear(torch.nn.functional.normalize(features), **head)
+    np.testing.assert_allclose(theirs.detach(), run.apply(run.variables, points), atol=1e-3)
 
 
 def test_configs_are_listed_and_a_dry_run_writes_nothing(tmp_path, capsys):
     cli.dispatch(["configs"])
     listed = capsys.readouterr().out
-    assert (
-        "tabular" in listed and "An MLP on your own table" in listed and "weights_digits" in listed
-    )
+    assert "tabular" in listed and "An MLP on your own table" in listed
+    assert "weights_digits" in listed
     mlp = ["--config.model.name=mlp", "--config.model.width=10", "--config.model.depth=1"]
     cli.dispatch(
         ["train", "--config=digits_vit", "--dry_run", f"--workdir={tmp_path / 'run'}", *mlp]

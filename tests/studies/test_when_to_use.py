@@ -14,7 +14,8 @@ from experiments import when_to_use
 
 
 def test_the_robust_loss_is_generalised_cross_entropy():
-    logits, labels = np.random.default_rng(0).normal(size=(5, 3)), np.array([0, 2, 1, 1, 0])
+    logits = np.random.default_rng(0).normal(size=(5, 3))
+    labels = np.array([0, 2, 1, 1, 0])
     context = types.SimpleNamespace(task=Classification(None, 3), outputs=logits, targets=labels)
     right = scipy.special.softmax(logits, axis=1)[np.arange(5), labels]
     assert when_to_use.robust_loss(context) == pytest.approx(np.mean(1 - right**0.7) / 0.7, 1e-5)
@@ -35,10 +36,8 @@ def test_the_table_in_the_docs_is_that_of_the_committed_runs(capsys):
         return [[cell.strip(" *") for cell in row] for row in rows]
 
     when_to_use.main(["--only", f"--workdir={ROOT}/docs/results/when_to_use"])
-    printed, shown = (
-        cells(capsys.readouterr().out)[2:],
-        cells((ROOT / "docs/results.md").read_text()),
-    )
+    printed = cells(capsys.readouterr().out)[2:]
+    shown = cells((ROOT / "docs/results.md").read_text())
     assert len(printed) > 10 and all(row in shown for row in printed)
 
 
@@ -52,10 +51,9 @@ def test_peoples_labels_train_and_ed_goes_on_top_of_the_best_cheap_rival(tmp_pat
         np.savez(tmp_path / f"{split}_0.npz", images=x.astype(np.uint8), labels=y)
     np.savez(tmp_path / "worst.npz", worst=1 - y)
     keys = {"model.name": "mlp", "model.width": 8, "train.steps": 40, "train.batch_size": 32}
-    problem = when_to_use.Problem(
-        "tabular", keys | {"data.standardize": False}, ("mixup",), 2, 1, True
-    )
-    monkeypatch.setitem(when_to_use.PROBLEMS, "cifar10n", problem)
+    keys["data.standardize"] = False
+    scenario = when_to_use.Scenario("tabular", keys, ("mixup",), seeds=2, trials=1, noisy=True)
+    monkeypatch.setitem(when_to_use.PROBLEMS, "cifar10n", scenario)
     monkeypatch.setattr(when_to_use, "MOST_TRIALS", 1)
     data = [f"--cifar10={tmp_path}", f"--worst={tmp_path}/worst.npz"]
     when_to_use.main(["--only", "cifar10n", *data, "--seeds=3", f"--workdir={tmp_path}/out"])
@@ -65,12 +63,10 @@ def test_peoples_labels_train_and_ed_goes_on_top_of_the_best_cheap_rival(tmp_pat
     assert {len(row["seeds"].split()) for row in (baseline, *rows, both)} == {3}
     cheap = [row for row in rows if not row["method"].startswith("ED")]
     rival = next(row for row in cheap if both["method"] == f"ED on top of {row['method']}")
-    assert len(cheap) == 3 and float(rival["validation"]) == max(
-        float(x["validation"]) for x in cheap
-    )
-    assert float(both["less_rival"]) == pytest.approx(
-        float(both["test"]) - float(rival["test"]), abs=0.02
-    )
+    assert len(cheap) == 3
+    assert float(rival["validation"]) == max(float(row["validation"]) for row in cheap)
+    gain = float(both["test"]) - float(rival["test"])
+    assert float(both["less_rival"]) == pytest.approx(gain, abs=0.02)
 
 
 @pytest.mark.thorough
@@ -85,7 +81,8 @@ def test_a_method_that_always_diverges_is_named(tmp_path, one_device):
 def test_relabelling_takes_shards_in_their_order_and_spares_a_users_file(tmp_path):
     for name, value in (("train_2", 2), ("train_10", 10), ("test_0", 0)):
         np.savez(tmp_path / name, images=np.full((2, 6, 6, 3), value, np.uint8), labels=[0, 1])
-    np.savez(worst := tmp_path / "cifar10n.npz", worst=[1, 1, 0, 0])
+    worst = tmp_path / "cifar10n.npz"
+    np.savez(worst, worst=[1, 1, 0, 0])
     with pytest.raises(InputError, match="would be lost"):
         when_to_use.data_keys("cifar10n", str(tmp_path), str(worst), tmp_path)
     for labels in ([1, 1, 0, 0], [0, 1, 1, 0]):

@@ -8,19 +8,24 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from ed_jax import storage
-from ed_jax.benchmarks.timing import Figures, with_peak
 from ed_jax.data.datasets import load_dataset
 from ed_jax.data.readers.rows import Columns, text_header
 from ed_jax.data.readers.texts import read_columns
 from ed_jax.data.spec import DataSpec
 from ed_jax.data.tables.files import open_table
 
+from .timing import Figures, peak_mib
+
 COLUMNS = 50
 FILES = ("table.csv", "table.parquet", "texts.tsv")
 
 
 def write(path: pathlib.Path, rows: int) -> pathlib.Path:
-    """Numbers with all of float32's digits, a few of them missing; a category; and a label."""
+    """Writes a random table in the format that the path's suffix names.
+
+    A `.tsv` file has a label and a text. The others have a label, a category, and numbers with all
+    of float32's digits, a few of which are missing.
+    """
     rng = np.random.default_rng(0)
     columns = {"label": pa.array(rng.integers(3, size=rows))}
     if path.suffix == ".tsv":
@@ -40,33 +45,35 @@ def write(path: pathlib.Path, rows: int) -> pathlib.Path:
 
 
 def load(path: pathlib.Path) -> Figures:
-    """From the file to standardised, stratified splits; or to rows of texts."""
-    before, start = with_peak(dict)["peak_mib"], time.perf_counter()
+    """Times the way from a file to standardised, stratified splits, or to rows of texts."""
+    before_mib = peak_mib()
+    start = time.perf_counter()
     if path.suffix == ".tsv":
         table = open_table(storage.as_path(path), text_header(Columns()))
         read_columns(table, [table.find("text", "")])
     else:
         load_dataset(DataSpec(path=str(path), stratify=True))
     seconds = time.perf_counter() - start
-    return {"seconds": seconds, "before_mib": before, "file_mib": path.stat().st_size / 2**20}
+    return {"seconds": seconds, "before_mib": before_mib, "file_mib": path.stat().st_size / 2**20}
 
 
-def train(path: pathlib.Path, workdir: pathlib.Path) -> Figures:
-    """A run of one step, for `predict`."""
+def train(path: pathlib.Path, workdir: pathlib.Path) -> None:
+    """Trains a run of one step, for `predict` to load."""
     from ed_jax import training
 
     keys = {"data.path": path, "train.steps": 1, "ed.weight": 0, "measure.num_paths": 0}
     config = training.override(training.load_config("tabular"), keys)
     training.train_and_evaluate(config, workdir, progress=False)
-    return {}
 
 
 def predict(path: pathlib.Path, workdir: pathlib.Path) -> Figures:
-    """From the file to a file of predictions."""
+    """Times the way from a table to a file of predictions."""
     from ed_jax import training
     from ed_jax.analysis.predict import write_predictions
 
-    run, start = training.load_run(workdir), time.perf_counter()
-    data, out = storage.as_path(path), storage.as_path(path.with_name("predictions.csv"))
+    run = training.load_run(workdir)
+    data = storage.as_path(path)
+    out = storage.as_path(path.with_name("predictions.csv"))
+    start = time.perf_counter()
     count = write_predictions(run, data, out, lambda rows: None)
     return {"predictions": count, "seconds": time.perf_counter() - start}

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from ed_jax import EDConfig, estimate_ed, measures, models
-from ed_jax.benchmarks import steps, timing
-from ed_jax.benchmarks.timing import Figures
 from ed_jax.config.load import resolve
 from ed_jax.core.numerics import PyTree
 from ed_jax.tasks.build import build_task
 
+from . import steps, timing
 
-def estimate_memory(num_paths: int) -> Figures:
+
+def estimate_memory(num_paths: int) -> timing.Figures:
     """Measures a small ViT on 32×32 images, at the paper's 200 nodes and degree 40."""
     model = models.ViT(10, patch_size=8, width=64, depth=3, num_heads=4, mlp_ratio=2.0)
     key = jax.random.key(0)
@@ -27,18 +27,20 @@ def estimate_memory(num_paths: int) -> Figures:
     jax.block_until_ready(compiled(params, data, key))
     memory = compiled.memory_analysis()
     assert memory is not None
-    buffers = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    return {"paths": num_paths, "buffers_mib": (buffers + memory.output_size_in_bytes) / 2**20}
+    size = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
+    return {"paths": num_paths, "buffers_mib": size / 2**20}
 
 
-def compare(budget: timing.Budget) -> Iterator[timing.Row]:
-    """ViT-Tiny: forward passes on as many points, the estimate, and sharpness on one batch."""
+def compare(length: timing.RaceLength) -> Iterator[timing.TimingRow]:
+    """Times `estimate_ed` on a ViT-Tiny against its forward passes alone, and against sharpness."""
     settings = resolve(steps.sized("cifar10_vit_tiny"))
     model = build_task(settings, 10).model
-    paths, size = (2, 8) if jax.default_backend() == "cpu" else (400, 128)
-    config = EDConfig.for_measuring(num_paths=paths)
+    on_cpu = jax.default_backend() == "cpu"
+    num_paths = 2 if on_cpu else 400
+    batch_size = 8 if on_cpu else 128
+    config = EDConfig.for_measuring(num_paths=num_paths)
     key = jax.random.key(0)
-    points = jax.random.normal(key, (paths, config.num_nodes, 32, 32, 3))
+    points = jax.random.normal(key, (num_paths, config.num_nodes, 32, 32, 3))
     params = jax.jit(model.init)(key, points[0, :1])
 
     def forward(params: PyTree, points: jax.Array) -> Any:
@@ -55,7 +57,9 @@ def compare(budget: timing.Budget) -> Iterator[timing.Row]:
     contenders = {
         "forward passes": timing.jitted(forward, params, points),
         "estimate_ed": timing.jitted(estimate, params, points[0], key),
-        f"sharpness, {size} examples": timing.jitted(sharpness, params, points[0, :size]),
+        f"sharpness, {batch_size} examples": timing.jitted(
+            sharpness, params, points[0, :batch_size]
+        ),
     }
-    case = f"ViT-Tiny, {paths} paths"
-    yield from timing.rows(case, contenders, timing.race(contenders, budget))
+    case = f"ViT-Tiny, {num_paths} paths"
+    yield from timing.rows(case, contenders, timing.race(contenders, length))

@@ -1,1 +1,0 @@
-"""Measurements of speed and memory, which `ed-jax benchmark` reports."""
