@@ -36,12 +36,12 @@ Model = Callable[[PyTree], jax.Array]
 
 
 def l2_norm(params: PyTree) -> jax.Array:
-    """The Euclidean norm of all parameters together."""
+    """Returns the Euclidean norm of all parameters together."""
     return optax.tree.norm(params)
 
 
 def jacobian_norms(f: Model, inputs: PyTree, key: jax.Array, *, probes: int = 8) -> jax.Array:
-    """The Frobenius norm `[n]` of the logits' Jacobian in each input.
+    """Returns the Frobenius norm `[n]` of the logits' Jacobian in each input.
 
     It is exact for up to `2 · probes` outputs. For more, its square is estimated without bias
     from `probes` random directions.
@@ -51,11 +51,12 @@ def jacobian_norms(f: Model, inputs: PyTree, key: jax.Array, *, probes: int = 8)
       [4.0]
     """
     logits, pull_back = jax.vjp(f, inputs)
-    size, width = logits.shape
-    if width <= 2 * probes:
-        directions = jnp.broadcast_to(jnp.eye(width)[:, None], (width, size, width))
+    batch_size, num_outputs = logits.shape
+    if num_outputs <= 2 * probes:
+        unit_vectors = jnp.eye(num_outputs)[:, None]
+        directions = jnp.broadcast_to(unit_vectors, (num_outputs, batch_size, num_outputs))
     else:
-        directions = jax.random.rademacher(key, (probes, size, width)) / probes**0.5
+        directions = jax.random.rademacher(key, (probes, batch_size, num_outputs)) / probes**0.5
     squares = jax.lax.map(
         lambda v: squared_jacobian_norms(pull_back, v), directions.astype(logits.dtype)
     )
@@ -63,9 +64,10 @@ def jacobian_norms(f: Model, inputs: PyTree, key: jax.Array, *, probes: int = 8)
 
 
 def mixup_hits(f: Model, inputs: PyTree, labels: jax.Array) -> jax.Array:
-    """1 or 0 for whether the point halfway to the next example of the class is classified right.
+    """Tests whether `f` is right halfway between each example and the next one of its class.
 
-    The result is `[n]`, with NaN for a class's last example. Its `nanmean` is the mixup accuracy.
+    The result is `[n]`, sorted by label: 1 for right, 0 for wrong, and NaN for a class's last
+    example. Its `nanmean` is the mixup accuracy.
     """
     order = jnp.argsort(labels, stable=True)
     partners = jnp.roll(order, -1)
@@ -84,7 +86,7 @@ def sharpness(
     norm: str = "linf",
     steps: int = 20,
 ) -> jax.Array:
-    """`max L(w + δ) − L(w)` over `‖δ‖ ≤ radius`, by projected ascent from a random start.
+    """Finds `max L(w + δ) − L(w)` over `‖δ‖ ≤ radius`, by projected ascent from a random start.
 
     It is a lower bound: the best point that the ascent meets. Average it over batches.
 
@@ -92,10 +94,10 @@ def sharpness(
       loss: maps parameters to the loss of one batch.
       params: any pytree of float arrays.
       key: a PRNG key.
-      radius: may be traced, as may `adaptive`.
-      adaptive: bound `‖δ / |w|‖` instead.
+      radius: the bound on the perturbation. It may be traced.
+      adaptive: whether to bound `‖δ / |w|‖` instead. It may be traced.
       norm: `linf` or `l2`.
-      steps: of the ascent. Their length falls from the ball's diameter to nothing.
+      steps: the number of steps. Their length falls from the ball's diameter to nothing.
 
     Examples:
       >>> round(float(sharpness(lambda w: w**2, jnp.array(3.0), jax.random.key(0), 1.0)), 3)
@@ -106,10 +108,10 @@ def sharpness(
     scales = jax.tree.map(lambda w: radius * jnp.where(adaptive, jnp.abs(w), 1), params)
 
     def loss_at(offset: PyTree) -> jax.Array:
-        """`offset` lies in the unit ball."""
+        """Evaluates the loss at an offset in the unit ball, which `scales` stretches."""
         return loss(jax.tree.map(lambda w, s, u: w + s * u, params, scales, offset))
 
-    def steepest(gradient: PyTree) -> PyTree:
+    def steepest_direction(gradient: PyTree) -> PyTree:
         if norm == "linf":
             return jax.tree.map(jnp.sign, gradient)
         return optax.tree.scale(safe_divide(jnp.ones(()), optax.tree.norm(gradient)), gradient)
@@ -121,13 +123,14 @@ def sharpness(
 
     def ascend(offset: PyTree, length: jax.Array) -> tuple[PyTree, jax.Array]:
         value, gradient = jax.value_and_grad(loss_at)(offset)
-        return project(optax.tree.add_scale(offset, length, steepest(gradient))), value
+        return project(optax.tree.add_scale(offset, length, steepest_direction(gradient))), value
 
     # A start near the centre follows the gradient there, and still leaves a stationary point.
-    start = optax.tree.scale(0.01, steepest(optax.tree.random_like(key, params)))
+    start = optax.tree.scale(0.01, steepest_direction(optax.tree.random_like(key, params)))
     lengths = 2 * (1 - jnp.arange(steps) / steps) ** 2
     offset, values = jax.lax.scan(ascend, start, lengths)
-    return jnp.maximum(jnp.maximum(values.max(), loss_at(offset)) - loss(params), 0)
+    highest_loss = jnp.maximum(values.max(), loss_at(offset))
+    return jnp.maximum(highest_loss - loss(params), 0)
 
 
 def normalize_logits(logits: jax.Array) -> jax.Array:
@@ -136,13 +139,15 @@ def normalize_logits(logits: jax.Array) -> jax.Array:
 
 
 Numbers = Sequence[float] | np.ndarray
-RESAMPLES, _LEAST_MODELS = 2000, 10
+RESAMPLES = 2000
+_FEWEST_MODELS_FOR_INTERVAL = 10
 
 
 class Score(NamedTuple):
     """A correlation, and its 95% percentile bootstrap interval. What is undefined is NaN.
 
-    So is an interval from under 10 models, or one of no width: a bootstrap cannot tell those.
+    The interval is also NaN for fewer than 10 models, or if it has no width, because a bootstrap
+    cannot be trusted there.
     """
 
     value: float
@@ -151,71 +156,98 @@ class Score(NamedTuple):
 
 
 def pearson(predictor: Numbers, gap: Numbers) -> Score:
-    """Pearson's r. The bootstrap resamples models."""
-    return _over_models(scipy.stats.pearsonr, *_checked(predictor, gap))
+    """Returns Pearson's r between a predictor and the gap. The bootstrap resamples models."""
+    return _bootstrap_over_models(scipy.stats.pearsonr, *_checked_arrays(predictor, gap))
 
 
 def kendall(predictor: Numbers, gap: Numbers) -> Score:
-    """Kendall's τ-b. The bootstrap resamples models.
+    """Returns Kendall's τ-b between a predictor and the gap. The bootstrap resamples models.
 
     Examples:
       >>> round(kendall([1, 2, 3], [1, 3, 2]).value, 3)
       0.333
     """
-    return _over_models(scipy.stats.kendalltau, *_checked(predictor, gap))
+    return _bootstrap_over_models(scipy.stats.kendalltau, *_checked_arrays(predictor, gap))
 
 
 def granulated_kendall(
     predictor: Numbers, gap: Numbers, settings: Sequence[Sequence[Hashable]]
 ) -> Score:
-    """The mean over hyperparameters of the mean τ in groups where only that one varies.
+    """Averages Kendall's τ over groups in which one hyperparameter varies, for each in turn.
 
-    `settings` has a row of hyperparameters for each model (Jiang et al. 2019). A group in which
-    the predictor or the gap is constant counts as 0. The bootstrap resamples groups.
+    The result is the mean over the hyperparameters (Jiang et al. 2019). `settings` has a row of
+    them for each model. A group in which the predictor or the gap is constant counts as 0. The
+    bootstrap resamples groups.
     """
-    x, y = _checked(predictor, gap)
+    x, y = _checked_arrays(predictor, gap)
     if len(settings) != len(x):
         raise InputError(f"Give settings for each of the {len(x)} models, not {len(settings)}.")
-    rng, means, resampled = np.random.default_rng(0), [], []
-    for axis in range(len(settings[0]) if settings else 0):
-        groups = collections.defaultdict(list)
-        for model, row in enumerate(settings):
-            groups[(*row[:axis], *row[axis + 1 :])].append(model)
-        varied = [g for g in groups.values() if len({settings[model][axis] for model in g}) > 1]
-        if varied:
-            taus = np.nan_to_num([_correlation(scipy.stats.kendalltau, x[g], y[g]) for g in varied])
-            means.append(taus.mean())
-            resampled.append(rng.choice(taus, (RESAMPLES, len(taus))).mean(axis=1))
+    rng = np.random.default_rng(0)
+    num_hyperparameters = len(settings[0]) if settings else 0
+    means = []
+    resampled_means = []
+    for column in range(num_hyperparameters):
+        groups = _groups_that_vary_only(column, settings)
+        if not groups:
+            continue
+        taus = [_correlation(scipy.stats.kendalltau, x[group], y[group]) for group in groups]
+        defined_taus = np.nan_to_num(taus)
+        means.append(defined_taus.mean())
+        resampled_means.append(rng.choice(defined_taus, (RESAMPLES, len(groups))).mean(axis=1))
     if not means:
-        return Score(math.nan, math.nan, math.nan)
-    return _score(
-        np.mean(means), np.mean(resampled, axis=0)[: RESAMPLES * (len(x) >= _LEAST_MODELS)]
-    )
+        return _without_interval(math.nan)
+    value = float(np.mean(means))
+    if len(x) < _FEWEST_MODELS_FOR_INTERVAL:
+        return _without_interval(value)
+    return _with_interval(value, np.mean(resampled_means, axis=0))
 
 
-def _checked(predictor: Numbers, gap: Numbers) -> tuple[np.ndarray, np.ndarray]:
-    x, y = np.asarray(predictor, float), np.asarray(gap, float)
+def _groups_that_vary_only(column: int, settings: Sequence[Sequence[Hashable]]) -> list[list[int]]:
+    """Returns the groups of models that differ in this hyperparameter, and agree in all others."""
+    groups = collections.defaultdict(list)
+    for model, row in enumerate(settings):
+        other_settings = (*row[:column], *row[column + 1 :])
+        groups[other_settings].append(model)
+
+    def varies(group: list[int]) -> bool:
+        return len({settings[model][column] for model in group}) > 1
+
+    return [group for group in groups.values() if varies(group)]
+
+
+def _checked_arrays(predictor: Numbers, gap: Numbers) -> tuple[np.ndarray, np.ndarray]:
+    x = np.asarray(predictor, float)
+    y = np.asarray(gap, float)
     if x.ndim != 1 or x.shape != y.shape or not np.isfinite([x, y]).all():
         raise InputError("Give one finite value of the predictor, and one gap, for each model.")
     return x, y
 
 
-def _over_models(statistic: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> Score:
-    if len(x) < _LEAST_MODELS:
-        value = float(_correlation(statistic, x, y)) if len(x) > 2 else math.nan
-        return Score(value, math.nan, math.nan)
+def _bootstrap_over_models(statistic: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> Score:
+    if len(x) <= 2:
+        return _without_interval(math.nan)
+    value = float(_correlation(statistic, x, y))
+    if len(x) < _FEWEST_MODELS_FOR_INTERVAL:
+        return _without_interval(value)
     picks = np.random.default_rng(0).integers(len(x), size=(RESAMPLES, len(x)))
-    return _score(_correlation(statistic, x, y), _correlation(statistic, x[picks], y[picks]))
+    return _with_interval(value, _correlation(statistic, x[picks], y[picks]))
 
 
-def _score(value: Numbers, resampled: np.ndarray) -> Score:
+def _with_interval(value: float, resampled: np.ndarray) -> Score:
     defined = resampled[np.isfinite(resampled)]
-    low, high = np.percentile(defined, (2.5, 97.5)) if len(defined) else (0, 0)
-    low, high = (low, high) if high - low > 1e-9 else (math.nan, math.nan)
-    return Score(np.asarray(value).item(), float(low), float(high))
+    if len(defined) == 0:
+        return _without_interval(value)
+    low, high = np.percentile(defined, (2.5, 97.5))
+    if high - low <= 1e-9:
+        return _without_interval(value)
+    return Score(value, float(low), float(high))
+
+
+def _without_interval(value: float) -> Score:
+    return Score(value, math.nan, math.nan)
 
 
 def _correlation(statistic: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Along the last axis. It is NaN for a constant, of which scipy would warn."""
+    """Correlates along the last axis. A constant gives NaN, without scipy's warning."""
     with warnings.catch_warnings(action="ignore"):
         return statistic(x, y, axis=-1).statistic

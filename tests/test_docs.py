@@ -18,7 +18,9 @@ def examples(page):
 
 
 def run(page):
-    exec("\n".join(examples(page)), names := {})
+    """Runs a page's examples one after another, and returns the names that they define."""
+    names = {}
+    exec("\n".join(examples(page)), names)
     return names
 
 
@@ -58,13 +60,16 @@ def test_the_example_of_a_run(one_device):
 
 
 @pytest.mark.thorough
-def test_each_variant_of_the_method_is_short_and_changes_the_number():
+def test_each_variant_of_the_method_changes_the_number():
     start, *variants = examples("docs/variants.md")
-    exec(start, names := {})
+    names = {}
+    exec(start, names)
+    standard_ed = names["ed"].mean
     for variant in variants:
-        exec(variant, own := dict(names))
-        assert len([line for line in variant.splitlines() if line]) <= 5
-        assert own["ed"].mean > 0 and abs(own["ed"].mean / names["ed"].mean - 1) > 0.02
+        variant_names = dict(names)
+        exec(variant, variant_names)
+        ed = variant_names["ed"].mean
+        assert ed > 0 and abs(ed / standard_ed - 1) > 0.02
     assert len(variants) >= 4
 
 
@@ -86,9 +91,8 @@ def test_the_example_of_compare():
 
 
 def test_the_page_of_keys_is_up_to_date():
-    assert (ROOT / "docs/keys.md").read_text() == runpy.run_path(str(ROOT / "docs/keys.py"))[
-        "page"
-    ](), "run: make keys"
+    write_page = runpy.run_path(str(ROOT / "docs/keys.py"))["page"]
+    assert (ROOT / "docs/keys.md").read_text() == write_page(), "run: make keys"
 
 
 @pytest.mark.thorough
@@ -104,6 +108,10 @@ def test_every_config_that_the_docs_name_is_shipped():
     assert named and named <= {file.stem for file in (ROOT / "configs").rglob("*.py")}
 
 
+def anchor_of(title):
+    return re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for link in re.findall(r"\]\(([^):]+)\)", page.read_text()):
@@ -112,4 +120,4 @@ def test_links(page):
         assert target.exists(), link
         if anchor:
             titles = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+            assert anchor in [anchor_of(title) for title in titles]

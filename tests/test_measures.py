@@ -27,20 +27,20 @@ def test_sharpness_on_a_quadratic(weights, adaptive):
     reach = 0.1 * (np.abs(weights) if adaptive else 1)
     expected = np.sum(CURVATURE * (np.abs(weights) * reach + reach**2 / 2))
     params = jnp.split(jnp.asarray(weights), [5])
-    found = measures.sharpness(quadratic, params, KEY, 0.1, adaptive=adaptive)
-    assert found == pytest.approx(expected, rel=1e-4)
+    measured = measures.sharpness(quadratic, params, KEY, 0.1, adaptive=adaptive)
+    assert measured == pytest.approx(expected, rel=1e-4)
 
 
 def test_l2_sharpness_at_a_minimum_is_half_the_top_eigenvalue():
     rotation = np.linalg.qr(np.random.default_rng(1).normal(size=(4, 4)))[0]
     hessian = rotation @ np.diag([5.0, 2.0, 1.0, 0.0]) @ rotation.T
-    found = measures.sharpness(lambda w: w @ hessian @ w / 2, jnp.zeros(4), KEY, 0.2, norm="l2")
-    assert found == pytest.approx(5 * 0.2**2 / 2, rel=1e-3)
+    measured = measures.sharpness(lambda w: w @ hessian @ w / 2, jnp.zeros(4), KEY, 0.2, norm="l2")
+    assert measured == pytest.approx(5 * 0.2**2 / 2, rel=1e-3)
 
 
 def test_sharpness_finds_a_maximum_inside_the_ball():
-    found = measures.sharpness(lambda w: -jnp.sum((w - 0.4) ** 2), jnp.zeros(3), KEY, 1.0)
-    assert found == pytest.approx(3 * 0.4**2, rel=1e-3)
+    measured = measures.sharpness(lambda w: -jnp.sum((w - 0.4) ** 2), jnp.zeros(3), KEY, 1.0)
+    assert measured == pytest.approx(3 * 0.4**2, rel=1e-3)
 
 
 def test_norms():
@@ -49,8 +49,8 @@ def test_norms():
     for width, tolerance in ((4, 1e-5), (40, 0.05)):
         w = RNG.normal(size=(3, width)).astype(np.float32)
         exact = np.linalg.norm((1 - np.tanh(x @ w) ** 2)[:, None] * w[None], axis=(1, 2))
-        found = measures.jacobian_norms(lambda x, w=w: jnp.tanh(x @ w), x, KEY)
-        assert np.mean(found**2 / exact**2) == pytest.approx(1, abs=tolerance)
+        measured = measures.jacobian_norms(lambda x, w=w: jnp.tanh(x @ w), x, KEY)
+        assert np.mean(measured**2 / exact**2) == pytest.approx(1, abs=tolerance)
     logits = jnp.asarray(x)
     np.testing.assert_allclose(
         measures.normalize_logits(7 * logits), x / x.std(1, keepdims=True), rtol=1e-4
