@@ -1,8 +1,6 @@
 """`ed_penalty`: its value, its cost, its errors, and how it composes."""
 
 import re
-import subprocess
-import sys
 
 import flax.linen as nn
 import jax
@@ -195,9 +193,6 @@ def test_impossible_settings_are_refused_by_name(settings):
 def test_too_few_nodes_are_refused_by_path_ed():
     with pytest.raises(InputError, match="at least 5 nodes"):
         ed_jax.path_ed(np.linspace(0, 1, 4), np.eye(4), degree=4)
-
-
-
 
 
 @pytest.mark.thorough_except("sigmoid")
