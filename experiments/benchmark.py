@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from .benchmarks.timing import Figures, TimingRow
 
-PARTS = ("memory", "head", "steps", "estimate", "trainer", "study", "tables", "pipeline")
+PARTS = ("memory", "head", "steps", "estimate", "passes", "trainer", "study", "tables", "pipeline")
 CPU_CONFIGS = ("cifar10_vit_small",)
 ACCELERATOR_CONFIGS = ("cifar10_vit_small", "cifar10_vit_tiny", "imagenet_vits")
 
@@ -62,6 +62,7 @@ def _parse_flags(argv: command.Argv) -> argparse.Namespace:
         default=10**5,
         help="the rows that `tables` loads (default: %(default)s)",
     )
+    parser.add_argument("--download", action="store_true", help="give `passes` pretrained models")
     parser.add_argument("--out", default="runs/benchmark.json", help="default: %(default)s")
     flags = parser.parse_args(argv)
 
@@ -106,6 +107,9 @@ def main(argv: command.Argv = None) -> None:
     print(", ".join(f"{key}: {value}" for key, value in results["hardware"].items()), flush=True)
     _save(results, out)
 
+    if "passes" in flags.only:
+        results["passes"] = list(_passes(flags.download))
+        _save(results, out)
     if "head" in flags.only:
         results["language_model_mib"] = _language_model_buffers()
     for part, compare in _timed_parts(flags).items():
@@ -146,6 +150,19 @@ def _timed_parts(flags: argparse.Namespace) -> dict[str, Callable[[], Iterator["
         "study": functools.partial(study.compare, length),
     }
     return {name: compare for name, compare in parts.items() if name in flags.only}
+
+
+def _passes(download: bool) -> Iterator[dict[str, Any]]:
+    from .benchmarks import passes
+
+    print('\nMeasuring with kernel="auto", against kernel="plain"')
+    for row in passes.compare(download):
+        print(
+            f"{row['model']:>32}: {row['fewer_passes']:.2f} times fewer passes, mean "
+            f"{row['change_of_mean']:+.2%}, one path ±{row['error_of_one_path']:.1%}",
+            flush=True,
+        )
+        yield row
 
 
 def _language_model_buffers() -> dict[str, float]:

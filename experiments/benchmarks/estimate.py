@@ -1,5 +1,6 @@
 """The memory and the time that `estimate_ed` needs."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -36,7 +37,7 @@ def compare(length: timing.RaceLength) -> Iterator[timing.TimingRow]:
     settings = resolve(steps.sized("cifar10_vit_tiny"))
     model = build_task(settings, 10).model
     on_cpu = jax.default_backend() == "cpu"
-    num_paths = 2 if on_cpu else 400
+    num_paths = 3 if on_cpu else 400
     batch_size = 8 if on_cpu else 128
     config = EDConfig.for_measuring(num_paths=num_paths)
     key = jax.random.key(0)
@@ -54,8 +55,10 @@ def compare(length: timing.RaceLength) -> Iterator[timing.TimingRow]:
         return measures.sharpness(loss, params, key, 1e-4)
 
     estimate = functools.partial(estimate_ed, model.apply, config=config)
+    plain = functools.partial(estimate, config=dataclasses.replace(config, kernel="plain"))
     contenders = {
         "forward passes": timing.jitted(forward, params, points),
+        'estimate_ed, kernel="plain"': timing.jitted(plain, params, points[0], key),
         "estimate_ed": timing.jitted(estimate, params, points[0], key),
         f"sharpness, {batch_size} examples": timing.jitted(
             sharpness, params, points[0, :batch_size]
