@@ -15,6 +15,9 @@ BERTS = (
     "google-bert/bert-base-uncased",
     "sentence-transformers/all-MiniLM-L6-v2",
 )
+BERT_RELATIVES = ("FacebookAI/roberta-base", "distilbert/distilbert-base-uncased")
+DINOV2 = "facebook/dinov2-small"
+PUBLISHED = (RESNET, RESNET_50, VIT, DINOV2, *BERTS, *BERT_RELATIVES)
 TEXTS = (
     ("A cat.",),
     ("Naïve CAFÉ owners don't unfollow 東京 ☃\u200b [MASK] $3.50",),
@@ -68,7 +71,7 @@ def write_model(folder, description):
         weights[name] = np.array(x, np.float32)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(description["config"]))
-    if description["config"]["model_type"] == "bert":
+    if description["config"]["model_type"].endswith(("bert", "berta")):
         (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
     if tokenizer := description.get("tokenizer"):
         model = tokenizer["model"] | {"vocab": clip_vocabulary(description["config"])}

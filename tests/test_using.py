@@ -171,13 +171,15 @@ def test_texts_and_their_tags(tmp_path):
     assert counts == ["a,0,0,1,1", "b,1,0,0,1", "c,1,1,0,0"]
 
 
-@pytest.mark.thorough_except("bert", "clip")
-@pytest.mark.parametrize("name", ["vit_tiny", "bert_tiny", "clip_tiny"])
+@pytest.mark.thorough_except("roberta", "clip")
+@pytest.mark.parametrize(
+    "name", ["vit_tiny", "bert_tiny", "clip_tiny", "roberta_tiny", "distilbert_tiny"]
+)
 def test_an_untrained_export_has_its_sources_own_tensors(name, tmp_path):
     """Their names and shapes are those that transformers wrote."""
     source = checkpoints.write(tmp_path / "source", name)
     (tmp_path / "a.csv").write_text("text,label" + "\ngood,0\nbad,1" * 9)
-    data = tmp_path / "a.csv" if name == "bert_tiny" else write_photos(tmp_path / "photos")
+    data = tmp_path / "a.csv" if "bert" in name else write_photos(tmp_path / "photos")
     keys = {"train.steps": 1, "optimizer.learning_rate": 1e-30, "model.pretrained": source}
     command("export", train(tmp_path / "run", **keys, **{"data.path": data}), out=tmp_path / "out")
     before = load_file(tmp_path / "source/model.safetensors")
@@ -205,12 +207,17 @@ def train_and_export(folder, keys):
     return training.load_run(folder / "run"), folder / "out"
 
 
+def published(*names):
+    return [pytest.param(name, marks=pytest.mark.download) for name in names]
+
+
 @pytest.mark.slow
-def test_transformers_gives_an_exported_berts_predictions(tmp_path, transformers):
-    source = checkpoints.write(tmp_path / "source", "bert_tiny")
+@pytest.mark.parametrize("name", ["bert_tiny", *published(*checkpoints.BERT_RELATIVES)])
+def test_transformers_gives_an_exported_berts_predictions(name, tmp_path, transformers):
+    source = name if "/" in name else checkpoints.write(tmp_path / "source", name)
     (tmp_path / "a.csv").write_text("text,label" + "\ngood,70\nbad,10" * 9)
     keys = {"data.path": tmp_path / "a.csv", "task": "regression", "model.pretrained": source}
-    run, out = train_and_export(tmp_path, keys)
+    run, out = train_and_export(tmp_path, keys | {"model.lora_rank": 2, "train.steps": 3})
 
     texts = ["good", "a bad one"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
@@ -221,17 +228,17 @@ def test_transformers_gives_an_exported_berts_predictions(tmp_path, transformers
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    ["vit_tiny", "clip_tiny", pytest.param(checkpoints.RESNET_50, marks=pytest.mark.download)],
+    "name", ["vit_tiny", "clip_tiny", *published(checkpoints.RESNET_50, checkpoints.DINOV2)]
 )
 def test_their_own_libraries_give_the_same_logits(name, tmp_path, torch, transformers):
     timm = pytest.importorskip("timm")
     is_timm = name == checkpoints.RESNET_50
     keys = {
         "data.path": write_photos(tmp_path / "photos"),
-        "data.image_size": 32,
+        "data.image_size": 56 if name == checkpoints.DINOV2 else 24,
+        "model.lora_rank": 2 if name == checkpoints.DINOV2 else 0,
         "train.steps": 3,
-        "model.pretrained": name if is_timm else checkpoints.write(tmp_path / "source", name),
+        "model.pretrained": name if "/" in name else checkpoints.write(tmp_path / "source", name),
     }
     run, out = train_and_export(tmp_path, keys)
     arrays = np.random.default_rng(0).integers(256, size=(2, 48, 96, 3), dtype=np.uint8)
@@ -245,7 +252,7 @@ def test_their_own_libraries_give_the_same_logits(name, tmp_path, torch, transfo
 
     if is_timm:
         theirs = timm.create_model(f"local-dir:{out}", pretrained=True).eval()(pixels)
-    elif name == "vit_tiny":
+    elif name != "clip_tiny":
         theirs = transformers.AutoModelForImageClassification.from_pretrained(out)(pixels).logits
     else:
         clip = transformers.AutoModel.from_pretrained(out)

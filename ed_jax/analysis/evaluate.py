@@ -51,7 +51,9 @@ def evaluate_run(
     config = resolve(override(run.config, overrides))
     source, notes = _open_split(run, config, overrides, split)
     run.check(example_input([source], run.pipeline)[None], source.describe(0))
-    metrics = scores.source_metrics(run.task, run.variables, source, run.pipeline, _ROWS_PER_DEVICE)
+    metrics = scores.source_metrics(
+        run.task, run.variables, source, run.pipeline, _ROWS_PER_DEVICE, run.temperature
+    )
 
     if scaling := Scaling.stored(run.encoding, "targets"):
         details = _regression_details(metrics, scaling, run.class_names)
@@ -133,7 +135,8 @@ def _classification_details(metrics: Metrics, output_names: Sequence[str]) -> _D
     actual = metrics["actual"]
     predicted = metrics["predicted"]
     is_correct = actual == predicted
-    reliability = _plot_reliability(metrics["confidence"], is_correct, "confidence", "accuracy")
+    confidence = metrics["scaled_confidence"]  # It is that of `predict`.
+    reliability = _plot_reliability(confidence, is_correct, "confidence", "accuracy")
 
     # The matrix has only the classes that occur, as a label or as a prediction.
     classes, (rows, columns) = np.unique([actual, predicted], return_inverse=True)

@@ -14,16 +14,20 @@ from ed_jax.data.targets import Scaling
 from ed_jax.pretrained import Pretrained, layouts, open_pretrained
 from ed_jax.pretrained.files import ModelFiles, Weights, require
 from ed_jax.pretrained.images import FILTERS
+from ed_jax.pretrained.settings import PROBLEM_TYPES, TEMPERATURE
 from ed_jax.runs import folder
 from ed_jax.training.trained import TrainedRun
 
 _RECORD_FILE = "ed_jax.json"
-# transformers' `problem_type` for each of our tasks.
-_PROBLEM_TYPES = {
-    "classification": "single_label_classification",
-    "multilabel": "multi_label_classification",
-    "regression": "regression",
-}
+# These describe the source's head or the type of its weights, and not those of the export.
+_OUTDATED_SETTINGS = (
+    "num_labels",
+    "_num_labels",
+    "torch_dtype",
+    "dtype",
+    "sentence_transformers",
+    "sbert_ce_default_activation_function",
+)
 
 
 class _Export(NamedTuple):
@@ -42,6 +46,7 @@ def export_run(run: TrainedRun, workdir: epath.Path, out: epath.Path) -> str:
     run_record = folder.read_record(workdir)
     record = {
         "step": run.step,
+        "temperature": run.temperature,
         "config": run.config.to_dict(),
         "dataset": run_record["dataset"],
         "versions": run_record["versions"],
@@ -137,6 +142,7 @@ def _timm_config(run: TrainedRun, source_config: dict[str, Any]) -> dict[str, An
     return kept | {
         "num_classes": run.task.num_outputs,
         "label_names": run.output_names,
+        TEMPERATURE: run.temperature,
         "pretrained_cfg": source_config.get("pretrained_cfg", {}) | preprocessing,
     }
 
@@ -144,15 +150,29 @@ def _timm_config(run: TrainedRun, source_config: dict[str, Any]) -> dict[str, An
 def _transformers_config(
     run: TrainedRun, source_config: dict[str, Any], class_name: str
 ) -> dict[str, Any]:
-    """Returns transformers' `config.json`, with the run's task and classes."""
-    outdated = ("num_labels", "_num_labels", "torch_dtype", "dtype")
-    kept = {key: value for key, value in source_config.items() if key not in outdated}
+    """Returns transformers' `config.json`, with the run's task, classes and image size."""
+    kept = {key: value for key, value in source_config.items() if key not in _OUTDATED_SETTINGS}
+    if run.pretrained and run.pretrained.images:
+        kept |= _with_image_size(kept, run.config.data.image_size)
+    if kept["model_type"] == "dinov2":
+        kept["use_mask_token"] = False  # Only pretraining uses that token.
     return kept | {
+        TEMPERATURE: run.temperature,
         "architectures": [class_name],
-        "problem_type": _PROBLEM_TYPES[run.config.task],
+        "problem_type": PROBLEM_TYPES[run.config.task],
         "id2label": dict(enumerate(run.output_names)),
         "label2id": {name: i for i, name in enumerate(run.output_names)},
     }
+
+
+def _with_image_size(settings: dict[str, Any], size: int) -> dict[str, Any]:
+    """Returns the settings that say for which images the exported table of positions is made."""
+    if settings["model_type"] != "clip":
+        return {"image_size": size}
+    towers = ["vision_config"]
+    if settings.get("vision_config_dict"):
+        towers.append("vision_config_dict")
+    return {name: (settings.get(name) or {}) | {"image_size": size} for name in towers}
 
 
 def _image_processor(kind: str, data: Any) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from ed_jax.runs.log import read_metrics
 from ed_jax.tasks import start
 from ed_jax.tasks.problem import build_pipeline, check_input_shape, is_own_data
 from ed_jax.training import trained
+from ed_jax.training.from_pretrained import load_pretrained
 from ed_jax.training.measurer import MEASURE_SEED, Measurer, ed_figures
 from ed_jax.training.scores import source_metrics, summarize
 from ed_jax.training.trained import TrainedRun
@@ -174,7 +175,7 @@ def _pretrained_to_measure(name: str, keys: Mapping[str, Any], read: DataReader)
     values = {"model.pretrained": name, "train.steps": 1, **keys}
     config = start.adapt_config(_override_for_measuring(default_config(), values), pretrained)
     data = open_data(config, pretrained, read)
-    load = functools.partial(trained.load_pretrained, name, classes=data.class_names, config=config)
+    load = functools.partial(load_pretrained, name, classes=data.class_names, config=config)
     return ModelToMeasure(name, config, data, load)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ed_jax.config.data_keys import USUAL_PREPROCESSING
 from ed_jax.config.keys import CUSTOM, MODELS, TOKEN_MODELS, Settings, declared
 from ed_jax.config.load import flatten, schema_of
 from ed_jax.config.parts import count_paths, method_config, pairing_rule
@@ -31,6 +32,9 @@ def check_config(config: Settings, *, labels: bool = True) -> None:
     if config.ed.weight:
         _check_penalty(config, labels and config.task == "classification")
     _check_measurements(config)
+    has_classes = labels and config.task == "classification"
+    if config.model.linear_probe and not (has_classes and config.model.name in MODELS):
+        raise InputError("model.linear_probe needs a built-in model and classes; unset it.")
     if config.model.name in TOKEN_MODELS:
         _check_tokens(config)
 
@@ -44,7 +48,8 @@ def _check_model_and_data(config: Settings) -> None:
         )
     if config.train.steps is None and config.train.epochs is None:
         raise InputError("The run has no length; set train.steps or train.epochs.")
-    if not config.data.mean or not config.data.std or min(config.data.std) <= 0:
+    mean, std = config.data.mean, config.data.std
+    if mean == () or std == () or min(std or [1]) <= 0:
         raise InputError("data.mean and data.std need a value each, and data.std must be above 0.")
     if len(config.model.stages) > 16 or sum(config.model.stages) > 10_000:
         raise InputError("model.stages can have at most 16 stages, and 10,000 blocks in all.")
@@ -78,7 +83,10 @@ def _check_tokens(config: Settings) -> None:
     defaults = flatten(Settings())
     for_images = ("augment.", "data.image_size", "data.central_", "data.shortcut", "ed.ends")
     for key, value in flatten(config).items():
-        if key.startswith(for_images) and value != defaults[key]:
+        if key.startswith(for_images) and value not in (
+            defaults[key],
+            USUAL_PREPROCESSING.get(key),
+        ):
             raise InputError(
                 f"{key}={value} is for images, and a {config.model.name} takes tokens; set it to "
                 f"{defaults[key]}, or start from --config=glue_bert."

@@ -2,6 +2,14 @@
 
 from ed_jax.config.schema import Section, key
 
+# How images are prepared where neither the user nor pretrained weights say otherwise.
+USUAL_PREPROCESSING = {
+    "data.central_fraction": 1.0,
+    "data.mean": (0.5,),
+    "data.std": (0.5,),
+    "data.interpolation": "bilinear",
+}
+
 
 class Data(Section):
     """What is read, and how it is split."""
@@ -84,23 +92,32 @@ class Data(Section):
         False, "Whether a digit that gives the label away is stacked on each image."
     )
     image_size: int = key(
-        0, "The side of the square input, in pixels. With 0, arrays keep their size.", most=13_000
+        0,
+        "The side of the square input, in pixels. With 0, pretrained weights decide, and otherwise "
+        "arrays keep their size.",
+        most=13_000,
     )
-    central_fraction: float = key(
-        1.0, "The share of an image's side that the central crop keeps.", positive=True, most=1
+    central_fraction: float | None = key(
+        None,
+        "The share of an image's side that the central crop keeps. By default pretrained weights "
+        "decide, and otherwise it is 1.",
+        positive=True,
+        most=1,
     )
-    mean: tuple[float, ...] = key(
-        (0.5,),
-        "The mean that is subtracted from pixels in [0, 1]: one value, or one for each channel.",
+    mean: tuple[float, ...] | None = key(
+        None,
+        "The mean that is subtracted from pixels in [0, 1]: one value, or one for each channel. By "
+        "default pretrained weights decide, and otherwise it is 0.5.",
     )
-    std: tuple[float, ...] = key(
-        (0.5,),
+    std: tuple[float, ...] | None = key(
+        None,
         "The standard deviation by which centred pixels are divided: one value, or one for each "
-        "channel.",
+        "channel. By default pretrained weights decide, and otherwise it is 0.5.",
     )
-    interpolation: str = key(
-        "bilinear",
-        "The filter with which images are resized.",
+    interpolation: str | None = key(
+        None,
+        "The filter with which images are resized. By default pretrained weights decide, and "
+        "otherwise it is `bilinear`.",
         choices=("bilinear", "bicubic", "nearest", "lanczos"),
     )
     resize: str = key(

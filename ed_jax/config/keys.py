@@ -61,6 +61,22 @@ class Model(Section):
         "A file of templates for CLIP's prompts. Their content is part of the run's identity.",
         operational=True,
     )
+    freeze: str = key(
+        "",
+        "The parameters that are not trained. `backbone` is all but the head. Otherwise it lists "
+        "prefixes of parameters' paths, parted by commas, such as `patch_embedding,block_0`.",
+    )
+    lora_rank: int = key(
+        0,
+        "Above 0, a transformer's backbone is frozen, and its attention and MLP matrices get "
+        "trained updates of this rank (LoRA).",
+        most=2**12,
+    )
+    linear_probe: bool = key(
+        False,
+        "Whether a classifier's head starts as a logistic regression on the starting model's "
+        "features, and not at random.",
+    )
     width: int = key(
         384,
         "The number of hidden units, the width of a token, or the first layer's channels.",
@@ -77,7 +93,9 @@ class Model(Section):
         "The MLP in a ViT's or a transformer's block is this many times as wide as a token.",
         positive=True,
     )
-    pool: str = key("mean", "A ViT's head reads the `mean` of the tokens, or a class `token`.")
+    pool: str = key(
+        "mean", "A ViT's head reads the `mean` of the tokens, a class `token`, or `both`."
+    )
     positions: str = key("sincos", "A ViT's position embeddings are `sincos` or `learned`.")
     pre_logits: bool = key(False, "Whether a ViT has a dense layer and tanh before its head.")
     equation: bool = key(
@@ -148,7 +166,12 @@ class Train(Section):
 class Optimizer(Section):
     """The update."""
 
-    name: str = key("adamw", "The optimiser. SGD has Nesterov momentum.", choices=("adamw", "sgd"))
+    name: str = key(
+        "adamw",
+        "The optimiser. SGD has Nesterov momentum. Muon updates the hidden matrices, at a learning "
+        "rate like AdamW's, and leaves the other parameters to Adam.",
+        choices=("adamw", "sgd", "muon"),
+    )
     learning_rate: float = key(1e-3, "The learning rate at its peak.", positive=True)
     weight_decay: float = key(
         0.0, "The weight decay. As in optax, it is multiplied by the learning rate."
@@ -161,6 +184,19 @@ class Optimizer(Section):
     clip_norm: float = key(0.0, "The gradient's global norm is clipped to this. 0 is off.")
     b1: float = key(0.9, "Adam's first beta, or SGD's momentum.", below=1)
     b2: float = key(0.999, "Adam's second beta.", below=1)
+    layer_decay: float = key(
+        1.0,
+        "Each block's learning rate is this times that of the block above it, and the head has the "
+        "full rate. 1 is off.",
+        positive=True,
+        most=1,
+    )
+    ema: float = key(
+        0.0,
+        "The decay of a moving average of the weights, which is then scored, measured, loaded and "
+        "exported. 0 is off.",
+        below=1,
+    )
 
 
 class Eval(Section):
@@ -287,6 +323,7 @@ def declared(section: Any, prefix: str = "") -> dict[str, Key]:
         declaration = field.metadata["key"]
         if declaration.default is None:
             kind = typing.get_args(field.type)[0]  # The `int` of `int | None`.
+            kind = typing.get_origin(kind) or kind  # The `tuple` of `tuple[float, ...]`.
         else:
             kind = type(declaration.default)
         operational = declaration.operational or section.operational

@@ -169,7 +169,7 @@ def _replaced(settings: Any, key: str, value: Any) -> Any:
 def _convert(key: str, given: Any, kind: type, optional: bool) -> Any:
     """Converts a value to its key's type, or refuses it. An `optional` key also takes None."""
     if kind is str:
-        return str(given)
+        return None if given is None and optional else str(given)
     value = _parse(given) if isinstance(given, str) else given
     if value is None and optional:
         return None

@@ -36,6 +36,8 @@ class Key:
 
     def check(self, name: str, value: Any) -> None:
         """Refuses a value that is wrong whatever the other keys are."""
+        if value is None and self.default is None:
+            return
         if self.choices:
             check_choice(name, value, self.choices)
         elif isinstance(value, tuple) and self.least > 0:

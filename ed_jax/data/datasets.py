@@ -8,6 +8,7 @@ import numpy as np
 from etils import epath
 
 from ed_jax import storage
+from ed_jax.calibration import SCALED_SCORES
 from ed_jax.core.errors import InputError
 from ed_jax.data import classes, sources, targets
 from ed_jax.data.encoding import encode_splits
@@ -130,7 +131,7 @@ def _fingerprints(splits: dict[str, Source], encoding: dict[str, Any]) -> dict[s
 def _score_names(catalog: Catalog, spec: DataSpec) -> tuple[str, ...]:
     is_text_or_table = spec.tokenizer or catalog.encode
     further_scores = ("f1", "matthews") if is_text_or_table else ()
-    return (*Dataset.scores, *further_scores, "calibration_error", "confidence")
+    return (*Dataset.scores, *further_scores, "calibration_error", "confidence", *SCALED_SCORES)
 
 
 def _f1_class(catalog: Catalog, spec: DataSpec, train: Source, num_outputs: int) -> int | None:

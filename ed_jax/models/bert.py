@@ -1,4 +1,4 @@
-"""BERT (Devlin et al. 2019), with an attention mask that can be interpolated."""
+"""BERT (Devlin et al. 2019) and its relatives, with an attention mask that can be interpolated."""
 
 import functools
 from typing import NamedTuple
@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ed_jax.models.attention import attend, fuses
-from ed_jax.models.layers import ACTIVATIONS
+from ed_jax.models.layers import ACTIVATIONS, unit_length
 
 _INIT = nn.initializers.normal(0.02)
+_POOLER_ACTIVATIONS = {"tanh": jnp.tanh, "relu": nn.relu}
 
 
 class Embedded(NamedTuple):
@@ -23,6 +24,12 @@ class Embedded(NamedTuple):
 
     vectors: jax.Array  # [n, length, width]: word, segment and position, before LayerNorm.
     weights: jax.Array  # [n, length]: 1 for a token and 0 for padding.
+
+
+def _log_weights(points: Embedded) -> jax.Array:
+    """Returns 0 for a token, and for padding a number so low that it loses any comparison."""
+    weights = jax.lax.stop_gradient(points.weights)
+    return jnp.maximum(jnp.log(weights), -1e9)  # Far below that, cuDNN gives NaN.
 
 
 class BertBlock(nn.Module):
@@ -90,6 +97,16 @@ class Bert(nn.Module):
     """Classifies tokens `[n, 3, length]`: ids, segments and mask. The defaults are BERT-base.
 
     Its two halves are the methods `embed` and `classify`.
+
+    Attributes:
+      max_length: the number of rows in the table of positions.
+      num_segments: the number of rows in the table of segments. DistilBERT has none.
+      pad_token: the id that stands at the masked positions.
+      positions_follow_padding: count positions from `pad_token + 1`, as RoBERTa does.
+      pooling: how the tokens become one vector. `tanh` and `relu` pass the first token through a
+        dense layer, the pooler, and that activation. `first`, `mean` and `max` have no weights.
+      pooler_in_head: whether the pooler is a part of the classifier, and not of the backbone.
+      normalize: scale the pooled vector to unit length.
     """
 
     num_classes: int
@@ -106,6 +123,17 @@ class Bert(nn.Module):
     remat: bool = False
     dtype: DTypeLike = jnp.float32
     attention: str = "xla"
+    pad_token: int = 0
+    positions_follow_padding: bool = False
+    pooling: str = "tanh"
+    pooler_in_head: bool = False
+    normalize: bool = False
+
+    @property
+    def longest_text(self) -> int:
+        """The most tokens that it takes."""
+        first_position = self.pad_token + 1 if self.positions_follow_padding else 0
+        return self.max_length - first_position
 
     def __call__(self, tokens: jax.Array, train: bool = False) -> jax.Array:
         return self.classify(self.embed(tokens), train)
@@ -115,18 +143,21 @@ class Bert(nn.Module):
         """Maps ids, segments and a mask, `[n, 3, length]`, to the space where paths are drawn."""
         ids, segments, mask = tokens[:, 0], tokens[:, 1], tokens[:, 2]
         table = functools.partial(nn.Embed, features=self.width, embedding_init=_INIT)
-        vectors = (
-            table(self.vocab_size, name="word_embedding")(ids)
-            + table(self.num_segments, name="segment_embedding")(segments)
-            + table(self.max_length, name="position_embedding")(jnp.arange(ids.shape[1])[None])
-        )
+        positions = jnp.arange(ids.shape[1])[None]
+        if self.positions_follow_padding:
+            ids = jnp.where(mask, ids, self.pad_token)
+            is_word = ids != self.pad_token
+            positions = self.pad_token + is_word * jnp.cumsum(is_word, axis=1)
+        vectors = table(self.vocab_size, name="word_embedding")(ids)
+        if self.num_segments:
+            vectors += table(self.num_segments, name="segment_embedding")(segments)
+        vectors += table(self.max_length, name="position_embedding")(positions)
         return Embedded(vectors, mask.astype(jnp.float32))
 
     @nn.compact
     def encode(self, points: Embedded, train: bool = False, first_only: bool = False) -> jax.Array:
         """Returns the last hidden states, or with `first_only` that of the first token alone."""
-        weights = jax.lax.stop_gradient(points.weights)[:, None, None]
-        bias = jnp.maximum(jnp.log(weights), -1e9)  # Far below that, cuDNN gives NaN.
+        bias = _log_weights(points)[:, None, None]
         x = nn.LayerNorm(self.epsilon, self.dtype, name="embedding_norm")(points.vectors)
         x = nn.Dropout(self.dropout, deterministic=not train, name="embedding_dropout")(x)
         block = nn.remat(BertBlock) if self.remat else BertBlock
@@ -147,9 +178,20 @@ class Bert(nn.Module):
 
     @nn.compact
     def pool(self, points: Embedded, train: bool = False) -> jax.Array:
-        """Returns the features of each text, which the pooler makes from its first token."""
-        first = self.encode(points, train, first_only=True)[:, 0].astype(jnp.float32)
-        return jnp.tanh(nn.Dense(self.width, kernel_init=_INIT, name="pooler")(first))
+        """Returns one vector of features for each text, as `pooling` and `normalize` say."""
+        first_only = self.pooling not in ("mean", "max")
+        states = self.encode(points, train, first_only).astype(jnp.float32)
+        if self.pooling == "mean":
+            weights = jax.lax.stop_gradient(points.weights)[..., None]
+            x = (weights * states).sum(axis=1) / weights.sum(axis=1)
+        elif self.pooling == "max":
+            x = (states + _log_weights(points)[..., None]).max(axis=1)
+        else:
+            x = states[:, 0]
+        if self.pooling in _POOLER_ACTIVATIONS:
+            x = nn.Dense(self.width, kernel_init=_INIT, name="pooler")(x)
+            x = _POOLER_ACTIVATIONS[self.pooling](x)
+        return unit_length(x) if self.normalize else x
 
     @nn.compact
     def classify(self, points: Embedded, train: bool = False) -> jax.Array:

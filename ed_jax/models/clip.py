@@ -6,14 +6,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from ed_jax.core.errors import InputError
-from ed_jax.models.layers import EncoderBlock, patches
+from ed_jax.models.layers import EncoderBlock, patches, unit_length
 
 _INIT = nn.initializers.normal(0.02)
-
-
-def unit_length(x: jax.Array) -> jax.Array:
-    """Divides each row by its Euclidean norm."""
-    return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
 def zero_shot_kernel(text_features: jax.Array, logit_scale: ArrayLike) -> jax.Array:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ed_jax.models.attention import attend
@@ -15,6 +16,11 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
     "relu": nn.relu,
 }
+
+
+def unit_length(x: jax.Array) -> jax.Array:
+    """Divides each row by its Euclidean norm."""
+    return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
 def patches(images: jax.Array, size: int) -> jax.Array:
@@ -29,7 +35,8 @@ def patches(images: jax.Array, size: int) -> jax.Array:
 class EncoderBlock(nn.Module):
     """Applies self-attention and an MLP. Each follows a LayerNorm, inside a residual branch.
 
-    With `only_last`, it computes and returns the last position alone.
+    With `only_last`, it computes and returns the last position alone. With `layer_scale`, each
+    branch is multiplied by a learned vector, as in DINOv2.
     """
 
     num_heads: int
@@ -43,6 +50,7 @@ class EncoderBlock(nn.Module):
     attention: str = "xla"
     only_last: bool = False
     attention_dropout: float = 0.0
+    layer_scale: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -70,13 +78,22 @@ class EncoderBlock(nn.Module):
         key = project_to_heads(normalized, "key")
         value = project_to_heads(normalized, "value")
         y = self._attend(query, key, value).reshape(x.shape)
-        x = x + dropout(dense(width, name="attention_out")(y))
+        y = dense(width, name="attention_out")(y)
+        x = x + dropout(self._scaled(y, "attention_scale"))
 
         y = norm(name="mlp_norm")(x)
         y = dense(self.mlp_dim, name="mlp_in")(y)
         y = dropout(ACTIVATIONS[self.activation](y))
-        x = x + dropout(dense(width, name="mlp_out")(y))
+        y = dense(width, name="mlp_out")(y)
+        x = x + dropout(self._scaled(y, "mlp_scale"))
         return x.reshape(batch, -1, width)
+
+    @nn.nowrap
+    def _scaled(self, branch: jax.Array, name: str) -> jax.Array:
+        if not self.layer_scale:
+            return branch
+        scale = self.param(name, nn.initializers.ones, branch.shape[-1:])
+        return branch * jnp.broadcast_to(scale.astype(branch.dtype), branch.shape)
 
     @nn.nowrap
     def _attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:

@@ -22,7 +22,7 @@ class ViT(nn.Module):
     """Classifies images `[n, height, width, channels]`. The defaults are the plain ViT-S/16.
 
     Attributes:
-      pool: classify the `mean` of the tokens, or a class `token`.
+      pool: classify the `mean` of the tokens, a class `token`, or `both` side by side.
       positions: fixed `sincos` codes, or `learned` ones.
       remat: recompute each block in the backward pass, to save memory.
       dtype: the type to compute in. Parameters and logits are always float32.
@@ -30,6 +30,7 @@ class ViT(nn.Module):
       epsilon: what every LayerNorm adds to the variance.
       attention: `xla`, or in bfloat16 `cudnn`, which has no second or forward derivative.
       pre_logits: put a dense layer and tanh before the head.
+      layer_scale: multiply each residual branch by a learned vector, as DINOv2 does.
     """
 
     num_classes: int
@@ -47,6 +48,7 @@ class ViT(nn.Module):
     epsilon: float = 1e-6
     attention: str = "xla"
     pre_logits: bool = False
+    layer_scale: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -63,13 +65,21 @@ class ViT(nn.Module):
                 activation=self.activation,
                 epsilon=self.epsilon,
                 attention=self.attention,
+                layer_scale=self.layer_scale,
                 name=f"block_{i}",
             )(x)
         x = nn.LayerNorm(self.epsilon, jnp.float32, name="final_norm")(x)
-        x = x[:, 0] if self.pool == "token" else x.mean(axis=1)
+        x = self._pooled(x)
         if self.pre_logits:
             x = jnp.tanh(nn.Dense(self.width, name="pre_logits")(x))
         return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(x)
+
+    def _pooled(self, tokens: jax.Array) -> jax.Array:
+        if self.pool == "mean":
+            return tokens.mean(axis=1)
+        if self.pool == "token":
+            return tokens[:, 0]
+        return jnp.concatenate([tokens[:, 0], tokens[:, 1:].mean(axis=1)], axis=1)
 
     def _tokens(self, x: jax.Array, train: bool) -> jax.Array:
         """Embeds the images' patches, and adds their positions and any class token."""
@@ -83,7 +93,7 @@ class ViT(nn.Module):
 
         if self.positions == "sincos":
             x += sincos_positions(rows, columns, self.width)[None].astype(x.dtype)
-        if self.pool == "token":
+        if self.pool != "mean":
             token = self.param("class_token", nn.initializers.zeros, (1, 1, self.width))
             x = jnp.concatenate([jnp.tile(token.astype(x.dtype), (batch, 1, 1)), x], axis=1)
         if self.positions == "learned":
@@ -92,7 +102,7 @@ class ViT(nn.Module):
         return nn.Dropout(self.dropout, deterministic=not train)(x)
 
     def _check(self, shape: tuple[int, ...]) -> None:
-        check_choice("model.pool", self.pool, ("mean", "token"))
+        check_choice("model.pool", self.pool, ("mean", "token", "both"))
         check_choice("model.positions", self.positions, ("sincos", "learned"))
         if len(shape) != 4:
             raise InputError(

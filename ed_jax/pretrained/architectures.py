@@ -3,17 +3,19 @@
 To support another, write its reader and its layout in `families/`, and add an entry to `FAMILIES`.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 
+from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.pretrained.families import bert, clip, resnet, vit
+from ed_jax.pretrained.families import bert, clip, dinov2, distilbert, resnet, roberta, vit
 from ed_jax.pretrained.files import ModelFiles, Weights
 from ed_jax.pretrained.images import ImageFormat
 from ed_jax.pretrained.layouts import Layout, Tree, to_ours
-from ed_jax.pretrained.settings import Settings, UnsupportedError
+from ed_jax.pretrained.settings import Settings, UnsupportedError, check_supported
 
 
 class Family(NamedTuple):
@@ -26,6 +28,8 @@ class Family(NamedTuple):
       layout: gives the checkpoint's name for each layer of such a model.
       transformers_class: the class that loads an export, or None if timm loads it.
       convert: turns the checkpoint's weights into the model's variables, given the layout.
+      encoder: for a checkpoint without a head, changes the model so that it gives the features
+        which the parameters and the files ask for. With None, the model stays as it is.
     """
 
     kind: str
@@ -33,13 +37,26 @@ class Family(NamedTuple):
     layout: Callable[[Any], Layout]
     transformers_class: str | None = None
     convert: Callable[[Weights, Layout], Tree] = to_ours
+    encoder: Callable[[Any, Tree, ModelFiles], nn.Module] | None = None
+
+
+def _like_bert(module: Any, transformers_class: str) -> Family:
+    return Family(
+        "bert", module.read, module.layout, transformers_class, bert.convert, bert.encoder
+    )
 
 
 # The key is `model_type` in transformers' config.json, and `architecture` in timm's.
 FAMILIES: dict[str, Family] = {
     **dict.fromkeys(resnet.VARIANTS, Family("resnet", resnet.read, resnet.layout)),
-    "vit": Family("vit", vit.read, vit.layout, "ViTForImageClassification"),
-    "bert": Family("bert", bert.read, bert.layout, "BertForSequenceClassification", bert.convert),
+    "vit": Family("vit", vit.read, vit.layout, "ViTForImageClassification", encoder=vit.encoder),
+    "dinov2": Family(
+        "vit", dinov2.read, dinov2.layout, "Dinov2ForImageClassification", encoder=dinov2.encoder
+    ),
+    "bert": _like_bert(bert, "BertForSequenceClassification"),
+    "roberta": _like_bert(roberta, "RobertaForSequenceClassification"),
+    "xlm-roberta": _like_bert(roberta, "XLMRobertaForSequenceClassification"),
+    "distilbert": _like_bert(distilbert, "DistilBertForSequenceClassification"),
     "clip": Family("clip", clip.read, clip.image_layout, "CLIPModel"),
 }
 
@@ -57,16 +74,27 @@ def read_architecture(files: ModelFiles) -> Architecture:
     settings = files.json("config.json")
     if not settings:
         raise InputError(f"{files.name} has no config.json; give a folder from save_pretrained().")
-    try:
+    with refusing_unsupported(files):
         family = _find_family(settings)
+        # Each of these makes transformers compute something else than the plain architecture.
+        check_supported(settings, auto_map=None, quantization_config=None, pruned_heads={})
+        if (storage.as_path(files.name) / "adapter_config.json").exists():
+            raise UnsupportedError("a PEFT adapter (merge it first, with merge_and_unload)")
         model, images = family.read(settings, files)
+    return Architecture(family, model, images)
+
+
+@contextlib.contextmanager
+def refusing_unsupported(files: ModelFiles) -> Iterator[None]:
+    """Turns an `UnsupportedError` into a message that names the checkpoint and what to do."""
+    try:
+        yield
     except UnsupportedError as error:
         raise InputError(
             f"{files.name} has {error}, which is not supported. Use one of these architectures "
             f"from timm or transformers: {', '.join(FAMILIES)}. To measure any other model, pass "
             "it to measure_ed or report, with on_host=True unless it is JAX's: see docs/recipes.md."
         ) from None
-    return Architecture(family, model, images)
 
 
 def _find_family(settings: Settings) -> Family:

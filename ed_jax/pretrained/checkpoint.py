@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -12,10 +13,18 @@ from flax import traverse_util
 
 from ed_jax import storage
 from ed_jax.core.errors import InputError
-from ed_jax.pretrained.architectures import Architecture, Family, read_architecture
+from ed_jax.pretrained.architectures import (
+    Architecture,
+    Family,
+    read_architecture,
+    refusing_unsupported,
+)
 from ed_jax.pretrained.files import ModelFiles, Weights
 from ed_jax.pretrained.images import ImageFormat
 from ed_jax.pretrained.layouts import OPTIONAL_LAYERS, Layout, Tree
+from ed_jax.pretrained.positions import resize_positions
+from ed_jax.pretrained.sentences import read_sentence_model
+from ed_jax.pretrained.settings import TEMPERATURE, head_task
 
 # These are read only if there is no tokenizer.json.
 _VOCABULARY_FILES = ("added_tokens.json", "special_tokens_map.json")
@@ -49,6 +58,51 @@ class Pretrained:
         """How its images are preprocessed, or None for text."""
         return self.architecture.images
 
+    @property
+    def task(self) -> str:
+        """The value of the key `task` whose predictions are those of its head."""
+        if self.family.transformers_class is None:
+            return "classification"
+        with refusing_unsupported(self.files):
+            return head_task(self.files.json("config.json"))
+
+    @property
+    def temperature(self) -> float:
+        """What its logits are divided by. Only an export of ours has another than 1."""
+        return float(self.files.json("config.json").get(TEMPERATURE, 1.0))
+
+    def at_image_size(self, size: int) -> "Pretrained":
+        """Returns the checkpoint for square images of this side. With 0, it stays as it is."""
+        if not self.images or not size:
+            return self
+        model = self.model
+        patch_size = getattr(model, "patch_size", 1)
+        if size % patch_size:
+            below = max(size // patch_size, 1) * patch_size
+            raise InputError(
+                f"{self.files.name} cuts images into patches of {patch_size} pixels, which do not "
+                f"divide data.image_size={size}. Set it to {below} or {below + patch_size}."
+            )
+        if hasattr(model, "image_size"):
+            model = model.clone(image_size=size)
+        return self._with(model=model, images=self.images._replace(image_size=size))
+
+    def as_encoder(self, params: Tree) -> "Pretrained":
+        """Returns the checkpoint with the model that gives its features, if it has no head."""
+        if self.family.encoder is None:
+            return self
+        with refusing_unsupported(self.files):
+            return self._with(model=self.family.encoder(self.model, params, self.files))
+
+    def sentence_length(self) -> int | None:
+        """Returns the number of tokens at which a sentence encoder cuts a text, if it names one."""
+        with refusing_unsupported(self.files):
+            sentence_model = None if self.images else read_sentence_model(self.files)
+        return sentence_model.max_length if sentence_model else None
+
+    def _with(self, **changes: Any) -> "Pretrained":
+        return dataclasses.replace(self, architecture=self.architecture._replace(**changes))
+
     def class_names(self, count: int) -> tuple[str, ...]:
         """Returns the names of its head's `count` outputs, or their numbers where it gives none."""
         settings = self.files.json("config.json")
@@ -61,6 +115,10 @@ class Pretrained:
     def variables(self) -> Tree:
         """Reads `params` and `batch_stats` in float32. There is a `head` only if it has one."""
         variables = self.read_weights(self.family.convert, self.family.layout(self.model))
+        params = variables["params"]
+        if self.images and "position_embedding" in params:
+            side = self.images.image_size // self.model.patch_size
+            params["position_embedding"] = resize_positions(params["position_embedding"], side)
         self._check_shapes(variables)
         return variables
 
@@ -116,6 +174,6 @@ class Pretrained:
 
 
 def open_pretrained(name: storage.PathLike) -> Pretrained:
-    """Opens a timm ResNet, or a transformers ViT, BERT or CLIP, by Hugging Face name or folder."""
+    """Opens a checkpoint of one of the `architectures.FAMILIES`, by Hugging Face name or folder."""
     files = ModelFiles(str(name))
     return Pretrained(files, read_architecture(files))

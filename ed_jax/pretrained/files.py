@@ -20,6 +20,8 @@ Weights = dict[str, np.ndarray]  # Under PyTorch's names, and in its layouts.
 
 # From safetensors' name for a type to NumPy's. Arrays of other types are not weights.
 _FLOAT_TYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
+# `torch.compile` and `DataParallel` put these into the names of the weights that they wrap.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
 def require(module: str) -> types.ModuleType:
@@ -89,7 +91,7 @@ class ModelFiles:
                     f"Cannot read {path} ({error!r}); download it again. In a git clone, run "
                     "git lfs pull."
                 ) from None
-        return weights
+        return {_WRAPPERS.sub("", name): array for name, array in weights.items()}
 
     def fingerprint(self) -> str:
         """Hashes the content of the weights' files, so that it is the same wherever they lie."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ed_jax.pretrained.files import ModelFiles
-from ed_jax.pretrained.settings import Settings, UnsupportedError
+from ed_jax.pretrained.settings import Settings, UnsupportedError, check_supported, square_side
 
 # From Pillow's number for a resampling filter to the value of `data.interpolation`.
 FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
@@ -33,6 +33,9 @@ def read_image_processor(
       crops_by_default: the processor's default for `do_center_crop`.
     """
     processor = _processor_settings(files)
+    check_supported(processor, do_pad=False, crop_pct=None, do_flip_channel_order=False)
+    for name in processor.keys() & {"size", "crop_size"}:
+        square_side(name, processor[name])
     size = processor.get("size", default.image_size)
     # A lone number is the shorter side for CLIP, which crops, but both sides for a ViT.
     squashes = "height" in size if isinstance(size, dict) else not crops_by_default
@@ -50,6 +53,13 @@ def read_image_processor(
         std=std,
         resize="squash" if squashes else "auto",
     )
+
+
+def processed_side(files: ModelFiles, default: int) -> int:
+    """Returns the side of the images that a processor gives, if it crops by default."""
+    processor = _processor_settings(files)
+    name = "crop_size" if processor.get("do_center_crop", True) else "size"
+    return square_side(name, processor.get(name, default))
 
 
 def _processor_settings(files: ModelFiles) -> Settings:

@@ -14,9 +14,10 @@ from ed_jax.pretrained.files import Weights
 
 Tree = dict[str, Any]  # Nested dicts of arrays, such as a model's variables.
 
-OPTIONAL_LAYERS = ("head", "pooler")  # A checkpoint may lack these.
+OPTIONAL_LAYERS = ("head", "pooler", "pre_logits")  # A checkpoint may lack these.
 # These arrays belong to no layer, and we hold them as `[1, n, width]`.
 _TOKEN_ARRAYS = ("class_token", "position_embedding")
+_LONE_ARRAYS = ("/embedding", "_scale")  # Paths that end so lead to an array, and not to a layer.
 
 
 class Layout(NamedTuple):
@@ -56,7 +57,7 @@ def to_ours(weights: Weights, layout: Layout) -> Tree:
         if ours in _TOKEN_ARRAYS:
             tokens = weights[theirs]
             flat_variables[f"params/{ours}"] = tokens.reshape(1, -1, tokens.shape[-1])
-        elif ours.endswith("/embedding"):
+        elif ours.endswith(_LONE_ARRAYS):
             flat_variables[f"params/{ours}"] = weights[theirs]
         elif ours not in OPTIONAL_LAYERS or f"{theirs}.weight" in weights:
             flat_variables |= _layer_to_ours(weights, ours, theirs)
@@ -68,6 +69,8 @@ def to_theirs(variables: Mapping[str, Any], layout: Layout) -> Weights:
     flat_variables = traverse_util.flatten_dict(dict(variables), sep="/")
     weights: Weights = {}
     for ours, theirs in layout.names.items():
+        if ours in OPTIONAL_LAYERS and ours not in variables["params"]:
+            continue
         lone_array = flat_variables.get(f"params/{ours}")
         if lone_array is None:
             weights |= _layer_to_theirs(flat_variables, ours, theirs)

@@ -30,10 +30,16 @@ class Tokenizer:
 
     `length` is the longest example's, rounded up to a multiple of 8, and at most `max_length`.
     Of a pair that is too long, the longer text is cut first.
+
+    Attributes:
+      vocab_size: the number of tokens that the model has embeddings for. Others are refused.
+      has_segments: whether the model tells the two texts of a pair apart by their segment.
     """
 
     files: ModelFiles
     max_length: int = 128
+    vocab_size: int | None = None
+    has_segments: bool = True
 
     def __call__(self, texts: Sequence[Text]) -> np.ndarray:
         return self.encode(texts)[0]
@@ -51,9 +57,21 @@ class Tokenizer:
                 tokens[row, :, :length] = encoding.ids, encoding.type_ids, encoding.attention_mask
                 if encoding.overflowing:
                     num_cut += 1
+        self._check_ids(tokens[:, 0])
+        if not self.has_segments:
+            tokens[:, 1] = 0
         longest = tokens[:, 2].sum(axis=1).max()
         padding = -longest % 8
         return np.ascontiguousarray(tokens[..., : longest + padding]), num_cut
+
+    def _check_ids(self, ids: np.ndarray) -> None:
+        highest = int(ids.max())
+        if self.vocab_size is not None and highest >= self.vocab_size:
+            raise InputError(
+                f"The tokenizer of {self.files.name} gives {self._backend.id_to_token(highest)!r} "
+                f"the id {highest:,}, but the model has embeddings for {self.vocab_size:,} tokens. "
+                "Call resize_token_embeddings in transformers, and save the model again."
+            )
 
     @functools.cached_property
     def _backend(self) -> Any:
@@ -95,7 +113,7 @@ def _load_tokenizer(files: ModelFiles, path: epath.Path, settings: Settings) -> 
     added_tokens: dict[int, Settings] = {}
     if path.suffix == ".json":
         token_settings = settings
-        tokenizer = _from_json(text, normalizer)
+        tokenizer = _from_json(text, normalizer, settings.get("add_prefix_space"))
     else:
         token_settings = settings | files.json("special_tokens_map.json")
         tokenizer = _from_vocabulary(text, normalizer, token_settings)
@@ -107,11 +125,14 @@ def _load_tokenizer(files: ModelFiles, path: epath.Path, settings: Settings) -> 
     return tokenizer
 
 
-def _from_json(text: str, normalizer: Settings) -> Any:
+def _from_json(text: str, normalizer: Settings, add_prefix_space: bool | None) -> Any:
     description = json.loads(text)
     stored_normalizer = description.get("normalizer") or {}
     if stored_normalizer.get("type") == "BertNormalizer":
         description["normalizer"] = stored_normalizer | normalizer
+    pre_tokenizer = description.get("pre_tokenizer") or {}
+    if pre_tokenizer.get("type") == "ByteLevel" and add_prefix_space is not None:
+        pre_tokenizer["add_prefix_space"] = add_prefix_space
     return require("tokenizers").Tokenizer.from_str(json.dumps(description))
 
 

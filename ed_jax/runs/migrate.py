@@ -16,6 +16,10 @@ from ed_jax.core.errors import InputError
 # the key, and a folder's name hashes the differences from it.
 FIRST_DEFAULTS = {
     "augment.crop_sampler": "uniform",
+    "data.central_fraction": 1.0,
+    "data.mean": (0.5,),
+    "data.std": (0.5,),
+    "data.interpolation": "bilinear",
     "data.split": "random",
     "data.stratify": False,
     "data.distinct_names": False,

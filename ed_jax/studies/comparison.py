@@ -25,7 +25,7 @@ from ed_jax.studies.findings import findings
 from ed_jax.studies.methods import Method, choose_methods, user_methods
 from ed_jax.studies.runner import Job, Runner
 from ed_jax.training.own import Parts
-from ed_jax.training.train import SupervisedRun
+from ed_jax.training.run import SupervisedRun
 
 # A comparison needs each run's last scores only.
 _LEAN_KEYS = {

@@ -6,11 +6,12 @@ from typing import Any
 
 from ed_jax import plots
 from ed_jax.analysis import tables
+from ed_jax.calibration import SCALED_SCORES
 from ed_jax.studies.comparison_content import BestRival, Comparison, Estimate, Row
 from ed_jax.studies.formatting import NumberFormat, count_of, decimals_for, is_percent, title, unit
 
 # The table shows these beside the main score, if the task reports them.
-_FURTHER_SCORES = ("loss", "calibration_error", "confidence", "mae", "r2")
+_FURTHER_SCORES = ("loss", "calibration_error", "confidence", *SCALED_SCORES, "mae", "r2")
 _OPENINGS = {"helps": "ED helps", "hurts": "ED hurts", "unclear": "ED's effect is unclear"}
 _VERBS = {"better": "beats", "worse": "loses to", "level": "cannot be told from"}
 
@@ -142,6 +143,8 @@ def _methods_table(comparison: Comparison) -> str:
     headings = {name: title(name) for name in further}
     if "loss" in further and "calibration_error" in further:
         headings["loss"] = "Log loss"  # Only a classifier has a calibration error.
+    if "scaled_loss" in further:
+        headings["scaled_loss"] = "Scaled log loss"
     header = [
         "Method",
         "Chosen",

@@ -17,7 +17,7 @@ from ed_jax.studies.methods import METHODS, RATE, STEPS, Method, first_search
 from ed_jax.studies.runner import Job, Runner
 from ed_jax.studies.search import Point, Search
 from ed_jax.studies.statistics import Result, difference, merit
-from ed_jax.training.train import SupervisedRun
+from ed_jax.training.run import SupervisedRun
 
 _SEEDS_PER_FOLD = 1000  # Each fold has seeds of its own, so that their luck averages out.
 _NEGLIGIBLE_WEIGHT = 1e-12

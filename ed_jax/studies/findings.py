@@ -24,8 +24,8 @@ from ed_jax.studies.comparison_content import (
 from ed_jax.studies.contest import Contest, Entry
 from ed_jax.studies.methods import METHODS, RATE, Method
 from ed_jax.studies.statistics import Result, doubt, validation_score
+from ed_jax.training.run import SupervisedRun
 from ed_jax.training.scores import jackknife, summarize
-from ed_jax.training.train import SupervisedRun
 
 
 class _Verdicts(NamedTuple):
@@ -214,7 +214,7 @@ def _constant_prediction(base: SupervisedRun, scores: Sequence[str], fold: int) 
         return None
     targets = labels_of(dataset.splits["test"])
     outputs = np.tile(output.astype(np.float32), (len(targets), 1))
-    metrics = jax.device_get(jax.jit(task.metrics)(outputs, targets))
+    metrics = jax.device_get(jax.jit(task.metrics_at)(outputs, targets, 1.0))
     left_out = jackknife(task, metrics, scores, dataset.groups.get("test"))
     summary = summarize(task, metrics, scores)
     return Result(

@@ -18,7 +18,7 @@ from ed_jax.studies.rivals import RIVALS
 from ed_jax.studies.search import Axis, Search
 from ed_jax.tasks.task import Task
 from ed_jax.training.own import Parts
-from ed_jax.training.train import SupervisedRun
+from ed_jax.training.run import SupervisedRun
 
 RATE = "optimizer.learning_rate"
 STEPS = "train.steps"

@@ -22,6 +22,7 @@ _BOUNDED_SCORES = (
     "average_precision",
     "mean_average_precision",
     "calibration_error",
+    "scaled_calibration_error",
     "confidence",
 )
 

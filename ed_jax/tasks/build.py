@@ -45,6 +45,8 @@ def build_task(
     """
     if pretrained is None and model is None and config.model.pretrained:
         pretrained = open_pretrained(config.model.pretrained)
+    if pretrained:
+        pretrained = pretrained.at_image_size(config.data.image_size)
     model = model or _build_model(config.model, num_classes, pretrained)
     task_class = task or KINDS[config.task]
     built = task_class(model, num_classes)
@@ -65,7 +67,10 @@ def _set_up_inputs(task: Task, model: Any, config: Settings, is_built_in: bool) 
     )
     pad, flip = config.augment.pad, config.augment.flip
     if is_built_in and not takes_tokens:
-        task.pixels = Pixels(config.data.mean, config.data.std, pad, flip)
+        usual = Pixels()
+        task.pixels = Pixels(
+            config.data.mean or usual.mean, config.data.std or usual.std, pad, flip
+        )
     elif pad or flip:
         name = "A model of tokens" if is_built_in else type(task).__name__
         raise InputError(f"{name} does not apply augment.pad or augment.flip; unset them.")

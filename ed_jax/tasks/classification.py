@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
+from ed_jax.calibration import SCALED_SCORES, calibration_error
 from ed_jax.core.errors import InputError
 from ed_jax.data.datasets import Dataset
 from ed_jax.data.label_encoder import LabelEncoder
@@ -23,8 +24,8 @@ class Classification(Task):
     score_names: tuple[str, ...] = ("accuracy", "loss")
     main_score = "accuracy"
     lower_is_better = False
-    further_scores = ("balanced_accuracy", "f1", "matthews", "calibration_error")
-    minimized: tuple[str, ...] = ("calibration_error",)
+    further_scores = ("balanced_accuracy", "f1", "matthews", "calibration_error", *SCALED_SCORES)
+    minimized: tuple[str, ...] = ("calibration_error", *SCALED_SCORES)
     maximized: tuple[str, ...] = ("accuracy", "balanced_accuracy", "f1", "matthews", "confidence")
     f1_class = 1  # With two classes, F1 is reported for this one.
 
@@ -69,6 +70,16 @@ class Classification(Task):
             "classes": jnp.full(len(outputs), outputs.shape[1]),
         }
 
+    def metrics_at(
+        self, outputs: jax.Array, targets: jax.Array, temperature: ArrayLike
+    ) -> dict[str, jax.Array]:
+        """Returns `metrics`, and each example's loss and confidence after temperature scaling."""
+        scaled = outputs / temperature
+        return self.metrics(outputs, targets) | {
+            "scaled_loss": optax.softmax_cross_entropy_with_integer_labels(scaled, targets),
+            "scaled_confidence": jax.nn.softmax(scaled).max(1),
+        }
+
     def scores(self, metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
         """Returns the mean loss and confidence, the calibration error, and `class_scores`."""
         to_average = dict(metrics)
@@ -82,8 +93,11 @@ class Classification(Task):
             _class_counts(actual[right], num_classes),
             positive=self.f1_class,
         )
-        error = calibration_error(metrics["confidence"], right)
-        return super().scores(to_average) | from_counts | {"calibration_error": error}
+        errors = {"calibration_error": calibration_error(metrics["confidence"], right)}
+        if "scaled_confidence" in metrics:
+            scaled_confidence = to_average.pop("scaled_confidence")
+            errors["scaled_calibration_error"] = calibration_error(scaled_confidence, right)
+        return super().scores(to_average) | from_counts | errors
 
     def constant_outputs(self, targets: np.ndarray) -> np.ndarray:
         """Returns the logits of a model that ignores its input: the logs of the classes' counts."""
@@ -94,16 +108,6 @@ class Classification(Task):
         if "f1" not in dataset.scores:
             return {}
         return {"majority_class": majority_scores(dataset)}
-
-
-def calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> float:
-    """Returns the mean gap between confidence and accuracy (Guo et al. 2017).
-
-    The examples are grouped by their confidence, in bins of equal width.
-    """
-    bin_of_example = np.minimum(np.nan_to_num(confidence) * bins, bins - 1).astype(int)
-    gaps = np.bincount(bin_of_example, weights=confidence - right)
-    return float(np.abs(gaps).sum() / len(right))
 
 
 def class_scores(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ed_jax.config.data_keys import USUAL_PREPROCESSING
 from ed_jax.config.keys import ARCHITECTURE_KEYS, CUSTOM, Settings
 from ed_jax.config.load import flatten, override
 from ed_jax.data.datasets import Dataset
@@ -38,26 +39,28 @@ def by_task(config: Settings, task_class: type[Task]) -> dict[str, Any]:
     return values
 
 
-def by_checkpoint(config: Any, pretrained: Pretrained) -> dict[str, Any]:
-    """Returns the architecture of pretrained weights, and how their images are prepared."""
+def by_checkpoint(pretrained: Pretrained) -> dict[str, Any]:
+    """Returns the architecture of pretrained weights."""
     values: dict[str, Any] = {"model.name": pretrained.kind}
     for name, value in vars(pretrained.model).items():
         if f"model.{name}" in ARCHITECTURE_KEYS:
             values[f"model.{name}"] = value
-    if not pretrained.images:
-        return values
-
-    chosen_by_user = set()
-    if pretrained.kind == "resnet" and config.data.image_size:  # A ResNet takes any size.
-        chosen_by_user |= {"image_size", "central_fraction"}
-    if config.data.central_fraction != 1:
-        chosen_by_user.add("central_fraction")
-    if config.data.resize != "auto":
-        chosen_by_user.add("resize")
-    for name, value in pretrained.images._asdict().items():
-        if name not in chosen_by_user:
-            values[f"data.{name}"] = value
     return values
+
+
+def preprocessing(config: Any, pretrained: Pretrained | None) -> dict[str, Any]:
+    """Returns the keys on preparing images that the user left open, as a checkpoint asks for them.
+
+    Without a checkpoint for images, they get their usual values.
+    """
+    values: dict[str, Any] = dict(USUAL_PREPROCESSING)
+    if pretrained and pretrained.images:
+        values = {f"data.{name}": value for name, value in pretrained.images._asdict().items()}
+        if pretrained.kind == "resnet" and config.data.image_size:
+            values["data.central_fraction"] = 1.0  # timm's crop is tuned for its own size only.
+    given = flatten(config)
+    defaults = flatten(Settings())
+    return {key: value for key, value in values.items() if given[key] == defaults[key]}
 
 
 def by_data(
@@ -80,7 +83,7 @@ def notes_on_replaced(config: Settings, values: Mapping[str, Any], reason: str) 
     A config does not record which keys were set, so those away from their defaults count. They
     cannot be refused, as a config that was written for one model may serve to fine-tune another.
     """
-    defaults = flatten(Settings())
+    defaults = flatten(Settings()) | USUAL_PREPROCESSING
     before = flatten(config)
     after = flatten(override(config, values))
     replaced = [

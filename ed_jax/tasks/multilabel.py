@@ -9,8 +9,8 @@ import optax
 import scipy.special
 from jax.typing import ArrayLike
 
+from ed_jax.calibration import calibration_error
 from ed_jax.data.targets import as_rows
-from ed_jax.tasks.classification import calibration_error
 from ed_jax.tasks.task import Targets, Task
 
 

@@ -143,10 +143,12 @@ class Problems:
         pretrained = None
         if config.model.pretrained:
             pretrained = open_pretrained(config.model.pretrained)
-            values = decided.by_checkpoint(config, pretrained)
+            pretrained = pretrained.at_image_size(config.data.image_size)
+            values = decided.by_checkpoint(pretrained)
             notes += decided.notes_on_replaced(config, values, "To fit the pretrained weights")
             config = override(config, values)
             checks.check_settings(config, task_class)
+        config = override(config, decided.preprocessing(config, pretrained))
         if num_devices is not None:
             check_divisible(config, num_devices)
 
@@ -279,6 +281,7 @@ def _synthetic_form(config: Settings) -> Form:
 def build_pipeline(config: Settings) -> ImagePipeline:
     """Builds the host's work on an image, from the `data.*` and `augment.*` keys."""
     keys = fields_of(ImagePipeline, config.data) | fields_of(ImagePipeline, config.augment)
+    keys = {name: value for name, value in keys.items() if value is not None}
     needs_colour = config.model.pretrained and config.model.name not in TOKEN_MODELS
     return ImagePipeline(config.data.image_size, channels=3 if needs_colour else 0, **keys)
 

@@ -26,20 +26,27 @@ FOLDER = "pretrained"  # In a run folder: the checkpoint's files, without its we
 
 
 def adapt_config(config: Any, pretrained: Pretrained) -> Any:
-    """Returns a config with the keys that a checkpoint decides, to open it without training."""
-    return override(config, decided.by_checkpoint(config, pretrained))
+    """Returns a copy of a config that describes a checkpoint, to use it without training.
+
+    It gets the checkpoint's architecture, and its way of preparing images where the config leaves
+    that open. A run that trains gets the same from `Problems.resolve`.
+    """
+    values = decided.by_checkpoint(pretrained) | decided.preprocessing(config, pretrained)
+    return override(config, values)
 
 
 def build_tokenizer(config: Settings, pretrained: Pretrained | None) -> Tokenizer | None:
     """Returns the tokenizer of a pretrained BERT, or None for any other model."""
     if not pretrained or not isinstance(pretrained.model, models.Bert):
         return None
-    if not 8 <= config.data.max_length <= pretrained.model.max_length:
+    model = pretrained.model
+    max_length = config.data.max_length
+    if not 8 <= max_length <= model.longest_text:
         raise InputError(
-            f"data.max_length must be from 8 to {pretrained.model.max_length} for this BERT, "
-            f"not {config.data.max_length}."
+            f"data.max_length must be from 8 to {model.longest_text} for this BERT, "
+            f"not {max_length}."
         )
-    return Tokenizer(pretrained.files, config.data.max_length)
+    return Tokenizer(pretrained.files, max_length, model.vocab_size, model.num_segments > 1)
 
 
 def _names_file(source: str) -> epath.Path | None:
@@ -106,7 +113,7 @@ class StartingPoint:
         In the head, classes carry over by name. `say` is told if any start afresh.
         """
         loaded = self.variables()
-        params = fresh["params"] | loaded["params"]
+        params = {name: loaded["params"].get(name, x) for name, x in fresh["params"].items()}
         fresh_head = fresh["params"]["head"]
         old_head = loaded["params"].get("head")
         if old_head and not self.prompts:

@@ -18,6 +18,7 @@ from ed_jax.data import augment
 from ed_jax.data.datasets import Dataset
 from ed_jax.models.adapters import Adapter, BuiltIn
 from ed_jax.models.adapters.base import Variables
+from ed_jax.models.frozen import Frozen
 
 
 class Targets(NamedTuple):
@@ -54,6 +55,7 @@ class Task(abc.ABC):
       method: the model's method that `predict` calls.
       pixels: how `prepare` treats images, or None to leave inputs as they are.
       tokens: whether `embed` is the model's own, for token ids.
+      frozen: the layers whose BatchNorm uses its stored statistics in training too.
     """
 
     score_names: tuple[str, ...] = ("loss",)
@@ -66,6 +68,7 @@ class Task(abc.ABC):
     method = "__call__"
     pixels: Pixels | None = None
     tokens = False
+    frozen = Frozen()
     model: Any
 
     def __init__(self, model: Any, num_outputs: int) -> None:
@@ -106,6 +109,12 @@ class Task(abc.ABC):
     def metrics(self, outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
         """Returns the figures `[n, ...]` that an evaluation keeps. One must be `loss`."""
         return {"loss": self.loss(outputs, self.training_targets(targets, 0.0))}
+
+    def metrics_at(
+        self, outputs: jax.Array, targets: jax.Array, temperature: ArrayLike
+    ) -> dict[str, jax.Array]:
+        """Returns `metrics`. A classifier adds those of its logits divided by the temperature."""
+        return self.metrics(outputs, targets)
 
     def scores(self, metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
         """Computes a split's scores from its examples' `metrics`, by default as their means."""
@@ -172,7 +181,7 @@ class Task(abc.ABC):
         self, variables: Variables, points: PyTree, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
         """Returns the outputs in training mode, and this batch's own BatchNorm statistics."""
-        return self.adapter.apply_training(variables, points, key, self.method)
+        return self.adapter.apply_training(variables, points, key, self.method, self.frozen)
 
     @property
     def has_hidden_paths(self) -> bool:
@@ -196,6 +205,16 @@ class Task(abc.ABC):
     def for_scan(self) -> Self:
         """Returns the task for gradients inside `lax.scan`. See `models.convolution`."""
         return self._cloned(in_loop=True) if isinstance(self.model, models.ResNet) else self
+
+    def with_frozen(self, frozen: Frozen) -> Self:
+        """Returns the task in which the `frozen` layers keep their statistics."""
+        task = copy.copy(self)
+        task.frozen = frozen
+        return task if frozen else self
+
+    def with_outputs(self, count: int) -> Self:
+        """Returns the task with a built-in model whose head has `count` outputs."""
+        return self._cloned(num_classes=count)
 
     def with_attention(self, attention: str) -> Self:
         """Returns the task with `xla` or `cudnn` for the attention of a built-in transformer."""

@@ -39,7 +39,8 @@ def run_behaviour(
 ) -> Behaviour:
     """Computes the numbers for the initial weights, a step, the optimiser and a user's parts."""
     task = problem.task.in_float32()
-    variables = behaviour.fixed_weights(task.shapes(problem.example))
+    shapes = jax.eval_shape(plan.trainable.start, task.shapes(problem.example), jax.random.key(0))
+    variables = behaviour.fixed_weights(shapes)
     try:
         batch_size = _BATCH_SIZE * config.ed.task_stride
         numbers = _step_behaviour(config, problem, parts, variables, batch_size)
@@ -54,7 +55,7 @@ def run_behaviour(
         dataclasses.replace(plan.optimizer, steps=FIXED_STEPS),
         config.optimizer.learning_rate,
         config.optimizer.weight_decay,
-        variables["params"],
+        plan.trainable.trained(variables["params"]),
         steps,
     )
 
@@ -99,7 +100,9 @@ def _small_plan(config: Settings, problem: Problem, parts: Parts, batch_size: in
         overrides["ed.num_paths"] = _NUM_PATHS
     small_config = override(config, overrides)
     mesh = sharding.data_mesh(jax.local_devices()[:1])
-    plan = step.build_plan(small_config, problem.task.in_float32(), mesh, parts.penalties)
+    plan = step.build_plan(
+        small_config, problem.task.in_float32(), mesh, parts.penalties, parts.optimizer
+    )
     optimizer = OptimizerPlan(FIXED_STEPS, given=_KEEPS_GRADIENT)
     return dataclasses.replace(plan, optimizer=optimizer, in_turn=False)
 
@@ -112,9 +115,10 @@ def _step_behaviour(
     inputs = behaviour.fixed_inputs(problem.example, batch_size)
     batch = {"inputs": inputs, "labels": _sample_labels(problem, batch_size)}
     hyperparameters = step.build_hyperparameters(config)
+    trained = plan.trainable.trained(variables["params"])
 
     def take_step(step_number: int) -> tuple[TrainState, dict[str, jax.Array]]:
-        state = TrainState(jnp.int32(step_number), variables, opt_state=variables["params"])
+        state = TrainState(jnp.int32(step_number), variables, opt_state=trained)
         return run_exactly(_train_step, plan, state, batch, hyperparameters)
 
     state, metrics = take_step(FIXED_STEPS)

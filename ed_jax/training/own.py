@@ -22,7 +22,7 @@ from ed_jax.training.step import StepPlan
 _LOGGED_NAMES = re.compile(
     r"step|loss|task_loss|accuracy|learning_rate|(grad|param)_norm|examples_per_second|ed"
     r"|ed_(penalty|weight|stderr|residual|tail)|jacobian_penalty|(train|validation|test)_.*"
-    r"|data_wait_fraction|(l2|jacobian)_norm|mixup_accuracy|ed_(softmax|sigmoid|raw).*"
+    r"|temperature|data_wait_fraction|(l2|jacobian)_norm|mixup_accuracy|ed_(softmax|sigmoid|raw).*"
     r"|(adaptive_)?sharpness_\d.*|ed_ranking.*|logit_(margin|spread).*|.*_over_margin.*"
 )
 
@@ -68,6 +68,8 @@ class Parts:
 
     def replaces(self, key: str) -> bool:
         """Whether a dotted key has no effect beside these parts."""
+        if key in ("model.freeze", "optimizer.ema"):  # These serve any model and any optimiser.
+            return False
         part_by_section = {"optimizer": self.optimizer, "model": self.problems.model}
         section, _, _ = key.partition(".")
         return part_by_section.get(section) is not None
@@ -107,7 +109,7 @@ class Parts:
             with explaining("The task's loss or metrics"):
                 jax.eval_shape(functools.partial(_checked_loss, task), outputs, batch["labels"])
         if self.optimizer is not None:
-            params = variables["params"]
+            params = plan.trainable.trained(variables["params"])
             with explaining("The optimizer gets only the gradient, its state and params, and"):
                 state = jax.eval_shape(self.optimizer.init, params)
                 jax.eval_shape(self.optimizer.update, params, state, params)

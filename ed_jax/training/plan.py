@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 from ed_jax.tasks.task import Task
 from ed_jax.training.optimizer import OptimizerPlan
 from ed_jax.training.penalties import Penalty
+from ed_jax.training.trainable import Trainable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,7 @@ class StepPlan:
       task_stride: the task sees every k-th example, while a penalty's `draw` sees them all.
       in_turn: whether to finish the task's backward pass before the penalties begin, so that they
         can reuse its memory.
+      trainable: which weights are trained, and which are scored.
     """
 
     task: Task
@@ -40,6 +42,7 @@ class StepPlan:
     task_stride: int = 1
     batch_norm_momentum: float = 0.9
     in_turn: bool = False
+    trainable: Trainable = Trainable()
 
     @property
     def penalties_read_outputs(self) -> bool:

@@ -14,6 +14,7 @@ import optax
 from jax.sharding import Mesh
 
 from ed_jax import plots
+from ed_jax.calibration import SCALED_SCORES, fit_temperature
 from ed_jax.config.keys import Settings
 from ed_jax.data import sources
 from ed_jax.data.extra_tests import ExtraTest, Groups
@@ -21,19 +22,26 @@ from ed_jax.data.images import ImagePipeline
 from ed_jax.data.loader import Batch, evaluation_batches
 from ed_jax.runs import signals
 from ed_jax.runs.loop import Scores
+from ed_jax.tasks.classification import Classification
 from ed_jax.tasks.problem import Problem
 from ed_jax.tasks.task import Task, Variables
 from ed_jax.training import sharding
 
 JACKKNIFE_FILE = "jackknife.json"
 _JACKKNIFE_GROUPS = 50
+_MAX_CALIBRATION_EXAMPLES = 10_000
 
 
 @functools.partial(jax.jit, static_argnames=("task", "groups", "mesh"))
 def _batch_metrics(
-    task: Task, variables: Variables, batch: Batch, groups: Groups, mesh: Mesh | None
-) -> tuple[dict[str, jax.Array], jax.Array]:
-    """Returns each example's metrics and the batch's mask. With a `mesh`, every host gets all."""
+    task: Task,
+    variables: Variables,
+    batch: Batch,
+    temperature: float,
+    groups: Groups,
+    mesh: Mesh | None,
+) -> dict[str, Any]:
+    """Returns each example's metrics, outputs, label and mask. A `mesh` gives all to each host."""
     outputs = task.predict(variables, task.points(variables, batch["inputs"]))
     outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
     if groups:
@@ -41,28 +49,46 @@ def _batch_metrics(
         widest = max(len(group) for group in groups)
         members = np.array([np.resize(group, widest) for group in groups])
         outputs = outputs[:, members].max(axis=2)
-    result = (task.metrics(outputs, batch["labels"]), batch["mask"])
+    metrics = task.metrics_at(outputs, batch["labels"], temperature)
+    result = {"metrics": metrics, "outputs": (outputs, batch["labels"]), "mask": batch["mask"]}
     if mesh is None:
         return result
     return jax.lax.with_sharding_constraint(result, sharding.replicated(mesh))
 
 
 def example_metrics(
-    task: Task, variables: Variables, batches: Iterable[Any], groups: Groups = ()
+    task: Task,
+    variables: Variables,
+    batches: Iterable[Any],
+    groups: Groups = (),
+    temperature: float = 1.0,
 ) -> dict[str, np.ndarray]:
-    """Returns `Task.metrics` of every example in some masked batches, on every host.
+    """Returns `Task.metrics_at` of every example in some masked batches, on every host.
 
     `groups` maps the logits to a test set's classes, as `ExtraTest` describes.
     """
+    return _collect("metrics", task, variables, batches, groups, temperature)
+
+
+def _collect(
+    part: str,
+    task: Task,
+    variables: Variables,
+    batches: Iterable[Any],
+    groups: Groups = (),
+    temperature: float = 1.0,
+) -> Any:
+    """Joins one `part` of what `_batch_metrics` returns over the batches, without their padding."""
     results = []
     for batch in batches:
         is_local = getattr(batch["mask"], "is_fully_addressable", True)
         mesh = None if is_local else batch["mask"].sharding.mesh
-        results.append(_batch_metrics(task, variables, batch, groups, mesh))
+        result = _batch_metrics(task, variables, batch, temperature, groups, mesh)
+        results.append((result[part], result["mask"]))
         jax.block_until_ready(results[-2:-1])  # Keeps unprocessed batches from piling up.
         signals.poll()
-    metrics, mask = jax.tree.map(lambda *x: np.concatenate(x), *jax.device_get(results))
-    return {name: values[mask.astype(bool)] for name, values in metrics.items()}
+    arrays, mask = jax.tree.map(lambda *x: np.concatenate(x), *jax.device_get(results))
+    return jax.tree.map(lambda x: x[mask.astype(bool)], arrays)
 
 
 def source_metrics(
@@ -71,12 +97,14 @@ def source_metrics(
     source: sources.Source,
     pipeline: ImagePipeline,
     rows_per_device: int,
+    temperature: float = 1.0,
 ) -> dict[str, np.ndarray]:
     """Returns `Task.metrics` of every example in a source, computed on this host's devices."""
     mesh = sharding.data_mesh(jax.local_devices())
     size = rows_per_device * mesh.size
     batches = evaluation_batches(source, pipeline, sharding.by_row(mesh), batch_size=size)
-    return example_metrics(task, jax.device_put(variables, sharding.replicated(mesh)), batches)
+    variables = jax.device_put(variables, sharding.replicated(mesh))
+    return example_metrics(task, variables, batches, temperature=temperature)
 
 
 def summarize(task: Task, metrics: Mapping[str, Any], scores: Sequence[str]) -> dict[str, Any]:
@@ -119,19 +147,41 @@ class Scorer:
         # Each example's metrics by split, from the last time that the split was scored.
         self._latest_metrics: dict[str, dict[str, np.ndarray]] = {}
 
-    def during_training(self, variables: Variables, briefly: bool = False) -> Scores:
+    def temperature(self, variables: Variables) -> float | None:
+        """Fits a classifier's temperature on the validation split. Other tasks have none."""
+        if not isinstance(self._problem.task, Classification):
+            return None
+        validation = self._problem.dataset.splits.get("validation")
+        if validation is None:
+            return 1.0
+        examples = sources.sample(validation, _MAX_CALIBRATION_EXAMPLES)
+        return float(fit_temperature(*self.outputs_and_labels(variables, examples)))
+
+    def outputs_and_labels(
+        self, variables: Variables, source: sources.Source
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the model's outputs for every example of a source, and their labels."""
+        return _collect("outputs", self._problem.task, variables, self._batches(source))
+
+    def during_training(
+        self, variables: Variables, briefly: bool = False, temperature: float | None = None
+    ) -> Scores:
         """Scores training and validation examples, or `briefly` only one training batch."""
         count = self._batch_size if briefly else self._settings.train_examples
-        splits = {"train": sources.sample(self._problem.dataset.splits["train"], count)}
-        if not briefly:
-            splits |= self._splits_named("validation")
-        return self.on(variables, splits)
+        training_sample = sources.sample(self._problem.dataset.splits["train"], count)
+        scores = self.on(variables, {"train": training_sample})
+        return scores if briefly else scores | self.on_validation(variables, temperature)
 
-    def on_tests(self, variables: Variables) -> Scores:
+    def on_validation(self, variables: Variables, temperature: float | None = None) -> Scores:
+        """Scores the validation splits. A `temperature` is listed among the scores."""
+        scores = self.on(variables, self._splits_named("validation"), temperature)
+        return scores if temperature is None else scores | {"temperature": temperature}
+
+    def on_tests(self, variables: Variables, temperature: float | None = None) -> Scores:
         """Scores every test set. The extra sets also get their mean, unless one is absent."""
         problem = self._problem
         extra_tests = {f"test_{name}": test for name, test in problem.extra_tests.items() if test}
-        scores = self.on(variables, self._splits_named("test") | extra_tests)
+        scores = self.on(variables, self._splits_named("test") | extra_tests, temperature)
         if extra_tests and not problem.absent_tests:
             main_score = problem.task.main_score
             values = [scores[f"{split}_{main_score}"] for split in extra_tests]
@@ -145,25 +195,35 @@ class Scorer:
         for step in range(num_steps + 1):
             share = step / num_steps
             blend = optax.incremental_update(last, first, share)
-            scores = self.on(blend, self._splits_named("validation")) | self.on_tests(blend)
-            rows.append({"share": share, **scores})
+            rows.append({"share": share, **self.on_validation(blend), **self.on_tests(blend)})
         return rows
 
-    def on(self, variables: Variables, splits: Mapping[str, Any]) -> Scores:
-        """Scores the given splits, each of which is a source or an `ExtraTest`."""
+    def on(
+        self, variables: Variables, splits: Mapping[str, Any], temperature: float | None = None
+    ) -> Scores:
+        """Scores the given splits, each of which is a source or an `ExtraTest`.
+
+        Without a `temperature`, the scores after temperature scaling are left out.
+        """
         task = self._problem.task
-        batch_size = math.ceil(self._batch_size / self._mesh.size) * self._mesh.size
-        by_row = sharding.by_row(self._mesh)
+        names = self._problem.dataset.scores
+        if temperature is None:
+            names = tuple(name for name in names if name not in SCALED_SCORES)
         scores: Scores = {}
         for split, data in splits.items():
             source, groups, border = data if isinstance(data, ExtraTest) else ExtraTest(data)
-            pipeline = dataclasses.replace(self._problem.pipeline, border=border)
-            batches = evaluation_batches(source, pipeline, by_row, batch_size=batch_size)
-            metrics = example_metrics(task, variables, batches, groups)
+            batches = self._batches(source, border)
+            metrics = example_metrics(task, variables, batches, groups, temperature or 1.0)
             self._latest_metrics[split] = metrics
-            for name, value in summarize(task, metrics, self._problem.dataset.scores).items():
+            for name, value in summarize(task, metrics, names).items():
                 scores[f"{split}_{name}"] = value
         return scores
+
+    def _batches(self, source: sources.Source, border: int = 0) -> Iterable[Any]:
+        batch_size = math.ceil(self._batch_size / self._mesh.size) * self._mesh.size
+        pipeline = dataclasses.replace(self._problem.pipeline, border=border)
+        by_row = sharding.by_row(self._mesh)
+        return evaluation_batches(source, pipeline, by_row, batch_size=batch_size)
 
     def left_out(self) -> dict[str, list[float]]:
         """Returns the `jackknife` of each held-out split, as that split was last scored."""
@@ -191,7 +251,9 @@ def summary(score: str, results: Scores) -> str:
     """Describes a supervised run's results in a line. `score` is the name of the main score."""
     by_split = []
     for name, value in results.items():
-        is_another_score = name == "mixup_accuracy" or name.endswith(f"_balanced_{score}")
+        is_another_score = name == "mixup_accuracy" or name.endswith(
+            (f"_balanced_{score}", f"_scaled_{score}")
+        )
         if name.endswith(f"_{score}") and not is_another_score:
             split = name.removesuffix(f"_{score}")
             by_split.append(f"{split} {plots.format_score(score, value)}")

@@ -34,9 +34,15 @@ from ed_jax.training.batches import (
     mix_neighbours,
     prepare_microbatches,
 )
-from ed_jax.training.optimizer import OptimizerPlan, evaluation_weights, training_weights
+from ed_jax.training.optimizer import (
+    OptimizerPlan,
+    block_names,
+    evaluation_weights,
+    training_weights,
+)
 from ed_jax.training.penalties import Context, Hyperparameters, Penalty, build_penalties, ramp_steps
 from ed_jax.training.plan import StepPlan
+from ed_jax.training.trainable import Trainable, build_trainable
 
 
 class LossTerms(NamedTuple):
@@ -112,23 +118,26 @@ def train_step(
     microbatches = prepare_microbatches(plan, batch, jax.random.fold_in(key, state.step))
 
     def value_and_grad(params: PyTree) -> tuple[LossTerms, PyTree]:
-        variables = {**state.variables, "params": params}
         return sharding.mean_over(
-            lambda microbatch: _gradient(plan, variables, microbatch, numbers, state.step),
-            microbatches,
+            lambda microbatch: _gradient(plan, state, params, microbatch, numbers), microbatches
         )
 
-    params = training_weights(state.variables["params"], state.opt_state)
+    params = plan.trainable.trained(state.variables["params"])
+    params = training_weights(params, state.opt_state)
     rho = numbers.sam_rho if plan.sam else 0  # At a Python 0, SAM's is the plain gradient.
     terms, grads = sam_gradient(value_and_grad, rho, adaptive=plan.sam == "adaptive")(params)
 
     optimizer = plan.optimizer.build(numbers.learning_rate, numbers.weight_decay)
     updates, opt_state = optimizer.update(grads, state.opt_state, params)
     params = evaluation_weights(optax.apply_updates(params, updates), opt_state)
-    batch_stats = plan.task.adapter.update_statistics(
+    adapter = plan.task.adapter
+    batch_stats = adapter.update_statistics(
         state.variables["batch_stats"], terms.statistics, plan.batch_norm_momentum
     )
-    variables = {**state.variables, "params": params, "batch_stats": batch_stats}
+    frozen_statistics = adapter.frozen_statistics(plan.trainable.frozen)
+    variables = plan.trainable.after_step(
+        state.variables, params, batch_stats, frozen_statistics, state.step
+    )
 
     metrics = {"loss": terms.task + terms.penalties, **terms.task_metrics, **terms.penalty_values}
     ed = dict(plan.penalties).get("ed_penalty")
@@ -169,15 +178,16 @@ def train_steps(
 
 def _gradient(
     plan: StepPlan,
-    variables: Variables,
+    state: TrainState,
+    params: PyTree,
     microbatch: Microbatch,
     numbers: Hyperparameters,
-    step: jax.Array,
 ) -> tuple[LossTerms, PyTree]:
-    """Returns the objective's terms, and its gradient with respect to the parameters."""
+    """Returns the objective's terms, and its gradient at `params`, which are the trained ones."""
 
     def loss(params: PyTree, plan: StepPlan) -> tuple[jax.Array, LossTerms]:
-        return objective(plan, {**variables, "params": params}, microbatch, numbers, step)
+        variables = plan.trainable.for_training(state.variables, params)
+        return objective(plan, variables, microbatch, numbers, state.step)
 
     def task_loss(params: PyTree) -> tuple[jax.Array, LossTerms]:
         _, terms = loss(params, dataclasses.replace(plan, penalties=()))
@@ -187,8 +197,7 @@ def _gradient(
         _, terms = loss(params, plan)
         return terms.penalties, terms
 
-    params = variables["params"]
-    has_batch_norm = bool(jax.tree.leaves(variables["batch_stats"]))
+    has_batch_norm = bool(jax.tree.leaves(state.variables["batch_stats"]))
     penalties_need_task_pass = plan.penalties_read_outputs or has_batch_norm
     if not plan.in_turn or not plan.penalties or penalties_need_task_pass:
         grads, terms = jax.grad(loss, has_aux=True)(params, plan)
@@ -215,10 +224,14 @@ def build_plan(
     """Builds the plan from a config whose `train.steps` is set, and from a user's own parts."""
     device = mesh.devices.flat[0] if isinstance(mesh, Mesh) else None  # It may be abstract.
     task = task.with_attention(choose_attention(config.model.attention, task.model, device))
+    trainable = build_trainable(config, task)
+    task = task.with_frozen(trainable.frozen)
+    decays_by_layer = config.optimizer.layer_decay != 1 and optimizer is None
     optimizer_plan = OptimizerPlan(
         steps=config.train.steps or 0,
         given=optimizer,
         decay_matrices=isinstance(task.model, Adapter),
+        blocks=block_names(task.model) if decays_by_layer else (),
         **fields_of(OptimizerPlan, config.optimizer),
     )
     sam_kind = "adaptive" if config.sam.adaptive else "plain"
@@ -235,6 +248,7 @@ def build_plan(
         task_stride=config.ed.task_stride if config.ed.weight else 1,
         batch_norm_momentum=config.model.batch_norm_momentum,
         in_turn=device is None or device.platform != "cpu",
+        trainable=trainable,
     )
 
 
@@ -269,13 +283,26 @@ def _jitted_init(task: Task, key: jax.Array, inputs: PyTree) -> Variables:
 
 def init_state(plan: StepPlan, key: jax.Array, inputs: PyTree) -> TrainState:
     """Returns the state before the first step, replicated on every device."""
-    return with_optimizer(plan.optimizer, plan.mesh, init_variables(plan.task, key, inputs))
+    return state_from(plan, init_variables(plan.task, key, inputs), key)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def with_optimizer(optimizer: OptimizerPlan, mesh: Mesh, variables: Variables) -> TrainState:
-    """Adds a fresh optimiser state to these variables, which gives the state at step 0."""
-    opt_state = optimizer.build(0.0, 0.0).init(variables["params"])
+def state_from(plan: StepPlan, variables: Variables, key: jax.Array) -> TrainState:
+    """Returns the state before the first step, for a model that starts from these variables."""
+    return _first_state(plan.optimizer, plan.trainable, plan.mesh, variables, key)
+
+
+def state_shapes(plan: StepPlan, inputs: PyTree) -> TrainState:
+    """Returns the shapes of the state, for batches like `inputs`."""
+    start = functools.partial(state_from, plan)
+    return jax.eval_shape(start, plan.task.shapes(inputs), jax.random.key(0))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _first_state(
+    optimizer: OptimizerPlan, trainable: Trainable, mesh: Mesh, variables: Variables, key: jax.Array
+) -> TrainState:
+    variables = trainable.start(variables, jax.random.fold_in(key, 2))
+    opt_state = optimizer.build(0.0, 0.0).init(trainable.trained(variables["params"]))
     state = TrainState(jnp.zeros((), jnp.int32), variables, opt_state)
     state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)  # No weak types.
     return jax.lax.with_sharding_constraint(state, sharding.replicated(mesh))
@@ -288,7 +315,7 @@ def step_flops(plan: StepPlan, inputs: Any, labels: Any) -> float:
     mesh = sharding.counting_mesh()
     task = plan.task.with_attention("xla")
     plan = dataclasses.replace(plan, task=task, microbatches=1, mesh=mesh, in_turn=False)
-    state = with_optimizer.eval_shape(plan.optimizer, mesh, task.shapes(inputs))
+    state = state_shapes(plan, inputs)
     batch = {"inputs": inputs, "labels": labels}
     numbers = build_hyperparameters(Settings())
     return sharding.count_flops(train_step.lower(plan, state, batch, numbers, jax.random.key(0)))

@@ -1,17 +1,18 @@
-"""Opens a run folder's model or a pretrained one, for a notebook or for a new run."""
+"""Opens a run folder's model, for a notebook or for a new run."""
 
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils import epath
 
 from ed_jax import storage
-from ed_jax.config import Config, default_config, override
+from ed_jax.config import Config
 from ed_jax.config.keys import MODELS
 from ed_jax.config.load import resolve
 from ed_jax.core.errors import InputError
@@ -22,21 +23,21 @@ from ed_jax.data.readers.conversions import as_inputs, columns_of
 from ed_jax.data.targets import Scaling
 from ed_jax.pretrained import Pretrained, open_pretrained
 from ed_jax.runs import checkpoints
-from ed_jax.runs.folder import changed_code, read_supervised
-from ed_jax.tasks.build import build_task
+from ed_jax.runs.folder import RESULTS_FILE, changed_code, read_supervised
 from ed_jax.tasks.classification import Classification
 from ed_jax.tasks.problem import Problems, build_pipeline, check_input_shape
-from ed_jax.tasks.start import FOLDER, StartingPoint, adapt_config, build_tokenizer
+from ed_jax.tasks.start import FOLDER, build_tokenizer
 from ed_jax.tasks.task import Task, Variables
 from ed_jax.training.behaviour import model_behaviour
 from ed_jax.training.own import identify_model
+from ed_jax.training.trainable import build_trainable
 
 _BATCH_SIZE = 64
 
 
 @functools.partial(jax.jit, static_argnames="task")
-def _outputs(task: Task, variables: Variables, inputs: jax.Array) -> jax.Array:
-    outputs = task.predict(variables, task.points(variables, inputs))
+def _outputs(task: Task, variables: Variables, inputs: jax.Array, temperature: float) -> jax.Array:
+    outputs = task.predict(variables, task.points(variables, inputs)) / temperature
     # A user's task inherits `softmax` as its output, although it may have no classes.
     if task.output == "softmax" and not isinstance(task, Classification):
         return activate(outputs, "raw")
@@ -53,7 +54,8 @@ class TrainedRun:
     """A model with its weights, computing in float32.
 
     `run.apply(run.variables, run.preprocess(inputs))` gives logits, and `run.apply` with
-    `run.variables` are what `estimate_ed` takes.
+    `run.variables` are what `estimate_ed` takes. `predict` divides a classifier's logits by
+    `temperature`, which the run fitted on its validation split.
     """
 
     config: Config = dataclasses.field(repr=False)
@@ -65,6 +67,7 @@ class TrainedRun:
     pretrained: Pretrained | None = dataclasses.field(default=None, repr=False)
     encoding: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     fingerprint: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    temperature: float = 1.0
 
     @property
     def model(self) -> Any:
@@ -98,7 +101,8 @@ class TrainedRun:
         takes_pixels = self.task.pixels is not None and len(self.input_shape) > 1
         expects_unit_range = takes_pixels and "input_range" not in self.encoding
         outputs = []
-        for piece in [inputs] if is_table else _in_batches(inputs):
+        pieces = [inputs] if is_table else _in_batches(inputs)
+        for piece in pieces:
             batch = as_inputs(self._inputs(piece), "the batch")
             if check_pixels and expects_unit_range:
                 self.check(batch, "the input")
@@ -114,7 +118,8 @@ class TrainedRun:
             # Padding to a power of two keeps the number of compiled programs small.
             padded_size = 1 << (len(batch) - 1).bit_length()
             padded = np.resize(batch, (padded_size, *batch.shape[1:]))
-            pieces.append(np.asarray(_outputs(self.task, self.variables, padded))[: len(batch)])
+            predicted = _outputs(self.task, self.variables, padded, self.temperature)
+            pieces.append(np.asarray(predicted)[: len(batch)])
         outputs = np.concatenate(pieces)
         scaling = Scaling.stored(self.encoding, "targets")
         return scaling.undo(outputs) if scaling else outputs
@@ -206,68 +211,27 @@ def load_run(
         if other_shapes or changed_code(record, model_behaviour(built, example)):
             raise InputError(f"{folder} holds another model than the one passed; pass its own.")
 
-    shapes = checkpoints.placed(built.shapes(example), sharding)
+    trainable = build_trainable(resolve(config), built)
+    shapes = jax.eval_shape(trainable.start, built.shapes(example), jax.random.key(0))
+    stored = checkpoints.read_variables(folder, step, checkpoints.placed(shapes, sharding))
     return TrainedRun(
         config=config,
         step=step,
         task=built,
-        variables=checkpoints.read_variables(folder, step, shapes),
+        variables=trainable.for_evaluation(stored),
         class_names=tuple(dataset["class_names"]),
         input_shape=example.shape[1:],
         pretrained=pretrained,
         encoding=encoding,
         fingerprint=fingerprint,
+        temperature=_stored_temperature(folder, step),
     )
 
 
-def load_pretrained(
-    name: storage.PathLike, *, classes: Sequence[str] = (), config: Config | None = None
-) -> TrainedRun:
-    """Loads a pretrained model by Hugging Face name or folder, in the form of a run.
-
-    An encoder without a head gives its pooled features, to be measured with `output="raw"`.
-
-    Args:
-      name: a timm ResNet, or a transformers ViT, CLIP or BERT.
-      classes: the names for CLIP's zero-shot head. Without them it has no head.
-      config: for keys such as `model.prompts`.
-    """
-    pretrained = open_pretrained(name)
-    config = override(config or default_config(), {"model.pretrained": name})
-    config = adapt_config(config, pretrained)
-    if pretrained.images:
-        side = config.data.image_size
-        example = jax.ShapeDtypeStruct((1, side, side, 3), np.float32)
-    else:
-        example = jax.ShapeDtypeStruct((1, 3, config.data.max_length), np.int32)
-    if classes or pretrained.kind != "clip":
-        variables = StartingPoint.of(resolve(config), pretrained, classes).variables()
-    else:
-        variables = pretrained.variables()
-
-    params = variables["params"]
-    class_names: Sequence[str] = ()
-    if "head" not in params:
-        config = override(config, {"task": "regression"})  # Its outputs then get no softmax.
-        shapes = build_task(resolve(config), 1, pretrained).shapes(example)["params"]
-        for layer in shapes.keys() - params.keys():
-            params[layer] = _identity_layer(shapes[layer]["kernel"].shape[0])
-    elif pretrained.kind == "clip":
-        class_names = classes
-    else:
-        class_names = pretrained.class_names(len(params["head"]["bias"]))
-    task = build_task(resolve(config), len(params["head"]["bias"]), pretrained)
-    return TrainedRun(
-        config=config,
-        step=0,
-        task=task.in_float32(),
-        variables=jax.device_put(variables),
-        class_names=tuple(map(str, class_names)),
-        input_shape=example.shape[1:],
-        pretrained=pretrained,
-    )
-
-
-def _identity_layer(width: int) -> dict[str, np.ndarray]:
-    """Returns the parameters of a dense layer that passes its inputs on."""
-    return {"kernel": np.eye(width, dtype=np.float32), "bias": np.zeros(width, np.float32)}
+def _stored_temperature(folder: epath.Path, step: int) -> float:
+    """Reads the temperature that a run fitted at this step. It is 1 if the run fitted none."""
+    for path in (folder / RESULTS_FILE, folder / f"results_at_step_{step}.json"):
+        results = storage.read_json(path) if path.exists() else {}
+        if results.get("step") == step:
+            return results.get("temperature") or 1.0
+    return 1.0

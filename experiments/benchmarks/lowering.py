@@ -55,7 +55,7 @@ def _lower_supervised(config: Settings, mesh: Mesh) -> LoweredStep:
     hyperparameters = step.build_hyperparameters(config)
     size = config.train.batch_size
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example)
-    state = step.with_optimizer.eval_shape(plan.optimizer, mesh, task.shapes(batch["inputs"]))
+    state = step.state_shapes(plan, batch["inputs"])
 
     replicated = sharding.replicated(mesh)
     lowered = step.train_step.lower(

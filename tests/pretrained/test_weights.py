@@ -10,7 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checkpoints import BERTS, PROMPTS, RESNET, RESNET_50, TEXTS, VIT, references
+from checkpoints import (
+    BERT_RELATIVES,
+    BERTS,
+    DINOV2,
+    PROMPTS,
+    RESNET,
+    RESNET_50,
+    TEXTS,
+    VIT,
+    references,
+)
 from helpers import assert_same
 from safetensors.numpy import load_file, save_file
 
@@ -20,6 +30,10 @@ from ed_jax.pretrained.architectures import FAMILIES
 from ed_jax.pretrained.tokens import Tokenizer
 
 DOWNLOAD = (pytest.mark.slow, pytest.mark.download)
+
+
+def published(*names):
+    return [pytest.param(name, marks=DOWNLOAD) for name in names]
 
 
 def assert_matches_reference(name, output, values):
@@ -37,7 +51,12 @@ def call(model, method, variables, *inputs):
 
 
 @pytest.mark.parametrize(
-    "name", ["vit_tiny", *(pytest.param(name, marks=DOWNLOAD) for name in (RESNET, RESNET_50, VIT))]
+    "name",
+    [
+        "vit_tiny",
+        "dinov2_tiny",
+        *(pytest.param(name, marks=DOWNLOAD) for name in (RESNET, RESNET_50, VIT)),
+    ],
 )
 def test_image_classifiers(name, tmp_path):
     is_published = "/" in name
@@ -46,7 +65,48 @@ def test_image_classifiers(name, tmp_path):
     assert_matches_reference(name, "logits", jax.jit(run.apply)(run.variables, images))
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=DOWNLOAD) for name in BERTS])
+def load_with(name, keys):
+    return training.load_pretrained(name, config=training.override(training.default_config(), keys))
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "output"),
+    [
+        ("vit_tiny", 40, "logits_at_40"),
+        ("dinov2_tiny", 24, "logits_at_24"),
+        ("clip_tiny", 24, "features_of_smaller_images"),
+        pytest.param(DINOV2, 224, "features_at_224", marks=DOWNLOAD),
+        pytest.param(DINOV2, 112, "features_at_112", marks=DOWNLOAD),
+    ],
+)
+def test_a_vit_takes_images_of_another_size(name, side, output, tmp_path):
+    source = name if "/" in name else checkpoints.write(tmp_path, name)
+    run = load_with(source, {"data.image_size": side})
+    method = "features" if name == "clip_tiny" else "__call__"
+    outputs = call(run.model, method, run.variables, checkpoints.images(side))
+    assert_matches_reference(name, output, outputs)
+
+
+@pytest.mark.parametrize("name", ["roberta_tiny", "xlm-roberta_tiny", "distilbert_tiny"])
+def test_classifiers_that_are_related_to_bert(name, tmp_path):
+    run = load_with(checkpoints.write(tmp_path, name), {"data.max_length": 24})
+    logits = jax.jit(run.apply)(run.variables, run.preprocess(TEXTS))
+    assert_matches_reference(name, "logits", logits)
+
+
+@pytest.mark.parametrize("name", published(*BERT_RELATIVES))
+def test_published_relatives_of_bert(name):
+    run = load_with(name, {"data.max_length": 24})
+    ids, _, mask = Tokenizer(run.pretrained.files, 24)(TEXTS).transpose(1, 0, 2)
+    assert mask.tolist() == references()[name]["attention_mask"]
+    assert ids.tolist() == (references()[name]["input_ids"] * mask).tolist()
+    points = run.preprocess(TEXTS)
+    hidden = call(run.model, "encode", run.variables, points)
+    assert_matches_reference(name, "hidden", hidden[mask == 1])
+    assert_matches_reference(name, "features", jax.jit(run.apply)(run.variables, points))
+
+
+@pytest.mark.parametrize("name", published(*BERTS))
 def test_published_berts(name):
     bert = open_pretrained(name)
     tokens = Tokenizer(bert.files, 24)(TEXTS)
@@ -190,12 +250,17 @@ def edit_config(folder, **values):
     ("damage", "message"),
     [
         (
-            lambda f: edit_config(f, model_type="roberta"),
-            "architecture roberta, which is not supported",
+            lambda f: edit_config(f, model_type="deberta"),
+            "architecture deberta, which is not supported",
         ),
         (lambda f: edit_config(f, architecture="resnet26"), "architecture resnet26"),
         (lambda f: edit_config(f, hidden_act="mish"), "activation mish"),
         (lambda f: edit_config(f, position_embedding_type="relative_key"), "relative_key"),
+        (lambda f: edit_config(f, auto_map={"AutoModel": "own.Model"}), "auto_map"),
+        (lambda f: edit_config(f, quantization_config={"bits": 4}), "quantization_config"),
+        (lambda f: edit_config(f, pruned_heads={"0": [1]}), "pruned_heads"),
+        (lambda f: edit_config(f, problem_type="ranking"), "problem_type=ranking"),
+        (lambda f: (f / "adapter_config.json").write_text("{}"), "PEFT adapter"),
         (lambda f: edit_config(f, num_hidden_layers=3), "lack 'encoder.layer.2"),
         (lambda f: edit_config(f, intermediate_size=8), "do not fit its config.json"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),

@@ -19,6 +19,7 @@ from ed_jax.runs import hosts
 from ed_jax.runs.folder import _NFS_SECONDS
 from ed_jax.runs.log import read_metrics
 from ed_jax.training import train
+from ed_jax.training.run import default_workers
 
 EIGHT_GPUS = "0,1,2,3,4,5,6,7"
 
@@ -69,11 +70,11 @@ def test_workers_follow_the_cores_that_the_process_may_use(srun, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(joblib, "cpu_count", lambda: 112)
     monkeypatch.setattr(os, "cpu_count", lambda: 224)
-    assert train.default_workers() == 64
+    assert default_workers() == 64
     srun(cpus_on_node=112)
-    assert train.default_workers() == 16
+    assert default_workers() == 16
     srun(cpus_per_task=12)
-    assert train.default_workers() == 10
+    assert default_workers() == 10
     hosts.check_cores()
     monkeypatch.setattr(joblib, "cpu_count", lambda: 2)
     with pytest.raises(InputError, match="srun --cpus-per-task=12"):

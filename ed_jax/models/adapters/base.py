@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from ed_jax.core.numerics import PyTree
+from ed_jax.models.frozen import Frozen
 
 Variables = dict[str, Any]  # `params`, and `batch_stats`, which may be empty.
 # The usual names of a switch for training mode, each with its value in that mode.
@@ -50,9 +51,16 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def apply_training(
-        self, variables: Variables, inputs: PyTree, key: jax.Array, method: str = "__call__"
+        self, variables: Variables, inputs: PyTree, key: jax.Array, method: str, frozen: Frozen
     ) -> tuple[Any, PyTree]:
-        """Returns the outputs in training mode, and the BatchNorm statistics of this batch only."""
+        """Returns the outputs in training mode, and the BatchNorm statistics of this batch only.
+
+        A BatchNorm that is `frozen` normalises by its stored statistics, and returns those.
+        """
+
+    def frozen_statistics(self, frozen: Frozen) -> Container[Any]:
+        """Returns the paths in `batch_stats` that belong to the `frozen` layers."""
+        return frozen
 
     @abc.abstractmethod
     def module(self, variables: Variables) -> Any:

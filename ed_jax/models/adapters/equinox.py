@@ -1,6 +1,6 @@
 """Users' Equinox models, alone or as the pair that `eqx.nn.make_with_state` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import equinox as eqx
@@ -16,6 +16,7 @@ from ed_jax.models.adapters.base import (
     parameters_of,
     shapes_of,
 )
+from ed_jax.models.frozen import Frozen
 
 
 def _with_state(model: Any) -> tuple[eqx.Module, eqx.nn.State]:
@@ -25,6 +26,10 @@ def _with_state(model: Any) -> tuple[eqx.Module, eqx.nn.State]:
 
 def _path_names(path: Any) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((part,), simple=True) for part in path)
+
+
+def _is_stateful(layer: Any) -> bool:
+    return isinstance(layer, eqx.nn.BatchNorm | eqx.nn.SpectralNorm)
 
 
 def _numbered_leaves(state: eqx.nn.State) -> dict[str, Any]:
@@ -73,9 +78,20 @@ class EquinoxAdapter(Adapter):
         return (model, state) if self._state_structure.num_leaves else model
 
     def _call(
-        self, variables: Variables, inputs: PyTree, key: jax.Array, method: str, training: bool
+        self,
+        variables: Variables,
+        inputs: PyTree,
+        key: jax.Array,
+        method: str,
+        training: bool,
+        frozen: Frozen = Frozen(),
     ) -> tuple[Any, PyTree]:
+        def keep_statistics(path: Any, layer: Any) -> Any:
+            is_frozen = _is_stateful(layer) and _path_names(path) in frozen
+            return eqx.nn.inference_mode(layer) if is_frozen else layer
+
         model, state = self._combine(variables, training)
+        model = jax.tree.map_with_path(keep_statistics, model, is_leaf=_is_stateful)
         function = getattr(model, method)
         parameters = parameters_of(function)
         keywords = mode_switches(parameters, training)
@@ -92,6 +108,13 @@ class EquinoxAdapter(Adapter):
         return outputs
 
     def apply_training(
-        self, variables: Variables, inputs: PyTree, key: jax.Array, method: str = "__call__"
+        self, variables: Variables, inputs: PyTree, key: jax.Array, method: str, frozen: Frozen
     ) -> tuple[Any, PyTree]:
-        return self._call(variables, inputs, key, method, training=True)
+        return self._call(variables, inputs, key, method, training=True, frozen=frozen)
+
+    def frozen_statistics(self, frozen: Frozen) -> Container[Any]:
+        """Asks Equinox which arrays of the state, which has no paths, the frozen layers hold."""
+        layers = jax.tree.leaves_with_path(self._static, is_leaf=_is_stateful)
+        frozen_layers = [layer for path, layer in layers if _path_names(path) in frozen]
+        names = self._state_structure.unflatten(sorted(self.shapes["batch_stats"]))
+        return {(name,) for name in jax.tree.leaves(names.substate(frozen_layers))}

@@ -1,7 +1,9 @@
 """Linen models: the built-in ones, and users' own."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -10,6 +12,30 @@ import optax
 
 from ed_jax.core.numerics import PyTree
 from ed_jax.models.adapters.base import Adapter, Variables, mode_switches, parameters_of
+from ed_jax.models.frozen import Frozen
+
+
+def _calls_batch_norm(context: nn.module.InterceptorContext) -> bool:
+    return isinstance(context.module, nn.BatchNorm) and context.method_name == "__call__"
+
+
+@contextlib.contextmanager
+def _setting(layer: nn.Module, field: str, value: Any) -> Iterator[None]:
+    """Gives a layer's field another value for a while, although Linen's layers are immutable."""
+    original = getattr(layer, field)
+    object.__setattr__(layer, field, value)
+    try:
+        yield
+    finally:
+        object.__setattr__(layer, field, original)
+
+
+def _freeze_batch_norm(frozen: Frozen, call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    """Intercepts a layer's call, and runs a frozen BatchNorm on its stored statistics."""
+    if not (_calls_batch_norm(context) and context.module.path in frozen):
+        return call(*args, **kwargs)
+    with _setting(context.module, "use_running_average", None):
+        return call(*args[:1], **kwargs | {"use_running_average": True})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,19 +53,24 @@ class BuiltIn:
         return self.model.apply(variables, inputs, method=method)
 
     def apply_training(
-        self, variables: Variables, inputs: PyTree, key: jax.Array, method: str = "__call__"
+        self, variables: Variables, inputs: PyTree, key: jax.Array, method: str, frozen: Frozen
     ) -> tuple[Any, PyTree]:
         """Returns the outputs in training mode, and the BatchNorm statistics of this batch only."""
         model = self.model.clone(momentum=0.0) if variables["batch_stats"] else self.model
-        outputs, updated = model.apply(
-            variables,
-            inputs,
-            train=True,
-            method=method,
-            rngs={"dropout": key},
-            mutable="batch_stats",
-        )
+        with nn.intercept_methods(functools.partial(_freeze_batch_norm, frozen)):
+            outputs, updated = model.apply(
+                variables,
+                inputs,
+                train=True,
+                method=method,
+                rngs={"dropout": key},
+                mutable="batch_stats",
+            )
         return outputs, updated.get("batch_stats", {})
+
+    def frozen_statistics(self, frozen: Frozen) -> Container[Any]:
+        """Returns the paths in `batch_stats` that belong to the `frozen` layers."""
+        return frozen
 
     def module(self, variables: Variables) -> nn.Module:
         """Returns the Linen module."""
@@ -84,20 +115,16 @@ class LinenAdapter(Adapter):
         return model.apply(variables, inputs, method=method, **arguments)
 
     def apply_training(
-        self, variables: Variables, inputs: PyTree, key: jax.Array, method: str = "__call__"
+        self, variables: Variables, inputs: PyTree, key: jax.Array, method: str, frozen: Frozen
     ) -> tuple[Any, PyTree]:
         def without_momentum(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
             """Notes a BatchNorm's momentum, and runs it so that it stores only this batch."""
+            if not _calls_batch_norm(context):
+                return call(*args, **kwargs)
             layer = context.module
-            if not isinstance(layer, nn.BatchNorm) or context.method_name != "__call__":
-                return call(*args, **kwargs)
-            momentum = layer.momentum
-            self.momenta[layer.path] = momentum
-            object.__setattr__(layer, "momentum", 0.0)
-            try:
-                return call(*args, **kwargs)
-            finally:
-                object.__setattr__(layer, "momentum", momentum)
+            self.momenta[layer.path] = layer.momentum
+            with _setting(layer, "momentum", 0.0):
+                return _freeze_batch_norm(frozen, call, args, kwargs, context)
 
         model, arguments = self._in_mode(training=True, method=method)
         # Flax draws any other random stream from `params`.

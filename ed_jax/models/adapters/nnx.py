@@ -1,5 +1,6 @@
 """Users' NNX models. Their random streams are drawn anew from each step's key."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from ed_jax.models.adapters.base import (
     parameters_of,
     shapes_of,
 )
+from ed_jax.models.frozen import Frozen
 
 
 def _flatten(state: nnx.State) -> dict[tuple[Any, ...], Any]:
@@ -30,6 +32,17 @@ def _variables(model: nnx.Module) -> Variables:
         "params": nest_by_path(_flatten(params)),
         "batch_stats": nest_by_path(_flatten(other_state)),
     }
+
+
+@functools.cache
+def _frozen_class(batch_norm: Any) -> type:
+    """Derives a BatchNorm that uses its stored statistics, even if its caller asks otherwise."""
+
+    class FrozenBatchNorm(batch_norm):
+        def __call__(self, x: jax.Array, use_running_average: Any = None, **options: Any) -> Any:
+            return super().__call__(x, use_running_average=True, **options)
+
+    return FrozenBatchNorm
 
 
 class NNXAdapter(Adapter):
@@ -79,12 +92,15 @@ class NNXAdapter(Adapter):
         return _call(getattr(model, method), inputs, training=False, key=jax.random.key(0))
 
     def apply_training(
-        self, variables: Variables, inputs: PyTree, key: jax.Array, method: str = "__call__"
+        self, variables: Variables, inputs: PyTree, key: jax.Array, method: str, frozen: Frozen
     ) -> tuple[Any, PyTree]:
         state_key, argument_key = jax.random.split(key)
         model = self._merge(variables, state_key)
         model.train()
         model.set_attributes(nnx.BatchNorm, momentum=0.0, raise_if_not_found=False)
+        for path, layer in nnx.iter_graph(model):
+            if isinstance(layer, nnx.BatchNorm) and path in frozen:
+                object.__setattr__(layer, "__class__", _frozen_class(type(layer)))
         outputs = _call(getattr(model, method), inputs, training=True, key=argument_key)
         return outputs, _variables(model)["batch_stats"]
 

@@ -1,6 +1,7 @@
-"""transformers' BERT."""
+"""transformers' BERT, whose layout and features its relatives build on."""
 
 from ed_jax import models
+from ed_jax.pretrained import sentences
 from ed_jax.pretrained.files import ModelFiles, Weights
 from ed_jax.pretrained.layouts import Layout, Tree, repeat_block, to_ours
 from ed_jax.pretrained.settings import Settings, check_supported, model_fields, num_labels
@@ -26,15 +27,18 @@ def read(settings: Settings, files: ModelFiles) -> tuple[models.Bert, None]:
 
 def layout(model: models.Bert) -> Layout:
     """Gives transformers' name for each layer of a BERT."""
-    names = repeat_block(_BLOCK_NAMES, "bert.encoder.layer", model.depth) | {
-        "word_embedding/embedding": "bert.embeddings.word_embeddings.weight",
-        "segment_embedding/embedding": "bert.embeddings.token_type_embeddings.weight",
-        "position_embedding/embedding": "bert.embeddings.position_embeddings.weight",
-        "embedding_norm": "bert.embeddings.LayerNorm",
-        "pooler": "bert.pooler.dense",
-        "head": "classifier",
+    head = {"pooler": "bert.pooler.dense", "head": "classifier"}
+    return Layout(backbone_names(model, "bert.") | head, backbone_prefix="bert.")
+
+
+def backbone_names(model: models.Bert, prefix: str) -> dict[str, str]:
+    """Gives transformers' names, which begin with `prefix`, for the embeddings and the blocks."""
+    return repeat_block(_BLOCK_NAMES, f"{prefix}encoder.layer", model.depth) | {
+        "word_embedding/embedding": f"{prefix}embeddings.word_embeddings.weight",
+        "segment_embedding/embedding": f"{prefix}embeddings.token_type_embeddings.weight",
+        "position_embedding/embedding": f"{prefix}embeddings.position_embeddings.weight",
+        "embedding_norm": f"{prefix}embeddings.LayerNorm",
     }
-    return Layout(names, backbone_prefix="bert.")
 
 
 def convert(weights: Weights, bert_layout: Layout) -> Tree:
@@ -43,3 +47,13 @@ def convert(weights: Weights, bert_layout: Layout) -> Tree:
     if "pooler" not in variables["params"]:  # Then `classifier` labels tokens and not texts.
         variables["params"].pop("head", None)
     return variables
+
+
+def encoder(model: models.Bert, params: Tree, files: ModelFiles) -> models.Bert:
+    """Returns the model whose features are those that the checkpoint asks for.
+
+    They are sentence-transformers' pooling, or else the pooler's, or else the first token.
+    """
+    if sentence_model := sentences.read_sentence_model(files):
+        return model.clone(pooling=sentence_model.pooling, normalize=sentence_model.normalize)
+    return model if "pooler" in params else model.clone(pooling="first")

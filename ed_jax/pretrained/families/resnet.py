@@ -6,7 +6,7 @@ from ed_jax import models
 from ed_jax.pretrained.files import ModelFiles
 from ed_jax.pretrained.images import ImageFormat
 from ed_jax.pretrained.layouts import Layout
-from ed_jax.pretrained.settings import Settings, check_supported
+from ed_jax.pretrained.settings import Settings, UnsupportedError, check_supported, square_side
 
 
 class Variant(NamedTuple):
@@ -27,15 +27,17 @@ def read(settings: Settings, files: ModelFiles) -> tuple[models.ResNet, ImageFor
     """Builds the ResNet that `config.json` describes, and reads how its images are prepared."""
     check_supported(settings, model_args={}, global_pool="avg")
     variant = VARIANTS[settings["architecture"]]
+    preprocessing = settings.get("pretrained_cfg", settings)  # Older files have one level only.
+    if preprocessing.get("crop_mode") not in (None, "center", "squash"):
+        raise UnsupportedError(f"crop_mode={preprocessing['crop_mode']}")
     model = models.ResNet(
-        num_classes=settings.get("num_classes", 1000),
+        num_classes=settings.get("num_classes", preprocessing.get("num_classes", 1000)),
         stages=variant.stages,
         stem="imagenet",
         bottleneck=variant.bottleneck,
     )
-    preprocessing = settings.get("pretrained_cfg", {})
     images = ImageFormat(
-        image_size=preprocessing.get("input_size", [224])[-1],
+        image_size=square_side("input_size", preprocessing.get("input_size", [224])[-2:]),
         central_fraction=preprocessing.get("crop_pct", 0.875),
         interpolation=preprocessing.get("interpolation", "bilinear"),
         mean=tuple(preprocessing.get("mean", (0.485, 0.456, 0.406))),

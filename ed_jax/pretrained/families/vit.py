@@ -3,8 +3,14 @@
 from ed_jax import models
 from ed_jax.pretrained.files import ModelFiles
 from ed_jax.pretrained.images import ImageFormat, read_image_processor
-from ed_jax.pretrained.layouts import Layout, repeat_block
-from ed_jax.pretrained.settings import Settings, check_supported, model_fields, num_labels
+from ed_jax.pretrained.layouts import Layout, Tree, repeat_block
+from ed_jax.pretrained.settings import (
+    Settings,
+    check_supported,
+    model_fields,
+    num_labels,
+    square_side,
+)
 
 # These are transformers' defaults, where they differ from those of `models.ViT`.
 _DEFAULT_FIELDS: Settings = {"width": 768, "num_heads": 12, "activation": "gelu", "epsilon": 1e-12}
@@ -32,7 +38,7 @@ def read(settings: Settings, files: ModelFiles) -> tuple[models.ViT, ImageFormat
         **fields,
     )
     default_images = ImageFormat(
-        image_size=settings.get("image_size", 224),
+        image_size=square_side("image_size", settings.get("image_size", 224)),
         central_fraction=1.0,
         interpolation="bilinear",
         mean=(0.5,),
@@ -48,6 +54,15 @@ def layout(model: models.ViT) -> Layout:
         "class_token": "vit.embeddings.cls_token",
         "position_embedding": "vit.embeddings.position_embeddings",
         "final_norm": "vit.layernorm",
+        "pre_logits": "vit.pooler.dense",
         "head": "classifier",
     }
     return Layout(names, backbone_prefix="vit.")
+
+
+def encoder(model: models.ViT, params: Tree, files: ModelFiles) -> models.ViT:
+    """Returns the model whose features are the pooler's, if there is one, or the class token."""
+    if "pre_logits" not in params:
+        return model
+    check_supported(files.json("config.json"), pooler_act="tanh", pooler_output_size=model.width)
+    return model.clone(pre_logits=True)

@@ -1,4 +1,4 @@
-"""Starts a new run from the weights of the run that `init_from` names."""
+"""The weights that a run starts from: random, pretrained, or those of another run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,12 +10,50 @@ from ed_jax import storage
 from ed_jax.config import flatten
 from ed_jax.core.errors import InputError
 from ed_jax.data.classes import outputs_for
+from ed_jax.runs.folder import Record
+from ed_jax.runs.loop import Say, silent
+from ed_jax.tasks.problem import Problem
 from ed_jax.tasks.start import carry_over, describe_head, matching_rows
 from ed_jax.tasks.task import Task, Variables
+from ed_jax.training import sharding, step
+from ed_jax.training.linear_probe import with_probed_head
+from ed_jax.training.own import Parts
 from ed_jax.training.trained import load_run
 
 
-def inherit_variables(
+def starting_variables(
+    record: Record, problem: Problem, plan: step.StepPlan, parts: Parts, say: Say = silent
+) -> Variables:
+    """Returns the model's variables before the first step. `say` is told about a new head."""
+    config = record.config
+    variables = step.init_variables(plan.task, jax.random.key(config.seed), problem.example)
+    if not (problem.start or config.init_from or config.model.linear_probe):
+        return variables
+
+    variables = sharding.replicate(variables, plan.mesh)
+    if config.model.linear_probe:
+        say = silent  # Whatever becomes of an old head, the probe replaces it.
+    if problem.start:
+        variables = problem.start.fill(variables, say)
+    if config.init_from:
+        model = parts.problems.model
+        if model is None and "the model" in record.fingerprint:
+            model = config.model.name  # The config names the user's factory.
+        variables = _inherit_variables(
+            config.init_from,
+            variables,
+            config.task,
+            problem.dataset.class_names,
+            say,
+            model=model,
+            task=parts.problems.task,
+        )
+    if config.model.linear_probe:
+        variables = with_probed_head(variables, config, problem, plan.mesh)
+    return variables
+
+
+def _inherit_variables(
     workdir: storage.PathLike,
     fresh: Variables,
     task_name: str,
