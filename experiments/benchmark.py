@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
     from .benchmarks.timing import Figures, TimingRow
 
-PARTS = ("memory", "head", "steps", "estimate", "passes", "trainer", "study", "tables", "pipeline")
+PARTS = (
+    "first", "memory", "head", "steps", "fine_tuning", "pytorch", "estimate", "passes", "trainer",
+    "study", "tables", "pipeline",
+)  # fmt: skip
 CPU_CONFIGS = ("cifar10_vit_small",)
 ACCELERATOR_CONFIGS = ("cifar10_vit_small", "cifar10_vit_tiny", "imagenet_vits")
 
@@ -92,6 +95,8 @@ def main(argv: command.Argv = None) -> None:
 
     # These parts come first, while this process holds no accelerator that fresh processes need.
     results: dict[str, Any] = {}
+    if "first" in flags.only:
+        results["first"] = list(_first_results(flags.rounds))
     if "memory" in flags.only:
         results["memory"] = [
             *_streaming_memory(flags.images),
@@ -138,18 +143,29 @@ def _timed_parts(flags: argparse.Namespace) -> dict[str, Callable[[], Iterator["
     """Returns a function for each chosen part that is timed in this process."""
     import jax
 
-    from .benchmarks import estimate, head, steps, study, timing, trainer
+    from .benchmarks import estimate, head, pytorch, steps, study, timing, trainer
 
     length = timing.RaceLength(flags.rounds)
     default_configs = CPU_CONFIGS if jax.default_backend() == "cpu" else ACCELERATOR_CONFIGS
     parts = {
         "head": functools.partial(head.compare, length),
         "steps": functools.partial(steps.compare, length, flags.configs or default_configs),
+        "fine_tuning": functools.partial(steps.compare_fine_tuning, length),
+        "pytorch": functools.partial(pytorch.compare, length),
         "estimate": functools.partial(estimate.compare, length),
         "trainer": functools.partial(trainer.compare, length),
         "study": functools.partial(study.compare, length),
     }
     return {name: compare for name, compare in parts.items() if name in flags.only}
+
+
+def _first_results(rounds: int) -> Iterator[dict[str, Any]]:
+    from .benchmarks import first_result
+
+    print("Processor time until a first result, for an MLP of width 64")
+    for row in first_result.compare(rounds):
+        print(f"{row['result']:>38}: {row['seconds']:5.2f} s, {row['units']:.2f} units", flush=True)
+        yield row
 
 
 def _passes(download: bool) -> Iterator[dict[str, Any]]:

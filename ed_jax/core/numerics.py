@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 PyTree = Any
 Array = jax.Array | np.ndarray
+_TINY_SIZE = 4096
 
 
 def upcast(x: ArrayLike) -> jax.Array:
@@ -27,11 +28,14 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def sum_over(term: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """The sum of `term` over the rows of some small arrays, as elementwise additions.
+    """The sum of `term` over the rows of some small arrays.
 
     On a CPU, XLA runs a reduction over a leading axis slowly, and recomputes a long unrolled sum
-    for each element that reads it. A loop's result is stored.
+    for each element that reads it. A loop's result is stored. But on tiny arrays, the reduction is
+    the quickest both to compile and to run.
     """
+    if all(x.size <= _TINY_SIZE for x in arrays):
+        return jax.vmap(term)(*arrays).sum(axis=0)
     first, rest = term(*(x[0] for x in arrays)), tuple(x[1:] for x in arrays)
 
     def add(total: jax.Array, rows: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:

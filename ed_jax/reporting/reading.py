@@ -196,7 +196,7 @@ def _linear_ed(ends: PathOutputs, key: jax.Array, config: EDConfig, chunk_size: 
         key,
         where=np.repeat(ends.kept, 2, axis=0),
         pairs=np.arange(len(data)).reshape(-1, 2),
-        config=config,
+        config=dataclasses.replace(config, kernel="plain"),  # Its passes cost nothing.
         chunk_size=chunk_size,
     )
 

@@ -64,6 +64,7 @@ class Subject:
             numbers_per_point = self._survey(model, placement).numbers_per_point
             chunk_size = sizes.points_at_once(self.chunk_size, numbers_per_point)
             size = sizes.paths_at_once(chunk_size, len(alphas), len(numbers))
+            effort = sizes.effort_for(len(numbers) * len(alphas), numbers_per_point)
             nodes = np.tile(np.asarray(alphas, np.float32), (size, 1))
 
             def evaluate(params: Any, group: Group) -> ByOutput:
@@ -73,7 +74,7 @@ class Subject:
                 filled_up = np.resize(numbers[start : start + size], size)
                 group = self.examples.group(filled_up, nodes, pairs[filled_up])
                 group = placement.replicate(group)
-                program = program or placement.program(evaluate, group, path_by_path=False)
+                program = program or placement.program(evaluate, group, effort, path_by_path=False)
                 parts.append(jax.device_get(program(placement.params, group)))
         outputs = jax.tree.map(lambda *x: np.concatenate(x)[: len(numbers)], *parts)
         dtype = np.promote_types(outputs.values.dtype, np.float32)

@@ -62,22 +62,28 @@ def plain_jax(degree: int, alphas: jax.Array, outputs: jax.Array) -> jax.Array:
     return (degrees[None, :, None] * jnp.abs(coefficients)).sum(axis=1).mean()
 
 
+def torch_ed(degree: int, alphas: Any, outputs: Any) -> Any:
+    """Computes the paths' mean ED in PyTorch, with a batched SVD and solve."""
+    torch = importlib.import_module("torch")
+    degrees = torch.arange(degree + 1.0, device=outputs.device)
+    damping = _DAMPING * torch.eye(degree + 1, device=outputs.device)
+    centred = outputs - outputs.mean(1, keepdim=True)
+    left, singular_values, _ = torch.linalg.svd(centred, full_matrices=False)
+    scores = left[..., :_PCA_DIM] * singular_values[:, None, :_PCA_DIM]
+    design = torch.cos(torch.arccos(2 * alphas - 1)[..., None] * degrees)
+    coefficients = torch.linalg.solve(design.mT @ design + damping, design.mT @ scores)
+    return (degrees[:, None] * coefficients.abs()).sum(1).mean()
+
+
 def plain_torch(degree: int, alphas: jax.Array, outputs: jax.Array) -> Callable[[], Any]:
-    """Returns a function that computes mean ED and its gradient, by a batched SVD and solve."""
+    """Returns a function that computes mean ED and its gradient in PyTorch."""
     torch = importlib.import_module("torch")
     device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
     nodes = torch.tensor(np.array(alphas), device=device)
     values = torch.tensor(np.array(outputs), device=device, requires_grad=True)
-    degrees = torch.arange(degree + 1.0, device=device)
-    damping = _DAMPING * torch.eye(degree + 1, device=device)
 
     def run() -> tuple[float, Any]:
-        centred = values - values.mean(1, keepdim=True)
-        left, singular_values, _ = torch.linalg.svd(centred, full_matrices=False)
-        scores = left[..., :_PCA_DIM] * singular_values[:, None, :_PCA_DIM]
-        design = torch.cos(torch.arccos(2 * nodes - 1)[..., None] * degrees)
-        coefficients = torch.linalg.solve(design.mT @ design + damping, design.mT @ scores)
-        ed = (degrees[:, None] * coefficients.abs()).sum(1).mean()
+        ed = torch_ed(degree, nodes, values)
         (gradient,) = torch.autograd.grad(ed, values)
         return ed.item(), gradient
 

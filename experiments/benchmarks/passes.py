@@ -100,3 +100,8 @@ def _pretrained() -> Iterator[Case]:
     bert = training.load_pretrained("cross-encoder/ms-marco-MiniLM-L6-v2", config=short)
     texts = bert.preprocess(list(_SENTENCES))
     yield Case("MiniLM, a BERT of 6 layers", bert.apply, bert.variables, texts, 24, "sigmoid")
+
+    small = training.override(training.default_config(), {"data.image_size": 112})
+    vit = training.load_pretrained("google/vit-base-patch16-224", config=small)
+    photos = vit.task.prepare(jnp.asarray(np.stack(crops)[:, :112, :112]))
+    yield Case("ViT-B/16, crops of 112 pixels", vit.apply, vit.variables, photos, 6)

@@ -31,6 +31,16 @@ METHODS: dict[str, dict[str, Any]] = {
     "ASAM": {"sam.rho": 0.5, "sam.adaptive": True},
     "Jacobian": {"jacobian.weight": 0.01},
 }
+RESNET_18: dict[str, Any] = {
+    "model.name": "resnet",
+    "model.stem": "imagenet",
+    "model.width": 64,
+    "model.stages": (2, 2, 2, 2),
+    "data.name": "synthetic",
+    "data.image_size": 64,
+    "data.num_classes": 10,
+    "augment.pad": 0,
+}
 
 
 def sized(name: str) -> Config:
@@ -104,3 +114,20 @@ def compare(length: timing.RaceLength, names: Iterable[str]) -> Iterator[timing.
         _, ed_row = timing.rows(case, contenders, {"floor": times["floor"], "ED": times["ED"]})
         ed_row["contender"] = "ED against its floor"
         yield ed_row
+
+
+def compare_fine_tuning(length: timing.RaceLength) -> Iterator[timing.TimingRow]:
+    """Yields rows for training a part of a ViT, and for a ResNet-18 on small and larger images."""
+    vit = training.override(sized("cifar10_vit_tiny"), METHODS["ED"])
+    parts: dict[str, dict[str, Any]] = {
+        "all": {},
+        "frozen backbone": {"model.freeze": "backbone"},
+        "LoRA of rank 8": {"model.lora_rank": 8},
+    }
+    sizes = {f"{side} pixels": {"data.image_size": side} for side in (128, 64)}
+    resnet = training.override(vit, RESNET_18)
+    for case, config, variants in (("ViT-Tiny", vit, parts), ("ResNet-18", resnet, sizes)):
+        contenders = {
+            name: bare_step(training.override(config, keys)) for name, keys in variants.items()
+        }
+        yield from timing.rows(f"{case} with ED", contenders, timing.race(contenders, length))

@@ -17,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 import ed_jax
 from ed_jax import EDConfig, InputError, ed_penalty, estimate_ed
 from ed_jax.core.kernels import positions
-from ed_jax.core.measuring.groups import draw_paths
+from ed_jax.core.measuring.groups import draw_nodes, draw_pairs
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(10, 5, 4)).astype(np.float32)  # Ten sequences of five positions.
@@ -82,7 +82,8 @@ def penalty_paths(anchored):
 
 
 def measured_paths():
-    alphas, pairs = jax.device_get(draw_paths(key(), jnp.arange(9), 10, MEASURING))
+    alphas = np.asarray(draw_nodes(key(), np.arange(9), MEASURING))
+    pairs = np.asarray(draw_pairs(key(), np.arange(9), 10))
     return alphas, *pairs.T
 
 

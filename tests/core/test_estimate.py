@@ -131,3 +131,15 @@ def test_refusals():
         measure_ed(network, PARAMS, [DATA[0], np.nan * DATA[1]], key(), config=CONFIG)
     with pytest.raises(InputError, match="model gave NaN"):
         measure_ed(network, (PARAMS[0], np.nan * PARAMS[1]), DATA, key(), config=CONFIG)
+
+
+def test_another_number_of_rows_does_not_compile_the_model_again():
+    def model(_, x):
+        return jnp.sin(3 * x)
+
+    data = np.random.default_rng(0).normal(size=(30, 4)).astype(np.float32)
+    config = EDConfig.for_measuring(num_paths=5, num_nodes=8, degree=3)
+    estimate_ed(model, None, data, jax.random.key(0), config=config)
+    with compilations() as names:
+        estimate_ed(model, None, data[:17], jax.random.key(0), config=config)
+    assert names == ["jit(_take_rows)"]

@@ -14,7 +14,7 @@ from zoo import ZOO
 
 import ed_jax
 from ed_jax import EDConfig
-from ed_jax.core.measuring.groups import draw_paths
+from ed_jax.core.measuring.groups import draw_nodes, draw_pairs
 
 KEY = jax.random.key(0)
 ACTIVATIONS = {"softmax": reference.softmax, "sigmoid": scipy.special.expit, "raw": np.asarray}
@@ -93,7 +93,8 @@ def test_the_penalty(name):
 def test_measuring(name):
     case = ZOO[name](KEY)
     config = EDConfig(num_paths=4, num_nodes=12, degree=4, output=case.output)
-    alphas, pairs = draw_paths(KEY, np.arange(4), len(case.data), config)
+    alphas = draw_nodes(KEY, np.arange(4), config)
+    pairs = draw_pairs(KEY, np.arange(4), len(case.data))
     expected = reference_eds(case, case.exact or case.apply, alphas, pairs, config)
     options = {"context": case.context, "config": config}
     on_one_device = options | {"devices": jax.devices()[:1], "progress": False}

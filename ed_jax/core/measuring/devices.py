@@ -9,11 +9,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ed_jax.core.compiling import Effort
 from ed_jax.core.errors import InputError, check_number
 from ed_jax.core.measuring.groups import Group
 from ed_jax.core.measuring.params import wrap_static
 from ed_jax.core.measuring.programs import Program
 from ed_jax.core.numerics import PyTree
+
+GroupFn = Callable[[Any, Group], PyTree]  # It takes the parameters and a group.
 
 
 class Placement:
@@ -42,7 +45,7 @@ class Placement:
         """Places `shares_per_call` shares of paths as one call of the model sees them."""
         return self.share_out(group) if self.shares_per_call > 1 else self.replicate(group)
 
-    def program(self, f: Callable[[Any, Group], PyTree], group: Group, path_by_path: bool) -> Any:
+    def program(self, f: GroupFn, group: Group, effort: Effort, path_by_path: bool) -> Any:
         """Prepares `f(params, group)` for groups like this one. Every host can read its results.
 
         `path_by_path` promises that `f` treats each path alone, and returns a row for each.
@@ -65,14 +68,14 @@ class _OnMesh(Placement):
     def replicate(self, group: Group) -> Group:
         return jax.device_put(group, self._everywhere)
 
-    def program(self, f: Callable[[Any, Group], PyTree], group: Group, path_by_path: bool) -> Any:
+    def program(self, f: GroupFn, group: Group, effort: Effort, path_by_path: bool) -> Any:
         def replicated(params: Any, group: Group) -> PyTree:
             results = f(params, group)
             if self._mesh.explicit_axes:  # Then `with_auto_sharding` has replicated them.
                 return results
             return jax.lax.with_sharding_constraint(results, self._everywhere)
 
-        return Program(replicated, self.params, group)
+        return Program(replicated, self.params, group, effort=effort)
 
 
 class _Copies(_OnMesh):
@@ -82,7 +85,7 @@ class _Copies(_OnMesh):
         super().__init__(params, Mesh(np.array(devices), ("paths",)), ("paths",))
         self.params, self.shares_per_call = jax.device_put(params, self._everywhere), 1
 
-    def program(self, f: Callable[[Any, Group], PyTree], group: Group, path_by_path: bool) -> Any:
+    def program(self, f: GroupFn, group: Group, effort: Effort, path_by_path: bool) -> Any:
         if path_by_path:
             on_each_device = jax.shard_map(
                 f,
@@ -91,9 +94,9 @@ class _Copies(_OnMesh):
                 out_specs=self._rows,
                 check_vma=False,
             )
-            program = Program(on_each_device, self.params, group)
+            program = Program(on_each_device, self.params, group, effort=effort)
         else:
-            program = super().program(f, group, path_by_path)
+            program = super().program(f, group, effort, path_by_path)
         program.consts = jax.device_put(program.consts, self._everywhere)  # What it closes over.
         return program
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from ed_jax.core.compiling import Effort
 from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import InputError, check_integer, check_number
 from ed_jax.core.measuring import probe, routes, sizes
@@ -16,7 +17,7 @@ from ed_jax.core.measuring.configs import ByOutput, Configs, OutputConfigs
 from ed_jax.core.measuring.devices import Placement, fitting_chunk, place_model
 from ed_jax.core.measuring.estimate import EDEstimate
 from ed_jax.core.measuring.examples import Examples, Indexable, to_host
-from ed_jax.core.measuring.groups import Group, chosen_pairs, count_paths, draw_paths
+from ed_jax.core.measuring.groups import Group, count_paths, draw_nodes, draw_pairs
 from ed_jax.core.measuring.models import HostModel, Model, ModelFn, TracedModel
 from ed_jax.core.measuring.programs import Program
 from ed_jax.core.measuring.sizes import DEFAULT_CHUNK_SIZE
@@ -128,9 +129,10 @@ class _NumberedPaths:
 
         def draw(key_bits: jax.Array, numbers: jax.Array, num_examples: jax.Array) -> Any:
             key = jax.random.wrap_key_data(key_bits, impl=implementation)
-            return draw_paths(key, numbers, num_examples, config)
+            return draw_nodes(key, numbers, config), draw_pairs(key, numbers, num_examples)
 
-        self._draw = Program(draw, self._key_bits, np.arange(_DRAWN_AT_ONCE), len(examples))
+        numbers = np.arange(_DRAWN_AT_ONCE)
+        self._draw = Program(draw, self._key_bits, numbers, len(examples), effort=Effort.NONE)
         self._block = functools.lru_cache(maxsize=1)(self._draw_block)
 
     def _draw_block(self, index: int) -> tuple[np.ndarray, np.ndarray]:
@@ -144,7 +146,8 @@ class _NumberedPaths:
         places = [divmod(number, _DRAWN_AT_ONCE) for number in numbers.tolist()]
         drawn = [[x[row] for x in self._block(index)] for index, row in places]
         alphas, pairs = (np.stack(column) for column in zip(*drawn, strict=True))
-        pairs = chosen_pairs(pairs, self._pairs, numbers)
+        if self._pairs is not None:  # They start again to fill up the last group.
+            pairs = self._pairs[numbers % len(self._pairs)]
         return self._examples.group(numbers, alphas, pairs), pairs
 
 
@@ -171,6 +174,7 @@ class _Measurement:
             placement.params, placement.as_one_call(group), chunk_size * per_call
         )
         self._chunk_size = sizes.points_at_once(chunk_size, self._survey.numbers_per_point)
+        self._effort = sizes.effort_for(num_paths * self._num_nodes, self._survey.numbers_per_point)
 
     def fit_in_memory(self, limit: float) -> None:
         """Lowers the chunk size until the compiled program needs at most `limit` bytes."""
@@ -187,7 +191,7 @@ class _Measurement:
         alphas = probe.probe_nodes(self._model, self._num_paths, self._chunk_size, placement.shares)
         group = placement.share_out(self._paths.read(0, len(alphas))[0].at_nodes(alphas))
         f = functools.partial(probe.depends_on_batch, self._model, self._survey)
-        program = placement.program(f, group, path_by_path=False)
+        program = placement.program(f, group, self._effort, path_by_path=False)
         probe.refuse_training_mode(program(placement.params, group))
 
     def extend_to(self, num_paths: int, show_progress: Callable[[int], Any]) -> Any:
@@ -216,7 +220,7 @@ class _Measurement:
     def _program(self, group: Group, chunk_size: int) -> Any:
         points = chunk_size * self._placement.shares_per_call
         f = functools.partial(routes.tally_group, self._model, self._survey, points)
-        return self._placement.program(f, group, path_by_path=True)
+        return self._placement.program(f, group, self._effort, path_by_path=True)
 
 
 def _paths_needed(estimate: EDEstimate, absolute: float | None, relative: float | None) -> int:

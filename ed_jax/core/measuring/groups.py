@@ -53,24 +53,28 @@ def count_paths(config: EDConfig, pairs: Array | None, num_examples: int) -> int
     return config.num_paths
 
 
-def draw_paths(
-    key: jax.Array, numbers: Array, num_examples: Any, config: EDConfig
-) -> tuple[jax.Array, jax.Array]:
-    """The nodes `[P, r]` and the pairs `[P, 2]` of the paths with these serial numbers.
+def draw_nodes(key: jax.Array, numbers: Array, config: EDConfig) -> jax.Array:
+    """Draws the nodes `[P, r]` of the paths with these serial numbers."""
 
-    A path depends on the key and its number alone, and not on how paths are grouped.
-    """
-
-    def draw(number: jax.Array) -> tuple[jax.Array, jax.Array]:
-        node_key, first_key, second_key = jax.random.split(jax.random.fold_in(key, number), 3)
-        alphas = sample_nodes(node_key, config.num_nodes, nodes=config.nodes)
-        first = jax.random.randint(first_key, (), 0, num_examples, jnp.int32)
-        offset = jax.random.randint(second_key, (), 1, num_examples, jnp.int32)
-        return alphas, jnp.stack([first, (first + offset) % num_examples])
+    def draw(number: jax.Array) -> jax.Array:
+        node_key, _, _ = _path_keys(key, number)
+        return sample_nodes(node_key, config.num_nodes, nodes=config.nodes)
 
     return jax.vmap(draw)(jnp.asarray(numbers))
 
 
-def chosen_pairs(drawn: Any, given: Any, numbers: Array) -> Any:
-    """The pairs that were drawn, or else a user's, which start again to fill up the last group."""
-    return drawn if given is None else given[numbers % len(given)]
+def draw_pairs(key: jax.Array, numbers: Array, num_examples: Any) -> jax.Array:
+    """Draws the rows `[P, 2]` of the two ends of the paths with these serial numbers."""
+
+    def draw(number: jax.Array) -> jax.Array:
+        _, first_key, second_key = _path_keys(key, number)
+        first = jax.random.randint(first_key, (), 0, num_examples, jnp.int32)
+        offset = jax.random.randint(second_key, (), 1, num_examples, jnp.int32)
+        return jnp.stack([first, (first + offset) % num_examples])
+
+    return jax.vmap(draw)(jnp.asarray(numbers))
+
+
+def _path_keys(key: jax.Array, number: jax.Array) -> jax.Array:
+    """A path depends on the key and its number alone, and not on how paths are grouped."""
+    return jax.random.split(jax.random.fold_in(key, number), 3)

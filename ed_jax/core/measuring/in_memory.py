@@ -9,11 +9,12 @@ from jax.typing import ArrayLike
 
 from ed_jax.core.batches import as_batch, count_examples
 from ed_jax.core.checks.arguments import check_rows
+from ed_jax.core.compiling import Effort, jit_with
 from ed_jax.core.config import EDConfig
-from ed_jax.core.errors import check_integer
+from ed_jax.core.errors import check_integer, numbers_per_row
 from ed_jax.core.measuring import probe, routes, sizes
 from ed_jax.core.measuring.configs import ByOutput, Configs, OutputConfigs
-from ed_jax.core.measuring.groups import Group, Rows, chosen_pairs, count_paths, draw_paths
+from ed_jax.core.measuring.groups import Group, Rows, count_paths, draw_nodes, draw_pairs
 from ed_jax.core.measuring.models import ModelFn, TracedModel
 from ed_jax.core.measuring.params import wrap_static
 from ed_jax.core.measuring.programs import Program
@@ -22,6 +23,8 @@ from ed_jax.core.measuring.summary import summarize
 from ed_jax.core.numerics import PyTree
 from ed_jax.core.pairs import checked_pairs, take_pairs
 from ed_jax.core.sharding import with_auto_sharding
+
+_MAX_COPIED = 2**24  # The most numbers that are copied out of the data.
 
 
 def estimate_ed(
@@ -87,31 +90,57 @@ def estimate_ed(
     num_paths = count_paths(shared, given_pairs, num_examples)
     params = wrap_static(params)
 
-    def draw_group(rows: Rows, key: jax.Array, pairs: Any, numbers: Any) -> tuple[Group, Any]:
-        alphas, drawn_pairs = draw_paths(key, numbers, num_examples, shared)
-        ends = with_auto_sharding(chosen_pairs, drawn_pairs, pairs, numbers)
-        return Group.between(numbers, alphas, *take_pairs(rows, ends)), ends
+    ends = given_pairs
+    if ends is None:
+        ends = jit_with(Effort.NONE, draw_pairs)(key, np.arange(num_paths), num_examples)
+    rows, places = _only_the_ends(rows, ends)
+
+    def take_group(rows: Rows, places: Any, key: jax.Array, numbers: Any) -> Group:
+        pairs = with_auto_sharding(_repeating, places, numbers)
+        return Group.between(numbers, draw_nodes(key, numbers, shared), *take_pairs(rows, pairs))
 
     numbers = np.arange(sizes.paths_at_once(chunk_size, shared.num_nodes, num_paths))
-    first_group, _ = jax.eval_shape(draw_group, rows, key, given_pairs, numbers)
+    first_group = jax.eval_shape(take_group, rows, places, key, numbers)
     survey = model.survey(params, first_group, chunk_size)
     chunk_size = sizes.points_at_once(chunk_size, survey.numbers_per_point)
     group_size = routes.paths_at_once(model, survey, chunk_size, num_paths)
 
-    def measure(params: Any, rows: Rows, key: jax.Array, pairs: Any) -> tuple[Any, Any]:
-        def measure_group(start: jax.Array) -> tuple[ByOutput, jax.Array]:
-            group, ends = draw_group(rows, key, pairs, start + jnp.arange(group_size))
-            return routes.tally_group(model, survey, chunk_size, params, group), ends
+    def measure(params: Any, rows: Rows, places: Any, key: jax.Array) -> tuple[ByOutput, Any]:
+        def measure_group(start: jax.Array) -> ByOutput:
+            group = take_group(rows, places, key, start + jnp.arange(group_size))
+            return routes.tally_group(model, survey, chunk_size, params, group)
 
         by_group = jax.lax.map(measure_group, jnp.arange(0, num_paths, group_size))
         # The last group was filled up with further paths, which are dropped here.
         by_path = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:num_paths], by_group)
 
         alphas = jnp.asarray(probe.probe_nodes(model, num_paths, chunk_size))
-        probed, _ = draw_group(rows, key, pairs, jnp.arange(len(alphas)))
-        return by_path, probe.depends_on_batch(model, survey, params, probed.at_nodes(alphas))
+        probed = take_group(rows, places, key, jnp.arange(len(alphas))).at_nodes(alphas)
+        return by_path, probe.depends_on_batch(model, survey, params, probed)
 
-    arguments = params, rows, key, given_pairs
-    (tallies, ends), depends_on_batch = Program(measure, *arguments)(*arguments)
+    arguments = params, rows, places, key
+    effort = sizes.effort_for(num_paths * shared.num_nodes, survey.numbers_per_point)
+    tallies, depends_on_batch = Program(measure, *arguments, effort=effort)(*arguments)
     in_training = probe.refuse_training_mode(depends_on_batch)
     return summarize(model.configs, survey, tallies, ends, outside, in_training)
+
+
+def _only_the_ends(rows: Rows, pairs: Any) -> tuple[Rows, Any]:
+    """Returns examples, and the places `[P, 2]` of the paths' ends among them.
+
+    Small examples are copied out, so that data of any length shares one compiled measurement.
+    """
+    if pairs.size * numbers_per_row(rows) > _MAX_COPIED:
+        return rows, pairs
+    copied = with_auto_sharding(_take_rows, rows, pairs, like=rows, rows=pairs.size)
+    return copied, np.arange(pairs.size, dtype=np.int32).reshape(-1, 2)
+
+
+@jax.jit
+def _take_rows(rows: Rows, pairs: jax.Array) -> Rows:
+    return jax.tree.map(lambda x: x[pairs.ravel()], rows)
+
+
+def _repeating(pairs: jax.Array, numbers: jax.Array) -> jax.Array:
+    """Returns the pairs with these numbers. They start again to fill up the last group."""
+    return pairs[numbers % len(pairs)]

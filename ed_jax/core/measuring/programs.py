@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, Literal
 
+from ed_jax.core.compiling import Effort, jit_with
 from ed_jax.core.numerics import PyTree
 
 # Beside what they compute, these hold rules for transformations, which are new at every trace.
@@ -27,11 +28,15 @@ class Program:
       jaxpr: its operations.
       consts: the arrays that it closes over. They are arguments to the compiled program.
       shapes: those of its results.
+      effort: how hard the compiler is to work on it.
     """
 
-    def __init__(self, f: Callable[..., PyTree], *arguments: PyTree) -> None:
+    def __init__(
+        self, f: Callable[..., PyTree], *arguments: PyTree, effort: Effort = Effort.FULL
+    ) -> None:
         closed, self.shapes = jax.make_jaxpr(lambda *x: f(*x), return_shape=True)(*arguments)
         self.jaxpr, self.consts = closed.jaxpr, list(closed.consts)
+        self.effort = effort
         self._f = f
 
     def __call__(self, *arguments: PyTree) -> PyTree:
@@ -40,9 +45,8 @@ class Program:
         if any(isinstance(x, jax.core.Tracer) for x in (*self.consts, *leaves)):
             # The caller may differentiate it, and then its own derivative rules count.
             return jax.jit(lambda *x: self.inline(*x))(*arguments)
-        return jax.tree.unflatten(
-            jax.tree.structure(self.shapes), _run(self._key, self.consts, leaves)
-        )
+        results = jit_with(self.effort, _run, static_argnums=0)(self._key, self.consts, leaves)
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
     def inline(self, *arguments: PyTree) -> PyTree:
         """Runs its operations within the current trace, or traces it anew for other types."""
@@ -54,7 +58,8 @@ class Program:
 
     def lower(self, *arguments: PyTree) -> jax.stages.Lowered:
         """Lowers it for the compiler, as `jax.jit(f).lower` does."""
-        return _run.lower(self._key, self.consts, jax.tree.leaves(arguments))
+        run = jit_with(self.effort, _run, static_argnums=0)
+        return run.lower(self._key, self.consts, jax.tree.leaves(arguments))
 
     @functools.cached_property
     def _key(self) -> "_Operations":
@@ -70,7 +75,6 @@ class _Operations:
         return len(self.jaxpr.eqns)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _run(operations: _Operations, consts: list[Any], leaves: list[Any]) -> list[Any]:
     return jax.core.eval_jaxpr(operations.jaxpr, consts, *leaves)
 

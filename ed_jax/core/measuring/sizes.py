@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ed_jax.core.compiling import Effort
 from ed_jax.core.outputs import by_path, kept_positions
 
 DEFAULT_CHUNK_SIZE = 256
 # The most numbers in any array of one call of the model, and in the outputs that are kept of one
 # path: 512 MiB of float32. A single point, and a single position, may be larger.
 MAX_NUMBERS = 2**27
+_FEW_NUMBERS = 2**26
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -31,6 +33,11 @@ class PathOutputs(NamedTuple):
 def points_at_once(chunk_size: int, numbers_per_point: int) -> int:
     """Lowers `chunk_size` for a model whose largest array has this many numbers for each point."""
     return min(chunk_size, max(MAX_NUMBERS // numbers_per_point, 1))
+
+
+def effort_for(num_points: int, numbers_per_point: int) -> Effort:
+    """Lowers the compiler's effort for a measurement that is over within a second or two."""
+    return Effort.SOME if num_points * numbers_per_point <= _FEW_NUMBERS else Effort.FULL
 
 
 def paths_at_once(chunk_size: int, num_nodes: int, num_paths: int) -> int:

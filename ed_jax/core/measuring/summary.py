@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ed_jax.core.checks.activation import Ending, activated_twice
 from ed_jax.core.checks.arguments import refuse_nodes_outside
+from ed_jax.core.compiling import Effort, jit_with
 from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import Flaw, RoundingError, nan_if, refuse_if
 from ed_jax.core.measuring.configs import ByOutput, OutputConfigs, about_output
@@ -36,14 +37,13 @@ def summarize(
     estimates = {}
     for name, tally in tallies.items():
         config = dataclasses.replace(configs[name], num_paths=len(pairs))
-        estimate, faults = _estimate(tally, pairs)
+        estimate, faults = jit_with(Effort.NONE, _estimate)(tally, pairs)
         nodes_outside = refuse_nodes_outside(tally.node_range)
         refused = _refuse(faults, name, config, survey.endings[name])
         estimates[name] = nan_if(estimate, *flaws, nodes_outside, *refused)._replace(config=config)
     return estimates.get(None, estimates)
 
 
-@jax.jit
 def _estimate(tally: Tally, pairs: jax.Array) -> tuple[EDEstimate, _Faults]:
     fits, weights = tally.fits, tally.kept
     counted = weights > 0
