@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo install test test-more test-slow test-device lint keys docs
+.PHONY: demo install test test-more test-slow test-device lint keys api docs
 
 demo: install
 	$(BIN)/python -m experiments.demo
@@ -38,3 +38,6 @@ docs: install
 
 keys: install
 	$(BIN)/python docs/keys.py > docs/keys.md
+
+api: install
+	$(BIN)/python docs/api.py > docs/api.md

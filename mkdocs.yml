@@ -27,6 +27,7 @@ nav:
   - index.md
   - Measure a model: [measure.md, reading.md]
   - Add the penalty: [penalty.md, recipes.md]
+  - Fine-tune: [finetune.md]
   - Find out whether it helps: [compare.md]
   - Change the method: [variants.md, your_own.md]
   - Rerun the paper: [paper.md, studies.md]

@@ -105,7 +105,7 @@ def retrying(read: Callable[[], _Read], remote: bool) -> _Read:
     return read()
 
 
-def memory_share() -> float:
+def max_data_bytes() -> float:
     """Returns the bytes that data may fill: a quarter of the machine's memory."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 4
 

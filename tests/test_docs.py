@@ -87,12 +87,13 @@ def test_the_example_configs(tmp_path):
 def test_the_example_of_compare():
     names = run("docs/compare.md")
     assert [row["method"] for row in names["mine"]["rows"]][-2:] == ["squared", "r = 15"]
-    assert names["found"]["rows"][0]["mean"] > 0.9 and names["found"]["runs"] == 12
+    assert names["result"]["rows"][0]["mean"] > 0.9 and names["result"]["runs"] == 12
 
 
-def test_the_page_of_keys_is_up_to_date():
-    write_page = runpy.run_path(str(ROOT / "docs/keys.py"))["page"]
-    assert (ROOT / "docs/keys.md").read_text() == write_page(), "run: make keys"
+@pytest.mark.parametrize("name", ["keys", "api"])
+def test_a_generated_page_is_up_to_date(name):
+    write_page = runpy.run_path(str(ROOT / f"docs/{name}.py"))["page"]
+    assert (ROOT / f"docs/{name}.md").read_text() == write_page(), f"run: make {name}"
 
 
 @pytest.mark.thorough

@@ -15,8 +15,8 @@ import ed_jax
 
 # A package imports only those before it.
 ORDER = [
-    *("core", "regularizers", "measures", "plots", "storage", "reporting", "config", "data"),
-    *("models", "pretrained", "runs", "tasks", "training", "rl", "analysis", "studies"),
+    *("core", "regularizers", "measures", "calibration", "plots", "storage", "reporting", "config"),
+    *("data", "models", "pretrained", "runs", "tasks", "training", "rl", "analysis", "studies"),
 ]
 SOURCE = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file

@@ -164,11 +164,15 @@ def _id_columns(table: Table, is_id: Callable[[str], bool]) -> dict[str, Any]:
 
 
 def _array_parts(run: TrainedRun, path: epath.Path) -> Iterator[Part]:
-    """Yields the rows of an `.npy` or `.npz` file."""
+    """Yields an `.npy` or `.npz` file in batches, each with the numbers of its rows.
+
+    Images are converted to the pixels that the run was trained on. Other arrays stay as they are.
+    """
     data = resolve(run.config).data
     holds_pixels = len(run.input_shape) == 3
     if holds_pixels and data.name == "custom":
-        # Floats that a user passed in Python were never read as pixels.
+        # This run got its data as `data=`, where floats go to the model unchanged. So for such a
+        # run, the file holds pixels only if its type is uint8.
         holds_pixels = next(_read_checked_images(path, data.layout)).dtype == np.uint8
     batches = _read_pixels(run, path, data) if holds_pixels else _read_array(path)
     start = 0

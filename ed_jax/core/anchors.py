@@ -25,7 +25,10 @@ def with_anchors(outputs: jax.Array, start: jax.Array | None, end: jax.Array | N
 
 
 def anchors_from_outputs(outputs: Array, where: Array | None, output: str) -> jax.Array:
-    """Turns a model's own outputs for a batch into the targets that stand for them."""
+    """Returns a batch's outputs after their activation, to anchor paths in place of targets.
+
+    Positions where the mask `where` is false get the activation of zeros.
+    """
     values = jnp.asarray(outputs)
     if values.ndim == 1:
         values = values[:, None]

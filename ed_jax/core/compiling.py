@@ -16,7 +16,7 @@ class Effort(enum.IntEnum):
     FULL = 2
 
 
-def jit_with(effort: Effort, f: Callable[..., Any], static_argnums: int | None = None) -> Any:
+def jit_with(effort: Effort, f: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> Any:
     """Returns `jax.jit(f)`. Inside another `jax.jit`, that one's effort counts instead."""
     is_inside_jit = isinstance(jax.device_put(0), jax.core.Tracer)
     if is_inside_jit or jax.default_backend() != "cpu":
@@ -25,7 +25,7 @@ def jit_with(effort: Effort, f: Callable[..., Any], static_argnums: int | None =
 
 
 @functools.cache
-def _jitted(effort: Effort, f: Callable[..., Any], static_argnums: int | None) -> Any:
+def _jitted(effort: Effort, f: Callable[..., Any], static_argnums: tuple[int, ...]) -> Any:
     options: dict[str, Any] = {}
     if effort < Effort.FULL:
         options["xla_backend_optimization_level"] = int(effort)

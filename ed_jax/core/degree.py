@@ -69,7 +69,11 @@ def weighted_size(coefficients: jax.Array, weights: jax.Array, normalize: bool) 
 
 @functools.partial(jax.jit, static_argnames="settings")  # Or each eager call would compile again.
 def path_ed_from_design(design: Design, outputs: jax.Array, settings: FitSettings) -> jax.Array:
-    """`path_ed`, once the basis is evaluated. It is the ED of `fit_and_ed`, by either kernel."""
+    """Returns the ED of one path's outputs `[r, C]`, given the basis at its nodes.
+
+    The value is always that of `fit_and_ed`. A short path may get it from a faster kernel, which is
+    handed the plain computation too, for the derivatives that it does not have itself.
+    """
 
     def plain(design: Design, outputs: jax.Array, solver: Solver = library_eigh) -> jax.Array:
         return fit_and_ed(design, outputs, settings, solver)[1]

@@ -1,7 +1,8 @@
 """ED as a differentiable penalty on a batch, and the ramp of its weight.
 
 `ed_penalty` draws paths with `sample_paths`, runs the model along them, and takes the mean of
-`_ed_at_one_position`, which activates the outputs, anchors them, and ends in `degree.py`.
+`_ed_at_one_position`, which activates the outputs, anchors them, and ends in
+`degree.path_ed_from_design`, which is the body of `path_ed`.
 """
 
 import functools

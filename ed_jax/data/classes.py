@@ -121,7 +121,11 @@ def _renumber_classes(
 def _reorder_targets(
     source: Source, names: Sequence[str], model: Sequence[str], task: str
 ) -> tuple[Source, str]:
-    """Moves each column of targets to the model's output of the same name."""
+    """Moves each column of targets to the model's output of the same name.
+
+    Returns the new source and "". If the names do not match, it returns the source as it is, and
+    words that describe the mismatch.
+    """
     outputs = outputs_for(names, model)
     # Some of the model's tags may not occur in this data.
     may_lack_some = task == "multilabel" and isinstance(source, ArraySource)

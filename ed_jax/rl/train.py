@@ -50,8 +50,8 @@ def train_and_evaluate(
     return launch(prepare(config), workdir, progress, callbacks)
 
 
-def prepare(config: Any, *, mesh: Mesh | None = None, tested: bool = True) -> "PPORun":
-    """Checks a config and finds its game. Unless it is `tested`, the run plays no test level."""
+def prepare(config: Any, *, mesh: Mesh | None = None, scores_test_set: bool = True) -> "PPORun":
+    """Checks a config and finds its game. A trial plays no test level."""
     if schema_of(config) is not PPOSettings:
         raise InputError("That config trains a classifier; use training.train_and_evaluate.")
     if jax.process_count() > 1:
@@ -59,7 +59,7 @@ def prepare(config: Any, *, mesh: Mesh | None = None, tested: bool = True) -> "P
     mesh = mesh or sharding.data_mesh()
     config = checked(resolve(config), mesh.size)
     game = envs.find_game(config.env.name, config.env.mode, config.env.num_levels)
-    return PPORun(config, game, mesh, tested)
+    return PPORun(config, game, mesh, scores_test_set)
 
 
 def checked(config: PPOSettings, num_devices: int) -> PPOSettings:
@@ -118,12 +118,12 @@ class PPORun:
     """
 
     def __init__(
-        self, config: PPOSettings, game: envs.Game, mesh: Mesh, tested: bool = True
+        self, config: PPOSettings, game: envs.Game, mesh: Mesh, scores_test_set: bool = True
     ) -> None:
         self.config = config
         self.game = game
         self.mesh = mesh
-        self.tested = tested
+        self.scores_test_set = scores_test_set
         self.rollout_size = config.env.num_envs * config.ppo.rollout_length
         self.example = np.zeros((1, *game.observation_shape), game.observation_dtype)
         self._check_memory()
@@ -186,7 +186,7 @@ class PPORun:
 
     def conclude(self, state: TrainState, rows: list[Row], folder: epath.Path) -> Scores:
         """Measures the test return and the returns of random play, and adds the run's speed."""
-        test_splits = ["test"] if self.tested else []
+        test_splits = ["test"] if self.scores_test_set else []
         random_policy = play.random_policy(self.game, MEASURE_SEED)
 
         def choose_randomly(observations: np.ndarray, time: int) -> np.ndarray:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ed_jax.core.compiling import Effort, jit_with
 from ed_jax.core.measuring.float32 import call_in_float32
 from ed_jax.core.numerics import PyTree
 
@@ -122,17 +123,13 @@ def later_steps(num_steps: int) -> list[int]:
 def run_exactly(f: Callable[..., PyTree], static: Any, *arguments: PyTree) -> PyTree:
     """Calls `f(static, *arguments)` on the first local device, in float32 at full precision."""
     with jax.default_matmul_precision("highest"):
-        return _compiled(f)(static, *jax.device_put(arguments, jax.local_devices()[0]))
+        # It runs a few times only, so quick compilation counts for more than quick code.
+        run = jit_with(Effort.NONE, _in_float32, static_argnums=(0, 1))
+        return run(f, static, *jax.device_put(arguments, jax.local_devices()[0]))
 
 
-@functools.cache
-def _compiled(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    def in_float32(static: Any, *arguments: PyTree) -> PyTree:
-        return call_in_float32(functools.partial(f, static), *arguments)
-
-    # It runs a few times only, so quick compilation counts for more than quick code.
-    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
-    return jax.jit(in_float32, static_argnums=0, compiler_options=options)
+def _in_float32(f: Callable[..., PyTree], static: Any, *arguments: PyTree) -> PyTree:
+    return call_in_float32(functools.partial(f, static), *arguments)
 
 
 def optimizer_rows(

@@ -56,7 +56,10 @@ class _Manager(ocp.CheckpointManager):
 
 
 class _Checksums(dict[str, int]):
-    """Checksums that are computed when they are written as JSON, which is in the background."""
+    """A dict of checksums that puts off computing them, so that training need not wait.
+
+    It holds zeros at first. Orbax's background thread writes it as JSON, and so calls `items`.
+    """
 
     def __init__(self, parts: dict[str, Any]) -> None:
         super().__init__(dict.fromkeys(parts, 0))

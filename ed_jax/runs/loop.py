@@ -70,7 +70,7 @@ class Run(Protocol):
 
     record: Record
     report: Presentation
-    tested: bool  # Whether `conclude` reads test data.
+    scores_test_set: bool  # Whether `conclude` reads test data.
 
     def first_state(self, resuming: bool = False, say: Say = ...) -> TrainState:
         """Returns the state before the first step. When `resuming`, only its shapes matter."""
@@ -258,7 +258,7 @@ class _Loop:
             if self._should_save():  # Evaluating may take long, or fail, so a sound state is saved.
                 self.run.evaluate(self.state, briefly=True)
                 self._save()
-            self.scores |= self.run.evaluate(self.state)
+            self.scores = self.run.evaluate(self.state)
             row |= {name: x for name, x in self.scores.items() if not name.endswith("_examples")}
         if not already_logged:
             self.writer.log(row)

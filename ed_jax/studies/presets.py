@@ -8,6 +8,8 @@ from ed_jax.studies.design import Times, Variant, combinations, describe, study_
 from ed_jax.studies.rivals import RIVALS
 
 # Every variant starts from here, whatever the base run has switched on.
+# It switches off the methods that studies compare. The rest of a recipe, such as its weight decay
+# and label smoothing, stays.
 NO_REGULARIZER = {"ed.weight": 0.0, "sam.rho": 0.0, "mixup.alpha": 0.0, "jacobian.weight": 0.0}
 BASELINE = Variant("baseline", NO_REGULARIZER)
 

@@ -86,17 +86,21 @@ class Runner:
                 raise InputError(
                     "PPO takes no model, data, optimizer, penalties or task; leave them out."
                 )
-            return ppo.prepare(job.config, tested=not job.trial)
+            return ppo.prepare(job.config, scores_test_set=not job.trial)
         given = resolve(job.config)
         parts = self.parts if job.parts is None else job.parts
         config, problem = parts.problems.build(*parts.problems.resolve(given))
-        tested = not job.trial
+        is_reported = not job.trial
         if not scanned.is_small(problem):
             mesh = sharding.data_mesh()
-            return supervised.build_run(given, config, problem, parts, mesh, tested=tested)
+            return supervised.build_run(
+                given, config, problem, parts, mesh, scores_test_set=is_reported
+            )
         mesh = sharding.data_mesh([device or jax.local_devices()[0]])
         lean_config = self._without_unread_output(config, job)
-        run = supervised.build_run(given, lean_config, problem, parts, mesh, tested=tested)
+        run = supervised.build_run(
+            given, lean_config, problem, parts, mesh, scores_test_set=is_reported
+        )
         run.small = True
         run.scans = scanned.suits_a_loop(problem)
         run.measurer.whole = True
@@ -246,7 +250,7 @@ def _stored_results(path: epath.Path, run: Run) -> dict[str, Any] | None:
     """Reads a run's results, or returns None unless they hold all that the run would report."""
     results = migrate.upgrade_results(_read_if_present(path) or {})
     entries = json.loads(storage.to_json(run.report.entries))
-    split = "test" if run.tested else "validation"
+    split = "test" if run.scores_test_set else "validation"
     has_main_score = f"{split}_{run.report.main_score}" in results
     if not has_main_score or any(results.get(name) != value for name, value in entries.items()):
         return None

@@ -36,7 +36,12 @@ class Arm(NamedTuple):
 
 
 def needs_seeds(gap: Sample) -> bool:
-    """Says whether the seeds make most of an interval's width. It never looks at the sign."""
+    """Says whether more seeds would narrow a difference's interval much.
+
+    `least_margin` is the half-width that endless seeds would leave, from the finite test set. Seeds
+    help if they cause over half of the variance. The difference itself is not looked at, so adding
+    seeds cannot favour one verdict.
+    """
     return gap.margin**2 > 2 * gap.least_margin**2
 
 

@@ -45,14 +45,14 @@ class SupervisedRun:
         problem: Problem,
         plan: step.StepPlan,
         parts: Parts,
-        tested: bool,
+        scores_test_set: bool,
         notes: Sequence[str] = (),
     ) -> None:
         self.record = record
         self.problem = problem
         self.plan = plan
         self.parts = parts
-        self.tested = tested
+        self.scores_test_set = scores_test_set
         self.config = record.config
         self.task = plan.task
         planned_problem = problem._replace(task=plan.task)
@@ -132,14 +132,14 @@ class SupervisedRun:
             results |= self.scorer.on_validation(variables, self._temperature)
         if ended_by_callback and config.measure.predictors != "off":
             results |= self.measurer.figures(variables, last=True)
-        if self.tested:
+        if self.scores_test_set:
             results |= self.scorer.on_tests(variables, self._temperature)
             results |= self.task.reference_scores(self.problem.dataset)
-        if hosts.is_leader() and (self.tested or not config.data.folds):
+        if hosts.is_leader() and (self.scores_test_set or not config.data.folds):
             storage.write_whole(
                 folder / scores.JACKKNIFE_FILE, storage.to_json(self.scorer.left_out())
             )
-        if config.eval.interpolation_steps and self.tested:
+        if config.eval.interpolation_steps and self.scores_test_set:
             first = starting_variables(self.record, self.problem, self.plan, self.parts)
             results["interpolation"] = self.scorer.along_interpolation(first, variables)
             if hosts.is_leader():

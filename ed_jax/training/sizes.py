@@ -19,7 +19,7 @@ _LARGE_BATCH = 2**16  # A batch so large that its activations outweigh any weigh
 def device_bytes() -> float:
     """Returns the memory of one accelerator, or the machine's if JAX reports no limit."""
     stats = jax.local_devices()[0].memory_stats() or {}
-    return stats.get("bytes_limit") or 4 * storage.memory_share()
+    return stats.get("bytes_limit") or 4 * storage.max_data_bytes()
 
 
 class _ModelBytes(NamedTuple):

@@ -101,15 +101,19 @@ def prepare_in(
 
 
 def prepare(
-    config: Any, parts: Parts | None = None, *, mesh: Mesh | None = None, tested: bool = True
+    config: Any,
+    parts: Parts | None = None,
+    *,
+    mesh: Mesh | None = None,
+    scores_test_set: bool = True,
 ) -> SupervisedRun:
-    """Checks a config, reads its data and builds its step. Unless `tested`, it scores no test."""
+    """Checks a config, reads its data and builds its step. A trial scores no test set."""
     given = _supervised_settings(config)
     parts = Parts() if parts is None else parts
     mesh = mesh or sharding.data_mesh()
     settings, opened = parts.problems.resolve(given, num_devices=mesh.size)
     _, problem = parts.problems.build(settings, opened)
-    return build_run(given, settings, problem, parts, mesh, tested=tested)
+    return build_run(given, settings, problem, parts, mesh, scores_test_set=scores_test_set)
 
 
 def build_run(
@@ -119,7 +123,7 @@ def build_run(
     parts: Parts,
     mesh: Mesh,
     *,
-    tested: bool = True,
+    scores_test_set: bool = True,
     kept: migrate.KeptSettings = migrate.NOTHING_KEPT,
 ) -> SupervisedRun:
     """Builds a run from its resolved `config` and its problem.
@@ -128,7 +132,7 @@ def build_run(
     """
     plan = _build_plan(config, problem, parts, mesh)
     record = _build_record(given, config, problem, plan, parts, kept)
-    return SupervisedRun(record, problem, plan, parts, tested, kept.notes)
+    return SupervisedRun(record, problem, plan, parts, scores_test_set, kept.notes)
 
 
 def _supervised_settings(config: Any) -> Settings:

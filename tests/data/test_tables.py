@@ -206,7 +206,7 @@ def test_the_advice_on_a_doubtful_mark_works(tmp_path):
 
 
 def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "memory_share", lambda: 1000)
+    monkeypatch.setattr(storage, "max_data_bytes", lambda: 1000)
     with pytest.raises(InputError, match="quarter of memory"):
         load(tmp_path, FORMS["packed.csv.gz"], "a.csv.gz")
 

@@ -14,11 +14,15 @@ Scalar = Callable[[PyTree, jax.Array], jax.Array]
 
 
 def with_batched_gradient(plain: Scalar, batched: Callable[[PyTree, jax.Array], Pair]) -> Scalar:
-    """A function equal to the scalar `plain(a, b)`, for a pytree `a` and an array `b`.
+    """Returns a function equal to the scalar `plain(a, b)`, for a pytree `a` and an array `b`.
 
     `batched` takes both arguments with a leading axis, and returns the values and their gradients
     in `b`. It is called once for all axes of `jax.vmap`. Derivatives in `a`, and those of higher
     order, come from `plain`.
+
+    It is built in three layers. `rows` takes a batch, and lets `jax.vmap` enlarge that batch.
+    `both` gives one pair's value and gradient, as a batch of one. `value` gives the value, and uses
+    that gradient as its derivative.
     """
 
     batched = jax.jit(batched)  # Each transformation asks for it again, and it is slow to trace.
@@ -49,22 +53,23 @@ def with_batched_gradient(plain: Scalar, batched: Callable[[PyTree, jax.Array], 
         return both(a, b)[0]
 
     def value_jvp(at: Pair, change: tuple[Any, Any]) -> Pair:
-        (a, b), (in_a, in_b) = at, change
-        if changes(in_a):
-            return jax.jvp(plain, at, dense(at, change))
+        a, b = at
+        in_a, in_b = change
+        if any_nonzero(in_a):
+            return jax.jvp(plain, at, with_zeros_filled_in(at, change))
         result, gradient = both(a, b)
-        return result, jnp.sum(gradient * dense(b, in_b))
+        return result, jnp.sum(gradient * with_zeros_filled_in(b, in_b))
 
     value.defjvp(value_jvp, symbolic_zeros=True)
     return value
 
 
-def changes(tangents: PyTree) -> bool:
-    """Whether a derivative is being taken in any of them."""
+def any_nonzero(tangents: PyTree) -> bool:
+    """Whether a derivative is being taken in any of them. JAX marks the rest as symbolic zeros."""
     return not all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(tangents))
 
 
-def dense(primals: PyTree, tangents: PyTree) -> PyTree:
+def with_zeros_filled_in(primals: PyTree, tangents: PyTree) -> PyTree:
     """The tangents, with arrays for their symbolic zeros."""
     zeros = jax.tree.map(jax.custom_derivatives.zero_from_primal, primals)
-    return jax.tree.map(lambda x, zero: x if changes(x) else zero, tangents, zeros)
+    return jax.tree.map(lambda x, zero: x if any_nonzero(x) else zero, tangents, zeros)

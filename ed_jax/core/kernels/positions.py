@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ed_jax.core.kernels.batched import changes, dense
+from ed_jax.core.kernels.batched import any_nonzero, with_zeros_filled_in
 
 # A block holds about this many outputs, or this share of them all if that is more.
 _BLOCK_SIZE, _BLOCK_SHARE = 2**20, 1 / 32
@@ -31,7 +31,12 @@ def over_positions(f: Callable[..., Any], designs: Any, outputs: jax.Array, *res
 def scalar_over_positions(
     f: Callable[..., jax.Array], designs: Any, outputs: jax.Array, *rest: Any
 ) -> jax.Array:
-    """`over_positions` for a scalar `f`, whose gradient takes the outputs' place in memory."""
+    """Returns what `over_positions` does for a scalar `f`, and needs less memory for its gradient.
+
+    Autodiff would keep every block's intermediate arrays for the backward pass. Here each block's
+    gradient is computed together with its values, and is written over that block of the outputs.
+    That serves a derivative in `outputs`. One in any other argument is left to autodiff.
+    """
     plain = functools.partial(over_positions, f)
     if outputs.ndim == 3:
         return plain(designs, outputs, *rest)
@@ -39,8 +44,8 @@ def scalar_over_positions(
     def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
         designs, outputs, *rest = primals
         design_tangents, output_tangents, *other_tangents = tangents
-        if changes((design_tangents, other_tangents)):
-            return jax.jvp(plain, primals, dense(primals, tangents))
+        if any_nonzero((design_tangents, other_tangents)):
+            return jax.jvp(plain, primals, with_zeros_filled_in(primals, tangents))
         values, gradient = _scan_blocks(jax.value_and_grad(f, 1), designs, outputs, tuple(rest))
         return values, jnp.sum(gradient.astype(values.dtype) * output_tangents, axis=(1, -1))
 
@@ -52,7 +57,10 @@ def scalar_over_positions(
 def _scan_blocks(
     f: Callable[..., Any], designs: Any, outputs: jax.Array, rest: tuple[Any, ...]
 ) -> tuple[Any, jax.Array]:
-    """`f` returns a result, and what is to overwrite its outputs, or None."""
+    """Maps `f` over paths and positions, a block at a time. Returns its results and the outputs.
+
+    `f` returns a pair: its result, and an array that replaces the outputs it was given, or None.
+    """
     shape, positions = outputs.shape, outputs.shape[2:-1]
     count = math.prod(positions)
     most = min(max(int(count * max(_BLOCK_SIZE / outputs.size, _BLOCK_SHARE)), 1), count)

@@ -22,9 +22,14 @@ class Indexable(Protocol):
 
 
 class Examples:
-    """The `source` of `measure_ed`, with its `where`, `context` and `transform`.
+    """The data of `measure_ed`, from which the ends of paths are read.
 
-    With `floats`, a data frame of whole numbers holds features and not token ids.
+    Args:
+      source: yields one input for each index.
+      where: a mask of the positions that count, with one row for each example, or None.
+      context: further arguments of the model, with one row for each example, or None.
+      transform: maps an item of `source` to the model's input.
+      floats: whether a data frame of whole numbers holds features, and not token ids.
     """
 
     def __init__(

@@ -45,7 +45,7 @@ class Program:
         if any(isinstance(x, jax.core.Tracer) for x in (*self.consts, *leaves)):
             # The caller may differentiate it, and then its own derivative rules count.
             return jax.jit(lambda *x: self.inline(*x))(*arguments)
-        results = jit_with(self.effort, _run, static_argnums=0)(self._key, self.consts, leaves)
+        results = jit_with(self.effort, _run, static_argnums=(0,))(self._key, self.consts, leaves)
         return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
     def inline(self, *arguments: PyTree) -> PyTree:
@@ -58,7 +58,7 @@ class Program:
 
     def lower(self, *arguments: PyTree) -> jax.stages.Lowered:
         """Lowers it for the compiler, as `jax.jit(f).lower` does."""
-        run = jit_with(self.effort, _run, static_argnums=0)
+        run = jit_with(self.effort, _run, static_argnums=(0,))
         return run.lower(self._key, self.consts, jax.tree.leaves(arguments))
 
     @functools.cached_property

@@ -247,7 +247,7 @@ def _check_memory(files: Sequence[epath.Path], origin: str) -> None:
     for file in files:
         with open_archive(file) as archive:
             size += sum(entry.file_size for entry in archive.zip.infolist())
-    limit = storage.memory_share()
+    limit = storage.max_data_bytes()
     if size > limit:
         raise InputError(
             f"{origin} unpacks to {size / 2**30:.1f} GiB, and arrays may fill a quarter of "

@@ -114,7 +114,7 @@ def open_table(
         else:
             blocks.append(block)
         size += sum(column.nbytes for column in blocks[-1].columns)
-        if size > storage.memory_share():
+        if size > storage.max_data_bytes():
             raise InputError(f"{path} unpacks to over a quarter of memory; use a part of it.")
     columns = [_join_column(blocks, index) for index in range(len(blocks[-1].names))]
     return blocks[-1].having(columns, lines=np.concatenate([block.lines for block in blocks]))

@@ -97,7 +97,7 @@ class Reader:
         """Returns the inputs of each named set of rows in `parts`."""
         width = sum(column.width for column in self._columns)
         count = sum(len(rows) for rows in parts.values())
-        if 4 * width * count > storage.memory_share():
+        if 4 * width * count > storage.max_data_bytes():
             raise InputError(
                 f"{table.origin} gives {count:,} rows of {width:,} inputs, over a quarter of "
                 "memory; use fewer rows, or name columns in data.ignore_columns."
