@@ -310,7 +310,7 @@ def _fitted_and_ed(nodes: Any, values: Any, config: EDConfig) -> tuple[jax.Array
 def plot_path_outputs(
     alphas: ArrayLike, outputs: ArrayLike, names: Mapping[int, str], *, ax: Axes | None = None
 ) -> Axes:
-    """Plots a model's outputs `[r, C]` along a path: the named in colour, and the rest in grey."""
+    """Plots outputs `[r, C]` along a path. The classes in `names` get colours, and others grey."""
     ax = ax or _single_axes()
     values = np.asarray(outputs)
     ax.plot(alphas, np.delete(values, list(names), axis=1), color="0.7", lw=1)

@@ -102,8 +102,9 @@ Value = TypeVar("Value")
 def sam_perturbation(
     params: PyTree, grads: PyTree, rho: ArrayLike, *, adaptive: bool = False, eta: float = 0.01
 ) -> PyTree:
-    """The ascent step `ρ·S²g / ‖Sg‖`, which is 0 for a zero gradient.
+    """Returns the perturbation of the weights that SAM or ASAM makes for a gradient `g`.
 
+    It is `ρ·S²g / ‖Sg‖`, or 0 for a zero gradient.
     For SAM, `S = 1`. For ASAM, `S = |w| + eta`, except on parameters named `bias`.
 
     Examples:
@@ -173,8 +174,9 @@ def _add(weights: jax.Array, step: jax.Array) -> jax.Array:
 
 
 def jacobian_penalty(f: Callable[[PyTree], jax.Array], inputs: PyTree, key: jax.Array) -> jax.Array:
-    """`½·C·mean ‖vᵀJ‖²`, an unbiased estimate of `½·mean ‖J‖²` by one backward pass.
+    """Estimates half the squared norm of the model's input Jacobian, with one backward pass.
 
+    The estimate is `½·C·mean ‖vᵀJ‖²` for `C` outputs, and is unbiased.
     `J` is the Jacobian of an example's logits in its input, and `v` a random unit vector.
 
     Args:

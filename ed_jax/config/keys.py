@@ -99,7 +99,9 @@ class Model(Section):
     positions: str = key("sincos", "A ViT's position embeddings are `sincos` or `learned`.")
     pre_logits: bool = key(False, "Whether a ViT has a dense layer and tanh before its head.")
     equation: bool = key(
-        False, "Whether the transformer reads `a ∘ b =`, with its embeddings multiplied by √width."
+        False,
+        "For modular division: whether the transformer reads the four tokens `a ∘ b =`, and not "
+        "only `a b`. Its embeddings are then multiplied by √width.",
     )
     stages: tuple[int, ...] = key(
         (2, 2, 2, 2), "The number of blocks in each stage of a ResNet.", least=1

@@ -48,7 +48,8 @@ class EDPenalty(Method):
     degree: int = key(3, "The degree K of the polynomial that the penalty fits.")
     kernel: str = key(
         "auto",
-        "`auto` lets the penalty use its tuned routes, and `plain` leaves them out.",
+        "`auto` computes the penalty with a faster kernel, and `plain` with the reference code. "
+        "They agree up to rounding.",
         operational=True,
     )
 
@@ -132,7 +133,11 @@ class MeasureED(Method):
 class Measure(MeasureED):
     """The measured ED of a supervised run, and the rival predictors of generalisation."""
 
-    pairs: str = key("random", f"{_PAIRS_HELP} A rule draws among `measure.examples`.")
+    pairs: str = key(
+        "random",
+        f"{_PAIRS_HELP} Except with `random`, the ends come from a sample of the training set, "
+        "whose size is `measure.examples`.",
+    )
     predictors: str = key(
         "off",
         "When the rival predictors of generalisation are measured.",

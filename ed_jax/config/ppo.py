@@ -42,7 +42,7 @@ class Train(Section):
     steps: int = key(1526, "The run's length in rollouts.", least=1, most=keys.INT32)
     batch_size: int | None = key(
         None,
-        "The number of steps in a minibatch. If it is set, it decides `ppo.minibatches`.",
+        "The number of observations in a minibatch. If it is set, it decides `ppo.minibatches`.",
         least=1,
     )
     microbatches: int = key(

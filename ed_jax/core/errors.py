@@ -100,7 +100,9 @@ def numbers_per_row(batch: Any) -> int:
 def check_memory(num_floats: int, what: str, remedy: str) -> None:
     """Refuses more floats than all devices together could hold."""
     size = 4 * num_floats / 2**30
-    if size > MAX_GIB and size > MAX_GIB * jax.device_count():
+    if size <= MAX_GIB:  # Counting the devices would start JAX's backend.
+        return
+    if size > MAX_GIB * jax.device_count():
         raise InputError(
             f"{what} would take {size:,.0f} GiB, and the most is {MAX_GIB} GiB a device; {remedy}."
         )

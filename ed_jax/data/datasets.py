@@ -137,7 +137,7 @@ def _score_names(catalog: Catalog, spec: DataSpec) -> tuple[str, ...]:
 def _f1_class(catalog: Catalog, spec: DataSpec, train: Source, num_outputs: int) -> int | None:
     """Returns the rarer of two classes, whose F1 is reported, or None if there is no choice."""
     is_binary = spec.task == "classification" and num_outputs == len(catalog.class_names) == 2
-    # GLUE's makers have named the class of its F1.
+    # GLUE's makers have named the class of its F1. Only a user's own table has an `encode` step.
     is_published_text_set = spec.tokenizer and not catalog.encode
     labels = targets.known_labels(train)
     if not is_binary or is_published_text_set or labels is None:

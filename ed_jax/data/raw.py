@@ -144,7 +144,7 @@ def prepare_rows(rows: Any, encoding: Mapping[str, Any]) -> Any:
 
 
 def _standardised(rows: Any, scaling: Scaling) -> np.ndarray:
-    rows = as_inputs(rows, "the batch", features=2)
+    rows = as_inputs(rows, "the batch", feature_ndim=2)
     if np.shape(rows)[1:] != (len(scaling.mean),):
         raise InputError(f"Give rows of {len(scaling.mean)} features, not {np.shape(rows)}.")
     return scaling.apply(scaling.narrowed(rows))

@@ -72,7 +72,8 @@ def make_splits(catalog: Catalog, spec: DataSpec) -> Splits:
 
 def _choose_test_split(catalog: Catalog, spec: DataSpec) -> tuple[str, list[str]]:
     """Returns the split to test on, or "" if one must be held out, and notes on that choice."""
-    if spec.test_split not in USUAL_TEST_SPLITS or spec.test_split in catalog.splits:
+    is_chosen_by_user = spec.test_split not in USUAL_TEST_SPLITS  # `_locate` checks it later.
+    if is_chosen_by_user or spec.test_split in catalog.splits:
         return spec.test_split, []
     absent = f"The data has no {spec.test_split} split."
     for name in USUAL_TEST_SPLITS:

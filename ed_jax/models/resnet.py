@@ -14,7 +14,10 @@ from ed_jax.models import convolution
 def _conv(
     parent: "BasicBlock | ResNet", features: int, size: int, stride: int, name: str
 ) -> nn.Conv:
-    """Builds a square convolution, with the `dtype` and `in_loop` of the module that calls it."""
+    """Builds a square convolution, with the `dtype` of the module that calls it.
+
+    `parent.in_loop` says that it runs inside `lax.scan`, where a CPU needs another form to be fast.
+    """
     return nn.Conv(
         features,
         kernel_size=(size, size),

@@ -56,7 +56,7 @@ class Transformer(nn.Module):
                 f"model.width={self.width} must be a multiple of model.num_heads={self.num_heads}."
             )
         init = nn.initializers.normal(1 if self.equation else self.width**-0.5)
-        if self.equation:  # A sign follows each token.
+        if self.equation:  # A learnt symbol follows each token: "∘" after a, and "=" after b.
             signs = jnp.broadcast_to(self.param("signs", init, x.shape[1:]), x.shape)
             interleaved = jnp.stack([x, signs], axis=2).reshape(len(x), -1, self.width)
             x = self.width**0.5 * interleaved

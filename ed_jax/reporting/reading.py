@@ -76,17 +76,19 @@ def measure(
     """Measures ED, its ranking form and each layer's ED, in one pass."""
     names, main = subject.output_names(output_name)
     configs = OutputConfigs(config)
-    configs.by_name(None if names == [None] else dict.fromkeys(names))  # Each needs a config.
+    configs.check_names(names)
     main_config = configs[main]
 
     # Each form is one of the model's outputs under one config.
     sources = {"ED": main, "ranking": main}
-    forms = {"ED": main_config, "ranking": main_config.ranking_beside(main_config.output)}
+    forms = {"ED": main_config, "ranking": main_config.ranking_on_same_paths(main_config.output)}
     layers = names if len(names) > 1 else []
     for layer in layers:
         sources[f"layer {layer}"] = layer
         given = isinstance(config, Mapping)
-        forms[f"layer {layer}"] = configs[layer] if given else main_config.ranking_beside("raw")
+        forms[f"layer {layer}"] = (
+            configs[layer] if given else main_config.ranking_on_same_paths("raw")
+        )
 
     def apply_fn(*arguments: Any) -> dict[str, Any]:
         outputs = subject.apply_fn(*arguments)

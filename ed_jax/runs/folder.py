@@ -298,8 +298,10 @@ def _versions() -> dict[str, str]:
 
 def _write(folder: epath.Path, record: Record) -> None:
     devices = {"platform": record.devices[0].platform, "kind": record.devices[0].device_kind}
+    is_new = not (folder / CONFIG_FILE).exists()
     content = {
         "format_version": FORMAT_VERSION,
+        "calibrated": is_new or read_record(folder)["calibrated"],
         "config": dataclasses.asdict(record.config),
         "versions": _versions(),
         "devices": devices | {"count": len(record.devices), "processes": jax.process_count()},

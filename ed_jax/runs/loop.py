@@ -314,7 +314,10 @@ class _Loop:
 
     @contextlib.contextmanager
     def handling_errors(self) -> Iterator[None]:
-        """Adds advice to a divergence, and saves on an error that spares the state and the disk."""
+        """Adds advice to a divergence. On another error it tries to save a checkpoint first.
+
+        It does not save if the disk has failed, or with several hosts, which must all save at once.
+        """
         try:
             yield
         except DivergedError as error:

@@ -69,7 +69,8 @@ def _first_defaults(schema: Any) -> dict[str, Any]:
 def upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
     """Upgrades the content of a `config.json`, so that `config` has all of today's keys, dotted.
 
-    Under `retired` are the options that the run trained with, and that no longer exist.
+    Under `retired` are the options that the run trained with, and that no longer exist. A run
+    that began before `calibrated` existed goes on predicting without a temperature.
     """
     stored = flatten(record["config"])
     gone = (*_REMOVED, "augment.backend")
@@ -80,7 +81,7 @@ def upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
         retired = {
             key: stored[key] for key, idle in _REMOVED.items() if stored.get(key, idle) != idle
         }
-    return {**record, "config": config, "retired": retired}
+    return {"calibrated": False, **record, "config": config, "retired": retired}
 
 
 def retired_options(record: Mapping[str, Any]) -> str:

@@ -106,14 +106,16 @@ class Contest:
         return [search.settings(search.best) for search in searches]
 
     def run(self, may_drop_folds: bool) -> None:
-        """Makes all runs. It may keep only the last fold, if the minutes allow no more."""
+        """Makes all runs. With `may_drop_folds`, it uses only the last fold if time is short."""
         budget = self.budget
         self._say(f"Comparison folder: {self.folder}\n{self.bases[0].report.introduction}")
         self._say(comparison_progress.plan_line(self.methods, budget, self._steps))
         self.entries["baseline"] = [
             Entry(first_search(self.methods["baseline"], base), {}) for base in self.bases
         ]
-        self._try([("baseline", len(self.splits) - 1)])  # It tells how long a run takes.
+        # The first trial tells how long a run takes. It is on the fold that is never dropped.
+        last_fold = len(self.splits) - 1
+        self._run_trials([("baseline", last_fold)])
         if may_drop_folds and budget.folds > 1:
             self._drop_folds_if_short_of_time()
 
@@ -184,7 +186,7 @@ class Contest:
         whose = " of the baseline" if "baseline" in names else ""
         count = 1
         while count <= self.budget.plan().trials:
-            self._try([place for place in places if self._lacks_trials(*place, count)])
+            self._run_trials([place for place in places if self._lacks_trials(*place, count)])
             self._tell_round(f"Trial {count}{whose}")
             count += 1
 
@@ -207,7 +209,7 @@ class Contest:
             search.baseline = {point[0]: value for point, value in baseline.search.merits.items()}
         return search
 
-    def _try(self, places: Sequence[tuple[str, int]]) -> None:
+    def _run_trials(self, places: Sequence[tuple[str, int]]) -> None:
         """Makes one more trial for each pair of a method and a fold."""
         proposals = []
         requests = []

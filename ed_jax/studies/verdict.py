@@ -200,6 +200,13 @@ def score_estimate(runs: Sequence[Result], score: str) -> Estimate:
     return estimate(sample)
 
 
+def _mean_score(arm: Arm, name: str) -> float:
+    """Averages a score over an arm's runs. It is NaN if a stored run did not record that score."""
+    if any(run.results and name not in run.results for run in arm.runs):
+        return math.nan
+    return statistics.sample(arm.runs, name).mean
+
+
 def method_scores(arm: Arm, scores: Sequence[str], folds: int) -> MethodScores:
     """Summarises an arm's test scores, of which the first is the main one."""
     main_score = scores[0]
@@ -210,7 +217,7 @@ def method_scores(arm: Arm, scores: Sequence[str], folds: int) -> MethodScores:
         **score_estimate(arm.runs, main_score),
         "std": float(np.nanstd(by_seed, ddof=1)) if has_spread else None,
         "values": by_seed.tolist(),
-        "scores": {score: statistics.sample(arm.runs, f"test_{score}").mean for score in scores},
+        "scores": {score: _mean_score(arm, f"test_{score}") for score in scores},
         "diverged": arm.diverged,
         "folders": [run.folder for run in arm.runs],
     }

@@ -39,7 +39,7 @@ class Pixels(NamedTuple):
 
 
 class Task(abc.ABC):
-    """A model with its targets, its loss and its scores. A subclass needs only `loss`.
+    """Defines the loss and the scores for a model's outputs. A subclass needs only `loss`.
 
     Paths, mixup and the Jacobian all live between `embed` and `predict`. Equal tasks share their
     compiled programs.

@@ -84,4 +84,5 @@ def _example(config: Config, pretrained: Pretrained) -> jax.ShapeDtypeStruct:
     if pretrained.images:
         side = config.data.image_size
         return jax.ShapeDtypeStruct((1, side, side, 3), np.float32)
+    # A text is three rows: its token ids, its segments and its mask.
     return jax.ShapeDtypeStruct((1, 3, config.data.max_length), np.int32)

@@ -175,7 +175,8 @@ class ED(Penalty):
         if self.noise_ends:
             inputs = optax.tree.random_like(noise_key, inputs)
         num_paths = self.config.num_paths or len(targets) // 2
-        pairs, has_pair = self._pairs(inputs, targets, jax.random.fold_in(noise_key, 1), num_paths)
+        pair_key = jax.random.fold_in(noise_key, 1)  # A new stream would change stored runs' keys.
+        pairs, has_pair = self._pairs(inputs, targets, pair_key, num_paths)
         paths = sample_paths(
             inputs,
             stream(key, "paths"),

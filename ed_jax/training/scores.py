@@ -41,7 +41,10 @@ def _batch_metrics(
     groups: Groups,
     mesh: Mesh | None,
 ) -> dict[str, Any]:
-    """Returns each example's metrics, outputs, label and mask. A `mesh` gives all to each host."""
+    """Returns each example's metrics, outputs, label and mask. A `mesh` gives all to each host.
+
+    If a test set has other classes than the model, `groups` lists the model's classes for each.
+    """
     outputs = task.predict(variables, task.points(variables, batch["inputs"]))
     outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
     if groups:

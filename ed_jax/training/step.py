@@ -301,8 +301,11 @@ def state_shapes(plan: StepPlan, inputs: PyTree) -> TrainState:
 def _first_state(
     optimizer: OptimizerPlan, trainable: Trainable, mesh: Mesh, variables: Variables, key: jax.Array
 ) -> TrainState:
-    variables = trainable.start(variables, jax.random.fold_in(key, 2))
-    opt_state = optimizer.build(0.0, 0.0).init(trainable.trained(variables["params"]))
+    """Adds LoRA's factors, the moving average and the optimiser's state to a model's variables."""
+    lora_key = jax.random.fold_in(key, 2)  # `key` drew the weights, and 1 is for the steps.
+    variables = trainable.start(variables, lora_key)
+    transformation = optimizer.build(peak=0.0, weight_decay=0.0)  # Its state depends on neither.
+    opt_state = transformation.init(trainable.trained(variables["params"]))
     state = TrainState(jnp.zeros((), jnp.int32), variables, opt_state)
     state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)  # No weak types.
     return jax.lax.with_sharding_constraint(state, sharding.replicated(mesh))

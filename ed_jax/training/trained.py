@@ -224,7 +224,7 @@ def load_run(
         pretrained=pretrained,
         encoding=encoding,
         fingerprint=fingerprint,
-        temperature=_stored_temperature(folder, step),
+        temperature=_stored_temperature(folder, step) if record["calibrated"] else 1.0,
     )
 
 

@@ -66,6 +66,8 @@ def test_a_stored_run_is_found_by_its_command_and_goes_on_as_it_would_have(
     change = np.abs(np.subtract(expected["resumed"], expected["stored"])).max()
     found = released.outputs(name, folder)
     np.testing.assert_allclose(found, expected["resumed"], atol=0.01 * change)
+    if name == "batch_norm":  # It goes on predicting without a temperature.
+        assert training.load_run(folder).temperature == 1
 
 
 def test_a_run_with_a_removed_option_says_why_it_cannot_resume(tmp_path):

@@ -119,7 +119,11 @@ def _refuse_noise(
     num_paths: int,
     output: str,
 ) -> Flaw:
-    """Refuses noise that grows with the batch. Noise that all points share is no fault."""
+    """Refuses noise that grows with the batch, as dropout's does. Shared noise is no fault.
+
+    A switch is a `cond` or a `where` that may leave the noise unused. This returns False if there
+    is no fault, and under `jax.jit` a traced boolean if only running the model can tell.
+    """
     if not noise.count_draws(larger.output, through_switches=True):
         return False
     same_size = _trace(f, points, times=1)

@@ -37,13 +37,18 @@ class OutputConfigs:
         """Names what a model has returned, and requires a config for each part."""
         is_dict = isinstance(returned, Mapping) and len(returned) > 0
         outputs = ByOutput(returned if is_dict else {None: returned})
-        if isinstance(self._configs, Mapping) and set(self._configs) != set(outputs):
+        self.check_names(list(outputs))
+        return outputs
+
+    def check_names(self, names: list[Any]) -> None:
+        """Requires a config for each of a model's outputs. A lone array has the name None."""
+        is_dict = names != [None]
+        if isinstance(self._configs, Mapping) and set(self._configs) != set(names):
             raise InputError(
                 f"config has the names {list(self._configs)}, but the model returns "
-                f"{list(outputs) if is_dict else 'one array'}. Give one config for each name, or "
+                f"{names if is_dict else 'one array'}. Give one config for each name, or "
                 "a single config for all."
             )
-        return outputs
 
 
 def about_output(name: Any, message: str) -> str:

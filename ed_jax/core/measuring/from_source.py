@@ -210,7 +210,7 @@ class _Measurement:
         return summarize(self._model.configs, self._survey, tallies, pairs)
 
     def _share_size(self, chunk_size: int) -> int:
-        return routes.paths_at_once(self._model, self._survey, chunk_size, self._paths_per_share)
+        return routes.group_size(self._model, self._survey, chunk_size, self._paths_per_share)
 
     def _read(self, start: int, chunk_size: int) -> tuple[Group, np.ndarray]:
         group_size = self._share_size(chunk_size) * self._placement.shares

@@ -11,7 +11,7 @@ from ed_jax.core.batches import as_batch, count_examples
 from ed_jax.core.checks.arguments import check_rows
 from ed_jax.core.compiling import Effort, jit_with
 from ed_jax.core.config import EDConfig
-from ed_jax.core.errors import check_integer, numbers_per_row
+from ed_jax.core.errors import Flaw, check_integer, numbers_per_row
 from ed_jax.core.measuring import probe, routes, sizes
 from ed_jax.core.measuring.configs import ByOutput, Configs, OutputConfigs
 from ed_jax.core.measuring.groups import Group, Rows, count_paths, draw_nodes, draw_pairs
@@ -86,7 +86,10 @@ def estimate_ed(
     num_examples = count_examples(rows.inputs)
     check_integer("chunk_size", chunk_size, 1)
     check_rows(rows.where, rows.context, num_examples)
-    given_pairs, outside = (None, False) if pairs is None else checked_pairs(pairs, num_examples)
+    given_pairs = None
+    pairs_out_of_range: Flaw = False
+    if pairs is not None:
+        given_pairs, pairs_out_of_range = checked_pairs(pairs, num_examples)
     num_paths = count_paths(shared, given_pairs, num_examples)
     params = wrap_static(params)
 
@@ -99,11 +102,12 @@ def estimate_ed(
         pairs = with_auto_sharding(_repeating, places, numbers)
         return Group.between(numbers, draw_nodes(key, numbers, shared), *take_pairs(rows, pairs))
 
+    # Trace the model once, to learn its sizes. They decide how many paths run at once.
     numbers = np.arange(sizes.paths_at_once(chunk_size, shared.num_nodes, num_paths))
     first_group = jax.eval_shape(take_group, rows, places, key, numbers)
     survey = model.survey(params, first_group, chunk_size)
     chunk_size = sizes.points_at_once(chunk_size, survey.numbers_per_point)
-    group_size = routes.paths_at_once(model, survey, chunk_size, num_paths)
+    group_size = routes.group_size(model, survey, chunk_size, num_paths)
 
     def measure(params: Any, rows: Rows, places: Any, key: jax.Array) -> tuple[ByOutput, Any]:
         def measure_group(start: jax.Array) -> ByOutput:
@@ -122,7 +126,7 @@ def estimate_ed(
     effort = sizes.effort_for(num_paths * shared.num_nodes, survey.numbers_per_point)
     tallies, depends_on_batch = Program(measure, *arguments, effort=effort)(*arguments)
     in_training = probe.refuse_training_mode(depends_on_batch)
-    return summarize(model.configs, survey, tallies, ends, outside, in_training)
+    return summarize(model.configs, survey, tallies, ends, pairs_out_of_range, in_training)
 
 
 def _only_the_ends(rows: Rows, pairs: Any) -> tuple[Rows, Any]:

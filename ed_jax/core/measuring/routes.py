@@ -8,7 +8,7 @@ from ed_jax.core.measuring.groups import Group
 from ed_jax.core.measuring.models import Model, Survey
 
 
-def paths_at_once(model: Model, survey: Survey, chunk_size: int, num_paths: int) -> int:
+def group_size(model: Model, survey: Survey, chunk_size: int, num_paths: int) -> int:
     """How many of `num_paths` paths make one group."""
     if smooth_paths.applies(model, survey):
         return smooth_paths.paths_at_once(model, survey, chunk_size, num_paths)

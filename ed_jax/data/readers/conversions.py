@@ -57,7 +57,7 @@ def _has_pandas_index(values: Any) -> bool:
     return hasattr(getattr(values, "index", None), "equals")
 
 
-def as_inputs(values: Any, origin: str, features: int = 0) -> np.ndarray:
+def as_inputs(values: Any, origin: str, feature_ndim: int | None = None) -> np.ndarray:
     """Converts a user's inputs to an array of uint8, of int32 or of finite floats.
 
     Integers stay integers, as they may be pixels or token ids. Other numbers become float32.
@@ -65,7 +65,7 @@ def as_inputs(values: Any, origin: str, features: int = 0) -> np.ndarray:
     Args:
       values: one input, or a batch of them.
       origin: their name in messages.
-      features: the number of axes at which `values` are plain features. Those keep double
+      feature_ndim: if `values` have this many axes, they are tabular features. Those keep double
         precision until they are standardised.
     """
     x = _as_array(values, origin)
@@ -78,7 +78,7 @@ def as_inputs(values: Any, origin: str, features: int = 0) -> np.ndarray:
         )
     if x.dtype.kind in "iu" and _fits_int32(x):
         return x.astype(np.int32, copy=False)
-    keeps_precision = x.ndim == features and x.itemsize > 4
+    keeps_precision = x.ndim == feature_ndim and x.itemsize > 4
     x = x.astype(np.float64 if keeps_precision else np.float32, copy=False)
     largest = max(-x.min(), x.max()) if x.size else 0
     if np.isnan(largest) or largest > np.finfo(np.float32).max:

@@ -51,7 +51,7 @@ class _CheckedSource:
                 f"{self.describe(index)} is a {type(item).__name__}; pass (x, y), or a source "
                 "that yields such pairs."
             )
-        x = as_inputs(item[0], self.describe(index), features=1)
+        x = as_inputs(item[0], self.describe(index), feature_ndim=1)
         if self.shape is not None and x.shape != self.shape:
             raise InputError(
                 f"{self.describe(index)} has shape {list(x.shape)}, and the first has "
@@ -174,7 +174,7 @@ def _open_pair(x: Any, y: Any, origin: str, columns: _ColumnNames) -> _OpenedSpl
     check_same_row_order(x, y, f"y of {origin}")
     x = by_name(x, columns.inputs, origin)
     y = by_name(y, columns.targets, origin)
-    x = as_inputs(x, origin, features=2)
+    x = as_inputs(x, origin, feature_ndim=2)
     y = as_targets(y, origin)
     if x.ndim < 2 or y.shape[:1] != x.shape[:1] or len(x) == 0:
         raise InputError(

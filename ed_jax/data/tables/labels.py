@@ -174,9 +174,10 @@ def _read_classes(splits: Labelled, num_classes: int, of_texts: bool) -> Labels:
         _require_one_label_a_row(table, index, column, known_keys, of_texts)
         if split == training_first[0]:
             _require_classes(table, index, column, num_classes, of_texts)
-        elif of_texts:
+        elif of_texts:  # A table of features may have classes that training lacks.
             _require_trained_labels(table, column, known_keys)
-        named_cells[split] = spellings.add(column), column.cell_of_row
+        class_of_each_cell = spellings.add(column)
+        named_cells[split] = class_of_each_cell, column.cell_of_row
 
     encoder = LabelEncoder.from_groups(spellings.names_by_key)
     targets = {
