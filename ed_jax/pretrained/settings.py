@@ -78,7 +78,7 @@ def num_labels(settings: Settings) -> int:
 
 
 def head_task(settings: Settings) -> str:
-    """Returns the value of the key `task` whose predictions are those of the checkpoint's head."""
+    """Says which task a checkpoint's head is for. A single logit is a label with a sigmoid."""
     problem_type = settings.get("problem_type")
     if problem_type not in (None, *PROBLEM_TYPES.values()):
         raise UnsupportedError(f"problem_type={problem_type}")

@@ -214,7 +214,7 @@ def _constant_prediction(base: SupervisedRun, scores: Sequence[str], fold: int) 
         return None
     targets = labels_of(dataset.splits["test"])
     outputs = np.tile(output.astype(np.float32), (len(targets), 1))
-    metrics = jax.device_get(jax.jit(task.metrics_at)(outputs, targets, 1.0))
+    metrics = jax.device_get(jax.jit(task.metrics_at)(outputs, targets, temperature=1.0))
     left_out = jackknife(task, metrics, scores, dataset.groups.get("test"))
     summary = summarize(task, metrics, scores)
     return Result(

@@ -263,7 +263,8 @@ def _results_file(job: Job, run: Run) -> str:
     if not job.reported:
         return RESULTS_FILE
     settings = flatten(run.record.config)
-    return f"results_{short_hash({f'row {key}': settings[key] for key in job.reported})}.json"
+    row_settings = {f"row {key}": settings[key] for key in job.reported}
+    return f"results_{short_hash(row_settings)}.json"
 
 
 def _read_if_present(path: epath.Path) -> Any:

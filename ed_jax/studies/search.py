@@ -167,10 +167,11 @@ class Search:
 
 
 def _standardized_scores(merits: Sequence[Merit]) -> np.ndarray:
-    """Rescales validation scores to a mean of 0 and a variance of 1.
+    """Compresses the low validation scores, and rescales all to a mean of 0 and a variance of 1.
 
     A collapsed or diverged run would bend the surface far around it. So a shortfall from the best
-    counts by its logarithm, and only up to twice the usual one. Divergence counts as 3×.
+    counts by its logarithm, and only up to twice the median shortfall. A diverged run counts as
+    three times the median.
     """
     scores = np.array([merit[0] for merit in merits])
     finite = np.isfinite(scores)

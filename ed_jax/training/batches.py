@@ -26,7 +26,10 @@ class Microbatch(NamedTuple):
 
 
 def prepare_microbatches(plan: StepPlan, batch: Batch, key: jax.Array) -> Microbatch:
-    """Augments a batch, lets the penalties draw, and splits both along a new leading axis."""
+    """Augments a batch, lets the penalties draw, and splits both along a new leading axis.
+
+    For half-batch ED, the task then keeps one example in `task_stride`, and the paths use them all.
+    """
     draw_key, mixing_key, dropout_key = jax.random.split(key, 3)
     inputs = plan.task.prepare(batch["inputs"], stream(draw_key, "augmentation"))
 

@@ -1,5 +1,6 @@
 """The route that runs a model at a quarter of the nodes, against the paper's procedure."""
 
+import dataclasses
 import functools
 
 import jax
@@ -64,12 +65,14 @@ def test_a_network_takes_a_quarter_of_the_passes():
     "measurer", [estimate_ed, measure_ed, on_host], ids=["estimate", "measure", "host"]
 )
 def test_rough_paths_are_measured_in_full_however_paths_are_grouped(measurer, chunk_size):
-    plain = estimate_ed(rough_in_a_corner, PARAMS, X, KEY, config=PLAIN)
-    auto = measurer(rough_in_a_corner, PARAMS, X, KEY, config=AUTO, chunk_size=chunk_size)
+    # On one of these paths, the third and fourth axes nearly tie, so rounding chooses between them.
+    quick, full = (dataclasses.replace(config, pca_dim=2) for config in (AUTO, PLAIN))
+    plain = estimate_ed(rough_in_a_corner, PARAMS, X, KEY, config=full)
+    auto = measurer(rough_in_a_corner, PARAMS, X, KEY, config=quick, chunk_size=chunk_size)
     in_full, depth = np.asarray(auto.passes) == 200, X[np.asarray(plain.pairs), 0].max(axis=1)
     assert in_full[depth > 1].all() and 3 < in_full.sum() < 22
     np.testing.assert_allclose(auto.per_path[in_full], plain.per_path[in_full], rtol=1e-3)
-    expected = estimate_ed(rough_in_a_corner, PARAMS, X, KEY, config=AUTO)
+    expected = estimate_ed(rough_in_a_corner, PARAMS, X, KEY, config=quick)
     np.testing.assert_allclose(auto.per_path, expected.per_path, rtol=1e-3)
 
 

@@ -98,6 +98,7 @@ def _follow(jaxpr: Jaxpr, inputs: Sequence[Node], repeats: int) -> list[Node]:
 
 
 def _results(eqn: JaxprEqn, operands: list[Node], repeats: int) -> list[Node]:
+    """Returns the nodes of one equation's results. A depth of 0 marks a constant, and stays 0."""
     name = eqn.primitive.name
 
     def computed(aval: Any, sources: Sequence[Node]) -> Node:
@@ -111,7 +112,7 @@ def _results(eqn: JaxprEqn, operands: list[Node], repeats: int) -> list[Node]:
         steps = _follow(body, operands, repeats * eqn.params["length"])
         return [computed(x.aval, [step]) for x, step in zip(eqn.outvars, steps, strict=True)]
 
-    # Of a branch or a loop, every result may depend on every operand and on all that it computes.
+    # Any result may depend on every operand, and on all that a branch or a loop computes inside.
     sources = list(operands)
     for inner in jaxprs_in_params(eqn.params):
         inputs = [computed(variable.aval, operands) for variable in inner.invars]

@@ -139,6 +139,8 @@ def like_logits(raw: jax.Array, output: str) -> jax.Array:
 
 
 def _mean_over_kept(fits: Fits, kept: jax.Array, dtype: Any) -> Fits:
+    """Averages one path's results over the positions, such as tokens, where `kept` is true."""
+
     def mean(x: jax.Array) -> jax.Array:
         mask = kept.reshape(*kept.shape, *(1,) * (x.ndim - kept.ndim))
         total = x.sum(axis=tuple(range(kept.ndim)), where=mask, dtype=dtype)

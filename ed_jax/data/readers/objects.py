@@ -126,6 +126,7 @@ def _is_pair(split: Any) -> bool:
 
 def _name_splits(data: Any) -> dict[str, Any]:
     """Returns the user's data by split, under the names `train`, `validation` and `test`."""
+    # A short list holds arrays, as `train_test_split` returns them, and not examples.
     if isinstance(data, tuple | list) and len(data) <= 4 and not _is_pair(data):
         raise InputError(
             f"data has {len(data)} parts; pass (x, y), or name the splits, as in "

@@ -169,7 +169,8 @@ def _set_one_hot(inputs: np.ndarray, start: int, positions: np.ndarray) -> None:
 def _numbers_as_trained(table: Table, index: int, column: Column) -> np.ndarray:
     """Reads a column in the unit that it had in training."""
     # A column of 0s and 1s may come back as `yes` and `no`.
-    if 0 < column.mean < 1 and table.numbers(index).invalid.any():
+    may_be_binary = 0 < column.mean < 1
+    if may_be_binary and table.numbers(index).invalid.any():
         keys, codes = category_keys(table, index)
         if set(keys) <= {*TRUTH, ""}:
             return np.array([TRUTH.get(key, np.nan) for key in keys])[codes]
