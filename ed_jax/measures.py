@@ -173,7 +173,7 @@ def kendall(predictor: Numbers, gap: Numbers) -> Score:
 def granulated_kendall(
     predictor: Numbers, gap: Numbers, settings: Sequence[Sequence[Hashable]]
 ) -> Score:
-    """Averages Kendall's τ over groups in which one hyperparameter varies, for each in turn.
+    """Averages Kendall's τ over groups of models that differ in only one hyperparameter.
 
     The result is the mean over the hyperparameters (Jiang et al. 2019). `settings` has a row of
     them for each model. A group in which the predictor or the gap is constant counts as 0. The

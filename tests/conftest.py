@@ -12,6 +12,7 @@ import types
 
 import jax
 import pytest
+from compiling import compilations
 
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -59,6 +60,22 @@ def compilation_cache(pytestconfig):
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session")
+def programs_in_memory():
+    with compilations() as names:
+        yield names
+
+
+@pytest.fixture(scope="module", autouse=True)
+def bounded_memory(programs_in_memory):
+    """JAX keeps every compiled program, and those of all tests would take over 10 GB a worker."""
+    yield
+    if len(programs_in_memory) > 500:
+        programs_in_memory.clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session", autouse=True)

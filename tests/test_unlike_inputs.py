@@ -66,7 +66,7 @@ def test_the_command_scales_by_the_pixel_range_whatever_lies_outside(tmp_path):
     command("predict", tmp_path / "run", file, tmp_path / "p.csv")
     logits = run.apply(run.variables, run.preprocess(PIXELS / 100))
     written = pd.read_csv(tmp_path / "p.csv")["probability_1"]
-    np.testing.assert_allclose(written, jax.nn.softmax(logits)[:, 1], atol=1e-5)
+    np.testing.assert_allclose(written, jax.nn.softmax(logits / run.temperature)[:, 1], atol=1e-5)
 
 
 def test_integers_past_32_bits_keep_their_values(tmp_path):

@@ -150,11 +150,12 @@ class Data(Section):
     max_length: int = key(128, "The number of tokens to which each text is cut or padded.")
     class_names: str = key(
         "",
-        "The file or the model that gives the words for the classes in CLIP's prompts.",
+        "A file with the class names for CLIP's prompts, or a pretrained model whose config.json "
+        "lists them.",
         operational=True,
     )
     distinct_names: bool = key(
-        True, "Whether CLIP's prompts tell apart classes that have the same name."
+        True, "Whether CLIP's prompts use a synonym for a class whose name another class has too."
     )
     extra_tests: str = key(
         "", "The further test sets that are scored, parted by commas.", operational=True

@@ -220,7 +220,9 @@ class Eval(Section):
         10_000, "The number of training examples that are scored. With 0 all of them are."
     )
     interpolation_steps: int = key(
-        0, "The number of steps in which blends from the pretrained to the last weights are scored."
+        0,
+        "With n above 0, the run ends by scoring n + 1 evenly spaced blends of its starting and "
+        "its final weights.",
     )
 
 

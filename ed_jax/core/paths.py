@@ -26,7 +26,9 @@ class Paths(NamedTuple):
 
 
 def interpolate(x1: PyTree, x2: PyTree, alphas: jax.Array) -> PyTree:
-    """`x(α) = α·x1 + (1 − α)·x2` on one path: exact at both ends, and if `x1 == x2`.
+    """Returns the points `α·x1 + (1 − α)·x2` of one path.
+
+    They have no rounding error at the ends, or if `x1 == x2`.
 
     Args:
       x1: one example, a float array or a pytree of them. It lies at α = 1.

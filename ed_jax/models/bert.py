@@ -94,8 +94,9 @@ class BertBlock(nn.Module):
 
 
 class Bert(nn.Module):
-    """Classifies tokens `[n, 3, length]`: ids, segments and mask. The defaults are BERT-base.
+    """Classifies texts. The defaults are BERT-base.
 
+    Its input is `[n, 3, length]`, with rows of token ids, segments and the mask.
     Its two halves are the methods `embed` and `classify`.
 
     Attributes:
