@@ -113,6 +113,7 @@ def tiny_clip(tmp_path):
         "train.steps": 2,
         "optimizer.learning_rate": 1e-3,
         "model.dtype": "float32",
+        "data.image_size": 32,
     }
 
 
