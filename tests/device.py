@@ -30,7 +30,7 @@ SHALLOW = {"model.depth": 1, "model.width": 48, "model.num_heads": 2}
 FAMILIES = {
     "imagenet_vits": SHALLOW | {"data.image_size": 32},
     "cifar10_resnet18": {"model.width": 4},
-    "clip_imagenet": {},
+    "clip_imagenet": {"data.image_size": 32},
     "glue_bert": {},
     "grokking": SHALLOW,
     "tabular": {},
