@@ -4,6 +4,7 @@ Nearly all of it is tracing and compiling. So the time is the processor's, and i
 gradient of a loss with a penalty that is written by hand, with one SVD and one solve.
 """
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -82,7 +83,8 @@ def _first_estimates() -> dict[str, float]:
 
 def _first_report() -> dict[str, float]:
     params, inputs, labels, key = _problem()
-    return {"report": _seconds(lambda: ed_jax.report(_mlp, params, inputs, key, labels=labels))}
+    report = functools.partial(ed_jax.report, labels=labels, progress=False)
+    return {"report": _seconds(lambda: report(_mlp, params, inputs, key))}
 
 
 def compare(rounds: int) -> Iterator[dict[str, Any]]:
