@@ -112,7 +112,7 @@ class EDConfig:
         preset["scale_free"] = True
         return cls(**(preset | overrides))
 
-    def ranking_on_same_paths(self, output: str) -> "EDConfig":
+    def ranking_beside(self, output: str) -> "EDConfig":
         """`for_ranking` on this config's paths and nodes, so that one pass measures both."""
         names = ("num_paths", "num_nodes", "nodes", "path", "kernel")
         shared = {name: getattr(self, name) for name in names}

@@ -81,14 +81,12 @@ def measure(
 
     # Each form is one of the model's outputs under one config.
     sources = {"ED": main, "ranking": main}
-    forms = {"ED": main_config, "ranking": main_config.ranking_on_same_paths(main_config.output)}
+    forms = {"ED": main_config, "ranking": main_config.ranking_beside(main_config.output)}
     layers = names if len(names) > 1 else []
     for layer in layers:
         sources[f"layer {layer}"] = layer
         given = isinstance(config, Mapping)
-        forms[f"layer {layer}"] = (
-            configs[layer] if given else main_config.ranking_on_same_paths("raw")
-        )
+        forms[f"layer {layer}"] = configs[layer] if given else main_config.ranking_beside("raw")
 
     def apply_fn(*arguments: Any) -> dict[str, Any]:
         outputs = subject.apply_fn(*arguments)

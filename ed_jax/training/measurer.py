@@ -86,7 +86,7 @@ class Measurer:
         assert method
         forms = {"ed": method}
         if ranking or rivals:
-            forms["ed_ranking"] = method.ranking_on_same_paths(self._task.output)
+            forms["ed_ranking"] = method.ranking_beside(self._task.output)
         if rivals:
             forms |= _paper_forms(method, self._task.output)
         return forms

@@ -123,7 +123,7 @@ def test_positions_masks_context_and_several_forms():
         return {"ed": logits, "ranking": logits}
 
     def measure(config):
-        forms = {"ed": config, "ranking": config.ranking_on_same_paths("softmax")}
+        forms = {"ed": config, "ranking": config.ranking_beside("softmax")}
         return estimate_ed(tagger, PARAMS, x, KEY, where=mask, context=mask, config=forms)
 
     auto, plain = measure(AUTO), measure(PLAIN)
