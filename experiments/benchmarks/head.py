@@ -62,6 +62,12 @@ def plain_jax(degree: int, alphas: jax.Array, outputs: jax.Array) -> jax.Array:
     return (degrees[None, :, None] * jnp.abs(coefficients)).sum(axis=1).mean()
 
 
+def torch_device() -> str:
+    """Names the device on which PyTorch runs: the GPU only if JAX is timed there too."""
+    torch = importlib.import_module("torch")
+    return "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+
+
 def torch_ed(degree: int, alphas: Any, outputs: Any) -> Any:
     """Computes the paths' mean ED in PyTorch, with a batched SVD and solve."""
     torch = importlib.import_module("torch")
@@ -78,7 +84,7 @@ def torch_ed(degree: int, alphas: Any, outputs: Any) -> Any:
 def plain_torch(degree: int, alphas: jax.Array, outputs: jax.Array) -> Callable[[], Any]:
     """Returns a function that computes mean ED and its gradient in PyTorch."""
     torch = importlib.import_module("torch")
-    device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+    device = torch_device()
     nodes = torch.tensor(np.array(alphas), device=device)
     values = torch.tensor(np.array(outputs), device=device, requires_grad=True)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import jax
 import torch
 from torch import nn
 
@@ -72,7 +71,7 @@ def _penalty(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> to
 
 def ed_step(model: nn.Module, batch_size: int) -> Callable[[], float]:
     """Returns a function that takes one step of AdamW on a random batch."""
-    device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+    device = head.torch_device()
     model = model.to(device)
     images = torch.randn(batch_size, 3, _SIDE, _SIDE, device=device)
     labels = torch.randint(_CLASSES, (batch_size,), device=device)

@@ -78,3 +78,8 @@ def draw_pairs(key: jax.Array, numbers: Array, num_examples: Any) -> jax.Array:
 def _path_keys(key: jax.Array, number: jax.Array) -> jax.Array:
     """A path depends on the key and its number alone, and not on how paths are grouped."""
     return jax.random.split(jax.random.fold_in(key, number), 3)
+
+
+def numbered_pairs(pairs: Any, numbers: Array) -> Any:
+    """Returns the pairs with these serial numbers. They start again to fill up the last group."""
+    return pairs[numbers % len(pairs)]

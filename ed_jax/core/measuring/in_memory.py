@@ -14,7 +14,14 @@ from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import Flaw, check_integer, numbers_per_row
 from ed_jax.core.measuring import probe, routes, sizes
 from ed_jax.core.measuring.configs import ByOutput, Configs, OutputConfigs
-from ed_jax.core.measuring.groups import Group, Rows, count_paths, draw_nodes, draw_pairs
+from ed_jax.core.measuring.groups import (
+    Group,
+    Rows,
+    count_paths,
+    draw_nodes,
+    draw_pairs,
+    numbered_pairs,
+)
 from ed_jax.core.measuring.models import ModelFn, TracedModel
 from ed_jax.core.measuring.params import wrap_static
 from ed_jax.core.measuring.programs import Program
@@ -99,7 +106,7 @@ def estimate_ed(
     rows, places = _only_the_ends(rows, ends)
 
     def take_group(rows: Rows, places: Any, key: jax.Array, numbers: Any) -> Group:
-        pairs = with_auto_sharding(_repeating, places, numbers)
+        pairs = with_auto_sharding(numbered_pairs, places, numbers)
         return Group.between(numbers, draw_nodes(key, numbers, shared), *take_pairs(rows, pairs))
 
     # Trace the model once, to learn its sizes. They decide how many paths run at once.
@@ -143,8 +150,3 @@ def _only_the_ends(rows: Rows, pairs: Any) -> tuple[Rows, Any]:
 @jax.jit
 def _take_rows(rows: Rows, pairs: jax.Array) -> Rows:
     return jax.tree.map(lambda x: x[pairs.ravel()], rows)
-
-
-def _repeating(pairs: jax.Array, numbers: jax.Array) -> jax.Array:
-    """Returns the pairs with these numbers. They start again to fill up the last group."""
-    return pairs[numbers % len(pairs)]
