@@ -1,8 +1,9 @@
 """When should I use ED? Tunes it and its rivals on each problem, and then ED on top of the best.
 
-    python -m experiments.when_to_use --only cnn_1000 cnn_4000 cnn_noisy mlp digits
-    python -m experiments.when_to_use --only cifar10 cifar10n --cifar10=DIR --worst=labels.npz
+    python -m experiments.when_to_use --only cnn_1000 cnn_4000 cnn_noisy mlp
+    python -m experiments.when_to_use --only digits cifar10 cifar10n --cifar10=DIR --worst=FILE.npz
 
+Each problem is searched several times, with other seeds, so that the intervals cover the search.
 --worst holds CIFAR-10N's labels under the key `worst`, in the order of --cifar10's training images.
 The same command resumes, and --config.KEY=VALUE changes every run. docs/results.md has the outcome.
 """
@@ -10,11 +11,13 @@ The same command resumes, and --config.KEY=VALUE changes every run. docs/results
 import collections
 import csv
 import pathlib
+import statistics
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ed_jax.core.errors import InputError, check_choice
+from ed_jax.core.errors import InputError, check_choice, check_integer
 
 from . import command
 
@@ -32,9 +35,11 @@ MORE_RIVALS = (*USUAL_RIVALS, "sam", "jacobian", "input_noise")
 ALL_RIVALS = ("weight_decay", *MORE_RIVALS)
 # The paper's performance preset, on 3 paths for every 16 examples.
 PERFORMANCE = {"ed.num_nodes": 15, "ed.degree": 7, "ed.path_fraction": 3 / 16}
-MOST_TRIALS = 20
+ON_TOP = "ED on top"
+_SEEDS_PER_SEARCH = 100  # So far apart are the first seeds of two searches.
 
 MethodRow = dict[str, Any]  # One method's entry in the `rows` of `studies.compare`.
+Search = dict[str, MethodRow]  # The outcome of one search, by method.
 Line = dict[str, Any]  # One method's line in a problem's CSV file.
 
 
@@ -44,25 +49,25 @@ class Scenario(NamedTuple):
     config: str  # The name of a shipped config.
     overrides: dict[str, Any]
     rivals: tuple[str, ...]
-    seeds: int
-    trials: int = 10  # The fewest for each method.
+    searches: int = 4
+    trials: int = 8  # Of each method, in each search.
+    seeds: int = 3  # With which each search's choices are trained and tested.
     noisy: bool = False  # With noisy labels, a robust loss and early stopping compete too.
 
 
 _MNIST1D = {"data.test_examples": 20_000}
 _CIFAR = {"data.train_examples": 2500, "train.batch_size": 64, "train.steps": 1000}
+_ONE_SEARCH: dict[str, Any] = {"searches": 1, "seeds": 5}
 PROBLEMS = {
-    "cnn_1000": Scenario(
-        "mnist1d_cnn", _MNIST1D | {"data.train_examples": 1000}, ALL_RIVALS, seeds=20
-    ),
-    "cnn_4000": Scenario("mnist1d_cnn", _MNIST1D, ALL_RIVALS, seeds=8),
+    "cnn_1000": Scenario("mnist1d_cnn", _MNIST1D | {"data.train_examples": 1000}, ALL_RIVALS),
+    "cnn_4000": Scenario("mnist1d_cnn", _MNIST1D, ALL_RIVALS),
     "cnn_noisy": Scenario(
-        "mnist1d_cnn", _MNIST1D | {"data.label_noise": 0.3}, ALL_RIVALS, seeds=12, noisy=True
+        "mnist1d_cnn", _MNIST1D | {"data.label_noise": 0.3}, ALL_RIVALS, noisy=True
     ),
-    "mlp": Scenario("mnist1d_mlp", _MNIST1D, ALL_RIVALS, seeds=8),
-    "digits": Scenario("digits_vit", {}, MORE_RIVALS, seeds=5, trials=8),
-    "cifar10": Scenario("cifar10_vit_small", _CIFAR, USUAL_RIVALS, seeds=5, trials=6),
-    "cifar10n": Scenario("cifar10_vit_small", _CIFAR, USUAL_RIVALS, seeds=5, trials=6, noisy=True),
+    "mlp": Scenario("mnist1d_mlp", _MNIST1D, ALL_RIVALS),
+    "digits": Scenario("digits_vit", {}, MORE_RIVALS, **_ONE_SEARCH),
+    "cifar10": Scenario("cifar10_vit_small", _CIFAR, USUAL_RIVALS, **_ONE_SEARCH),
+    "cifar10n": Scenario("cifar10_vit_small", _CIFAR, USUAL_RIVALS, noisy=True, **_ONE_SEARCH),
 }
 
 
@@ -84,103 +89,119 @@ def data_keys(name: str, cifar10: str, worst: str, root: pathlib.Path) -> dict[s
     return {"data.path": cifar10}
 
 
-def tuned(
-    name: str,
-    folder: pathlib.Path,
-    keys: dict[str, Any],
-    *,
-    trials: int | None = None,
-    seeds: int | None = None,
-    **options: Any,
-) -> dict[str, MethodRow]:
-    """Compares methods on a problem, and returns each one's row with its `runs`.
+def tuned(scenario: Scenario, folder: pathlib.Path, keys: dict[str, Any], **options: Any) -> Search:
+    """Compares methods once, and returns each one's row with its `runs`.
 
-    All methods get more trials for as long as one of them chooses the edge of what it has tried.
-    `trials` and `seeds` replace the problem's own, and `options` go to `studies.compare`.
+    `keys` change the scenario's config, and `options` go to `studies.compare`.
     """
     from ed_jax import studies, training
 
-    scenario = PROBLEMS[name]
     config = training.override(training.load_config(scenario.config), scenario.overrides | keys)
-    fewest_trials = scenario.trials if trials is None else trials
-    num_seeds = scenario.seeds if seeds is None else seeds
-
-    for num_trials in range(fewest_trials, MOST_TRIALS + 1):
-        comparison = studies.compare(config, workdir=folder, trials=num_trials, seeds=2, **options)
-        for row in comparison["rows"]:
-            if not row["folders"]:
-                raise FloatingPointError(f"Every trial of {row['method']} diverged on {name}.")
-        if not any(row["at_edge"] for row in comparison["rows"]):
-            break
     comparison = studies.compare(
-        config, workdir=folder, trials=num_trials, seeds=num_seeds, **options
+        config, workdir=folder, trials=scenario.trials, seeds=scenario.seeds, **options
     )
+    for row in comparison["rows"]:
+        if not row["folders"]:
+            raise FloatingPointError(f"Every trial of {row['method']} diverged in {folder}.")
     return {row["method"]: row | {"runs": _read_runs(folder, row)} for row in comparison["rows"]}
 
 
-def contest(
-    name: str, folder: pathlib.Path, keys: dict[str, Any], **options: Any
-) -> tuple[dict[str, MethodRow], str]:
-    """Tunes ED and its rivals on a problem, and returns their rows and the best rival's name."""
-    scenario = PROBLEMS[name]
+def search(scenario: Scenario, folder: pathlib.Path, keys: dict[str, Any]) -> Search:
+    """Tunes ED and its rivals, and then ED on top of the best rival that costs no more FLOPs."""
     rivals = scenario.rivals
     methods: dict[str, Any] = {"ED, r = 15": PERFORMANCE}
     if scenario.noisy:
         rivals += ("early_stopping",)
         methods[ROBUST_LOSS] = robust_loss
-    rows = tuned(name, folder, keys, rivals=rivals, methods=methods, **options)
-    return rows, _best_on_validation(rows, (*rivals, ROBUST_LOSS))
+    rows = tuned(scenario, folder / "alone", keys, rivals=rivals, methods=methods)
+
+    cheap = _best_on_validation([rows], CHEAP_RIVALS)
+    combined_rows = tuned(
+        scenario,
+        folder / "on_top",
+        keys | rows[cheap]["overrides"],
+        rivals=[],
+        penalties={ROBUST_LOSS: robust_loss} if cheap == ROBUST_LOSS else None,
+    )
+    return rows | {ON_TOP: combined_rows["ed"] | {"title": ON_TOP}}
 
 
-def summary(row: MethodRow, baseline: MethodRow, rival: MethodRow) -> Line:
-    """Makes a method's line. Accuracies are in percent, and a `_95` column is half an interval."""
-    from ed_jax.studies import statistics
+def summary(
+    rows: Sequence[MethodRow], baselines: Sequence[MethodRow], rivals: Sequence[MethodRow]
+) -> Line:
+    """Makes a method's line from its row in each search, and those that it is compared with.
+
+    Accuracies are in percent, and a `_95` column is half an interval.
+    """
+    from ed_jax.studies.statistics import validation_score
 
     def percent(share: float) -> float:
         return round(100 * share, 2)
 
-    less_baseline = statistics.difference(row["runs"], baseline["runs"], "test_accuracy")
-    less_rival = statistics.difference(row["runs"], rival["runs"], "test_accuracy")
+    def mean_score(name: str) -> float:
+        return statistics.fmean(row["scores"][name] for row in rows)
+
+    less_baseline = gain(rows, baselines)
+    less_rival = gain(rows, rivals)
+    edges = collections.Counter(key for row in rows for key in row["edges"])
     return {
-        "method": row["title"],
-        "key": row["key"],
-        "strength": row["strength"],
-        "learning_rate": row["learning_rate"],
-        "trials": len(row["trials"]),
-        "validation": percent(statistics.validation_score(row["runs"])),
-        "test": percent(row["mean"]),
+        "method": rows[0]["title"],
+        "key": rows[0]["key"],
+        "strength": " ".join(f"{row['strength']:g}" for row in rows),
+        "learning_rate": " ".join(f"{row['learning_rate']:g}" for row in rows),
+        "trials": len(rows[0]["trials"]),
+        "validation": percent(statistics.fmean(validation_score(row["runs"]) for row in rows)),
+        "test": percent(mean_score("accuracy")),
         "less_baseline": percent(less_baseline.mean),
         "less_baseline_95": percent(less_baseline.margin),
         "less_rival": percent(less_rival.mean),
         "less_rival_95": percent(less_rival.margin),
-        "calibration_error": percent(row["scores"]["calibration_error"]),
-        "log_loss": round(row["scores"]["loss"], 3),
-        "step_flops": round(row["step_flops"], 2),
-        "rival": rival["title"],
-        "edges": " ".join(row["edges"]),
-        "seeds": " ".join(f"{100 * accuracy:.2f}" for accuracy in row["values"]),
+        "calibration_error": percent(mean_score("calibration_error")),
+        "log_loss": round(mean_score("loss"), 3),
+        "scaled_loss": round(mean_score("scaled_loss"), 3),
+        "step_flops": round(rows[0]["step_flops"], 2),
+        "rival": " / ".join(dict.fromkeys(row["title"] for row in rivals)),
+        "edges": " ".join(key for key, count in edges.items() if 2 * count > len(rows)),
+        "seeds": " / ".join(
+            " ".join(f"{100 * accuracy:.2f}" for accuracy in row["values"]) for row in rows
+        ),
     }
 
 
-def _run_problem(name: str, root: pathlib.Path, keys: dict[str, Any], seeds: int) -> list[Line]:
-    """Returns a line for each method, and a last one for ED on top of the best cheap rival."""
-    rows, best_rival = contest(name, root / name, keys, seeds=seeds)
-    cheap_name = _best_on_validation(rows, CHEAP_RIVALS)
-    cheap = rows[cheap_name]
-    combined_rows = tuned(
-        name,
-        root / f"{name}_both",
-        keys | cheap["overrides"],
-        trials=len(cheap["trials"]),
-        seeds=seeds,
-        rivals=[],
-        penalties={ROBUST_LOSS: robust_loss} if cheap_name == ROBUST_LOSS else None,
-    )
-    ed_on_top = combined_rows["ed"] | {"title": f"ED on top of {cheap['title']}"}
+def gain(rows: Sequence[MethodRow], others: Sequence[MethodRow]) -> Any:
+    """Subtracts the test accuracy of `others` from that of `rows`, search by search.
 
-    lines = [summary(row, rows["baseline"], rows[best_rival]) for row in rows.values()]
-    lines.append(summary(ed_on_top, rows["baseline"], cheap))
-    return lines
+    The seeds of a search share its choice, so they are not independent. Each search therefore
+    counts as one observation, unless there is only one.
+    """
+    from ed_jax.studies.statistics import Sample, difference
+
+    gaps = [
+        difference(row["runs"], other["runs"], "test_accuracy")
+        for row, other in zip(rows, others, strict=True)
+    ]
+    if len(gaps) == 1:
+        return gaps[0]
+    return Sample(
+        values=np.array([gap.mean for gap in gaps]),
+        left_out=[np.mean(cast(Any, gap.left_out), axis=0) for gap in gaps],
+        resolution=gaps[0].resolution,
+    )
+
+
+def _lines(searches: Sequence[Search]) -> list[Line]:
+    """Returns a line for each method, and a last one for ED on top of the best cheap rival."""
+
+    def rows_of(method: str) -> list[MethodRow]:
+        return [rows[method] for rows in searches]
+
+    methods = [method for method in searches[0] if method != ON_TOP]
+    best_rival = _best_on_validation(searches, (*ALL_RIVALS, *CHEAP_RIVALS))
+    cheap_rivals = [rows[_best_on_validation([rows], CHEAP_RIVALS)] for rows in searches]
+    lines = [
+        summary(rows_of(method), rows_of("baseline"), rows_of(best_rival)) for method in methods
+    ]
+    return [*lines, summary(rows_of(ON_TOP), rows_of("baseline"), cheap_rivals)]
 
 
 def main(argv: command.Argv = None) -> None:
@@ -189,13 +210,16 @@ def main(argv: command.Argv = None) -> None:
     parser.add_argument("--only", nargs="*", default=list(PROBLEMS), help=" ".join(PROBLEMS))
     parser.add_argument("--cifar10", help="a folder of train_*.npz and test_*.npz")
     parser.add_argument("--worst", help="an .npz file with CIFAR-10N's labels")
-    parser.add_argument("--seeds", type=int, help="default: 5 to 20, by problem")
+    parser.add_argument("--searches", type=int, help="default: 4, or 1 for the ViTs")
+    parser.add_argument("--seeds", type=int, help="in each search; default: 3, or 5 for the ViTs")
     parser.add_argument("--workdir", default="runs/when_to_use", help="default: %(default)s")
     flags, overrides = parser.parse_with_overrides(argv)
     for name in flags.only:
         check_choice("--only", name, tuple(PROBLEMS))
     if flags.seeds is not None and flags.seeds < 2:
         raise InputError(f"--seeds={flags.seeds} gives no interval; ask for 2 or more.")
+    if flags.searches is not None:
+        check_integer("--searches", flags.searches, 1)
     root = pathlib.Path(flags.workdir)
     data = {name: data_keys(name, flags.cifar10, flags.worst, root) for name in flags.only}
     command.set_up_process(study=True)
@@ -204,32 +228,45 @@ def main(argv: command.Argv = None) -> None:
     from ed_jax.analysis import tables
 
     for name in flags.only:
-        seeds = flags.seeds or PROBLEMS[name].seeds
-        lines = _run_problem(name, root, overrides | data[name], seeds)
-        storage.write_own(storage.as_path(root), {f"{name}.csv": tables.to_csv(lines)})
-    print(tables.markdown(_table(root)))
+        scenario = PROBLEMS[name]._replace(seeds=flags.seeds or PROBLEMS[name].seeds)
+        searches = []
+        for index in range(flags.searches or scenario.searches):
+            keys = overrides | data[name] | {"seed": _SEEDS_PER_SEARCH * index}
+            searches.append(search(scenario, root / name / f"search_{index}", keys))
+            files = {f"{name}.csv": tables.to_csv(_lines(searches))}
+            storage.write_own(storage.as_path(root), files)
+
+    lines = {name: _read_lines(root / f"{name}.csv") for name in PROBLEMS}
+    several = {name: lines[name] for name in PROBLEMS if PROBLEMS[name].searches > 1}
+    single = {name: lines[name] for name in PROBLEMS if name not in several}
+    for group in (several, single):
+        print(tables.markdown(_table(group)), end="\n\n")
 
 
-def _table(root: pathlib.Path) -> list[list[str]]:
+def _read_lines(path: pathlib.Path) -> list[Line]:
+    """Reads a problem's CSV file, or gives no lines if the problem has not been run."""
+    return list(csv.DictReader(path.read_text("utf-8").splitlines())) if path.exists() else []
+
+
+def _table(lines_by_problem: dict[str, list[Line]]) -> list[list[str]]:
     """Builds a table with a row for each method, and a column for each problem that has been run.
 
-    A cell has the log loss in brackets, and a star if the method's choice lay at an edge.
+    A cell has the log loss after temperature scaling in brackets. It has a star if most searches
+    chose the edge of what they had tried.
     """
-    names = [name for name in PROBLEMS if (root / f"{name}.csv").exists()]
+    names = [name for name, lines in lines_by_problem.items() if lines]
     cells: dict[str, dict[str, str]] = collections.defaultdict(dict)  # By method, then by problem.
     costs: dict[str, str] = {}
     for name in names:
-        text = (root / f"{name}.csv").read_text("utf-8")
-        baseline, *lines, ed_on_top = csv.DictReader(text.splitlines())
-        cells["baseline"][name] = f"{float(baseline['test']):.1f} {_log_loss(baseline)}"
+        baseline, *lines, ed_on_top = lines_by_problem[name]
+        cells["baseline"][name] = f"{float(baseline['test']):.1f}{_scaled_loss(baseline)}"
         for line in lines:
             star = "*" if line["edges"] else ""
-            cells[line["method"]][name] = (
-                f"{_interval(line, 'less_baseline')} {_log_loss(line)}{star}"
-            )
+            gain_text = _interval(line, "less_baseline")
+            cells[line["method"]][name] = f"{gain_text}{_scaled_loss(line)}{star}"
             costs.setdefault(line["method"], f"{float(line['step_flops']):.1f}×")
-        cells["ED less the best rival"][name] = _against_rival(lines[0])
-        cells["ED on top of the best cheap one"][name] = _against_rival(ed_on_top)
+        cells["ED minus the best rival"][name] = _against_rival(lines[0])
+        cells["ED added to the best cheap rival"][name] = _against_rival(ed_on_top)
 
     table = [["Method", "FLOPs", *names]]
     # The rivals come first, then the forms of ED, and then the two rows against the best rival.
@@ -239,8 +276,8 @@ def _table(root: pathlib.Path) -> list[list[str]]:
     return table
 
 
-def _log_loss(line: Line) -> str:
-    return f"({float(line['log_loss']):.2f})"
+def _scaled_loss(line: Line) -> str:
+    return f" ({float(line['scaled_loss']):.2f})" if line.get("scaled_loss") else ""
 
 
 def _interval(line: Line, column: str) -> str:
@@ -253,11 +290,14 @@ def _against_rival(line: Line) -> str:
     return f"{_interval(line, 'less_rival')}, {line['rival']}"
 
 
-def _best_on_validation(rows: dict[str, MethodRow], candidates: tuple[str, ...]) -> str:
+def _best_on_validation(searches: Sequence[Search], candidates: Sequence[str]) -> str:
+    """Names the candidate whose runs, in all these searches, have the best validation score."""
     from ed_jax.studies.statistics import merit
 
-    methods = [method for method in rows if method in candidates]
-    return max(methods, key=lambda method: merit(rows[method]["runs"]))
+    methods = [method for method in searches[0] if method in candidates]
+    return max(
+        methods, key=lambda name: merit([run for rows in searches for run in rows[name]["runs"]])
+    )
 
 
 def _read_runs(folder: pathlib.Path, row: MethodRow) -> list[Any]:
