@@ -44,12 +44,23 @@ def test_the_quarters_hold_every_node_and_the_first_is_spread_evenly(uniform):
 
 
 def test_the_curve_reproduces_polynomials_and_masked_classes():
-    known, alphas = np.sort(RNG.random(20)).astype("f4"), np.linspace(0.1, 0.9, 33, dtype="f4")
-    truth = np.polynomial.Polynomial(RNG.normal(size=6))
-    values = np.stack([truth(known), np.full(20, -np.inf)], axis=1)
-    curve = interpolation.curve_through(jnp.asarray(known), values, jnp.asarray(alphas))
-    np.testing.assert_allclose(curve[:, 0], truth(alphas), atol=1e-3)
+    alphas = np.asarray(ed_jax.sample_nodes(KEY, 160))
+    known = interpolation.node_quarters(160, uniform=False)[0]
+    truth = np.polynomial.Polynomial(RNG.normal(size=6))(alphas)
+    values = np.stack([truth[known], np.full(40, -np.inf)], axis=1)
+    curve, coarser = interpolation.curves(jnp.asarray(alphas), known, values)
+    np.testing.assert_allclose(curve[:, 0], truth, atol=1e-4)
+    np.testing.assert_allclose(coarser[..., 0], [truth[known]] * 2, atol=1e-4)
     assert (curve[:, 1] == -1e9).all()
+
+
+def test_the_coarser_curves_pass_through_every_second_and_every_fourth_node_only():
+    known = interpolation.node_quarters(200, uniform=True)[0]
+    values = np.random.default_rng(1).normal(size=(50, 1)).astype("f4")
+    _, coarser = interpolation.curves(jnp.linspace(0, 1, 200), known, values)
+    for stride, curve in zip((2, 4), coarser, strict=True):
+        exact = np.flatnonzero(np.abs(curve - values) < 1e-5)
+        assert exact.tolist() == [*range(0, 50, stride), 49]
 
 
 def test_a_network_takes_a_quarter_of_the_passes():

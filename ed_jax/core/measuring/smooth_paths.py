@@ -32,9 +32,9 @@ from ed_jax.core.numerics import safe_divide, upcast
 from ed_jax.core.sharding import with_auto_sharding
 
 _MIN_NODES, _NODES_PER_DEGREE = 160, 5
-# A path is rough if the test's error passes this share of its ED, summed over the fitted axes.
-# ReLU networks and transformers have a third of it on a typical path, and pass it on a few percent.
-_TOLERANCE = 9e-4
+# A path is rough if the curve's expected error passes this share of its ED, summed over the fitted
+# axes. It is the most at which steps and ripples of any size moved the mean ED by under 1.5%.
+_TOLERANCE = 3.2e-4
 _LATER_QUARTERS = QUARTERS - 1
 
 
@@ -216,21 +216,31 @@ def _completed(
     places = np.unique(quarters.ravel(), return_index=True)[1]
 
     def one_path(values: jax.Array, kept: jax.Array, alphas: jax.Array, in_full: jax.Array) -> Any:
-        first, first_alphas = values[0], alphas[quarters[0]]
-        curve = interpolation.curve_through(first_alphas, first, alphas)
+        first = values[0]
+        curve, coarser = interpolation.curves(alphas, quarters[0], first)
         measured = upcast(jax.lax.collapse(values, 0, 2)[places])
 
-        def at_one_position(true: jax.Array, guessed: jax.Array) -> tuple[jax.Array, jax.Array]:
-            fitted = [fitted_outputs(x, output, scale_free, pca_dim=1)[0] for x in (true, guessed)]
-            distances = jnp.linalg.norm(fitted[0] - fitted[1], axis=1)  # Half of them are 0.
-            # The mean shows a ripple, which is everywhere, and the root mean square a single step.
-            error = (2 * distances.mean() + jnp.sqrt(2 * jnp.mean(distances**2)) / 2) / 2
-            return error, like_logits(true, output)
+        def at_one_position(true: jax.Array, guesses: jax.Array) -> tuple[jax.Array, jax.Array]:
+            fit = jax.vmap(lambda x: fitted_outputs(x, output, scale_free, pca_dim=1)[0])
+            fitted = fit(jnp.concatenate([true[None], guesses]))
+            distances = jnp.linalg.norm(fitted[1:] - fitted[:1], axis=2)
+            return _expected_error(distances), like_logits(true, output)
 
-        guess = interpolation.curve_without_every_second(first_alphas, first)
-        true, guess = (x.reshape(len(first), -1, first.shape[-1]) for x in (first, guess))
-        errors, are_logits = jax.vmap(at_one_position, in_axes=1)(true, guess)
+        true = first.reshape(len(first), -1, first.shape[-1])
+        guesses = coarser.reshape(len(coarser), *true.shape)
+        errors, are_logits = jax.vmap(at_one_position, in_axes=(1, 2))(true, guesses)
         error = safe_divide(errors.sum(where=kept.ravel()), kept.sum())
         return jnp.where(in_full, measured, curve), error, are_logits.any(where=kept.ravel())
 
     return jax.vmap(one_path)(known.values, known.kept, alphas, in_full)
+
+
+def _expected_error(distances: jax.Array) -> jax.Array:
+    """Extrapolates the curve's error from those `[2, n]` through every second and fourth node.
+
+    Twice the nodes shrink the error of a smooth path by about the same factor each time. They do
+    not shrink that of steps and ripples. The factor is taken from the errors' square roots, so that
+    one sharp turn does not hide a ripple along the rest of the path.
+    """
+    by_second, by_fourth = jnp.sqrt(distances).mean(axis=1)
+    return jnp.sqrt(jnp.mean(distances[0] ** 2)) * safe_divide(by_second, by_fourth) ** 2
