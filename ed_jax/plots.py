@@ -17,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
+from ed_jax.core.compiling import Effort, jit_with
 from ed_jax.core.config import EDConfig
 from ed_jax.core.degree import effective_degree, fit_path
 from ed_jax.core.measuring.estimate import EDEstimate
@@ -270,7 +271,7 @@ def plot_path(
     ax = ax or _single_axes()
     nodes = np.asarray(alphas)
     values = np.asarray(outputs)
-    fitted, ed = jax.device_get(_fitted_and_ed(nodes, values, config))
+    fitted, ed = jax.device_get(jit_with(Effort.NONE, _fitted_and_ed)(nodes, values, config))
     sizes = np.abs(values) if config.output == "raw" else values
     for column in np.argsort(-sizes.max(axis=0))[:3]:
         label = literal(names[column][:30]) if names else f"output {column}"
@@ -297,7 +298,6 @@ def _draw_blends(ends: np.ndarray, ax: Axes) -> None:
         inset.axis("off")
 
 
-@jax.jit
 def _fitted_and_ed(nodes: Any, values: Any, config: EDConfig) -> tuple[jax.Array, jax.Array]:
     # The curves are fitted without PCA, so that each belongs to one output. ED follows the config.
     without_pca = dataclasses.replace(config, pca_dim=0)

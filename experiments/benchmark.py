@@ -66,6 +66,7 @@ def _parse_flags(argv: command.Argv) -> argparse.Namespace:
         help="the rows that `tables` loads (default: %(default)s)",
     )
     parser.add_argument("--download", action="store_true", help="give `passes` pretrained models")
+    parser.add_argument("--photos", help="a folder of photos for those models, beside two samples")
     parser.add_argument("--out", default="runs/benchmark.json", help="default: %(default)s")
     flags = parser.parse_args(argv)
 
@@ -75,6 +76,8 @@ def _parse_flags(argv: command.Argv) -> argparse.Namespace:
     check_integer("--images", flags.images, 2)
     check_integer("--paths", flags.paths, 1)
     check_integer("--rows", flags.rows, 100)
+    if flags.photos and not (flags.download and pathlib.Path(flags.photos).is_dir()):
+        raise ed_jax.InputError("--photos takes a folder of images, and needs --download too.")
     return flags
 
 
@@ -113,7 +116,7 @@ def main(argv: command.Argv = None) -> None:
     _save(results, out)
 
     if "passes" in flags.only:
-        results["passes"] = list(_passes(flags.download))
+        results["passes"] = list(_passes(flags.download, flags.photos))
         _save(results, out)
     if "head" in flags.only:
         results["language_model_mib"] = _language_model_buffers()
@@ -168,14 +171,15 @@ def _first_results(rounds: int) -> Iterator[dict[str, Any]]:
         yield row
 
 
-def _passes(download: bool) -> Iterator[dict[str, Any]]:
+def _passes(download: bool, photos: str | None) -> Iterator[dict[str, Any]]:
     from .benchmarks import passes
 
     print('\nMeasuring with kernel="auto", against kernel="plain"')
-    for row in passes.compare(download):
+    for row in passes.compare(download, photos):
         print(
             f"{row['model']:>32}: {row['fewer_passes']:.2f} times fewer passes, mean "
-            f"{row['change_of_mean']:+.2%}, one path ±{row['error_of_one_path']:.1%}",
+            f"{row['change_of_mean']:+.2%}, one path ±{row['error_of_one_path']:.1%}, "
+            f"{row['share_of_time']:.2f} of the time",
             flush=True,
         )
         yield row

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 PyTree = Any
 Array = jax.Array | np.ndarray
-_TINY_SIZE = 4096
+TINY_SIZE = 4096  # With arrays of up to so many numbers, the time to compile is all that counts.
 
 
 def upcast(x: ArrayLike) -> jax.Array:
@@ -34,7 +34,7 @@ def sum_over(term: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
     for each element that reads it. A loop's result is stored. But on tiny arrays, the reduction is
     the quickest both to compile and to run.
     """
-    if all(x.size <= _TINY_SIZE for x in arrays):
+    if all(x.size <= TINY_SIZE for x in arrays):
         return jax.vmap(term)(*arrays).sum(axis=0)
     first, rest = term(*(x[0] for x in arrays)), tuple(x[1:] for x in arrays)
 

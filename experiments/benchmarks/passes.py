@@ -1,7 +1,7 @@
 """The passes that `kernel="auto"` saves when measuring, and how far it moves the measured ED."""
 
-import functools
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ed_jax import EDConfig, estimate_ed, training
+from ed_jax import EDConfig, EDEstimate, InputError, estimate_ed, storage, training
+from ed_jax.data.readers import folders
 from ed_jax.training.train import prepare
 
+_MAX_PHOTOS = 100
 _SENTENCES = (
     "The train to the coast leaves at noon.",
     "How long does bread take to rise?",
@@ -35,25 +37,33 @@ class Case(NamedTuple):
     output: str = "softmax"
 
 
-def compare(download: bool) -> Iterator[dict[str, Any]]:
-    """Measures each model with both kernels, on the same paths. `download` adds pretrained ones."""
+def compare(download: bool, photos: str | None = None) -> Iterator[dict[str, Any]]:
+    """Measures each model with both kernels, on the same paths.
+
+    `download` adds pretrained models, and `photos` is a folder of images for them.
+    """
     cases = [*_trained_here(), *(_pretrained() if download else ())]
+    if photos:
+        cases += _on_photos(photos)
     for case in cases:
-        config = functools.partial(
-            EDConfig.for_measuring, num_paths=case.num_paths, output=case.output
-        )
-        key = jax.random.key(1)
-        auto, plain = (
-            estimate_ed(case.apply, case.variables, case.data, key, config=config(kernel=kernel))
-            for kernel in ("auto", "plain")
-        )
+        auto, auto_seconds = _measure(case, "auto")
+        plain, plain_seconds = _measure(case, "plain")
         yield {
             "model": case.name,
             "paths": case.num_paths,
             "fewer_passes": float(plain.passes.sum() / auto.passes.sum()),
             "change_of_mean": float(auto.mean / plain.mean - 1),
             "error_of_one_path": float((auto.per_path - plain.per_path).std() / plain.mean),
+            "share_of_time": auto_seconds / plain_seconds,
         }
+
+
+def _measure(case: Case, kernel: str) -> tuple[EDEstimate, float]:
+    """Returns the estimate, and its processor seconds with those of compiling."""
+    config = EDConfig.for_measuring(num_paths=case.num_paths, output=case.output, kernel=kernel)
+    start = time.process_time()
+    estimate = estimate_ed(case.apply, case.variables, case.data, jax.random.key(1), config=config)
+    return jax.block_until_ready(estimate), time.process_time() - start
 
 
 def _trained_here() -> Iterator[Case]:
@@ -101,7 +111,18 @@ def _pretrained() -> Iterator[Case]:
     texts = bert.preprocess(list(_SENTENCES))
     yield Case("MiniLM, a BERT of 6 layers", bert.apply, bert.variables, texts, 24, "sigmoid")
 
-    small = training.override(training.default_config(), {"data.image_size": 112})
-    vit = training.load_pretrained("google/vit-base-patch16-224", config=small)
-    photos = vit.task.prepare(jnp.asarray(np.stack(crops)[:, :112, :112]))
-    yield Case("ViT-B/16, crops of 112 pixels", vit.apply, vit.variables, photos, 6)
+
+def _on_photos(folder: str) -> Iterator[Case]:
+    root = storage.as_path(folder)
+    files = [root / name for name in sorted(folders.walk(root, [])) if folders.is_image(name)]
+    if len(files) < 2:
+        raise InputError(f"--photos={folder} has under two images; name a folder with more.")
+    chosen = np.random.RandomState(0).permutation(len(files))[:_MAX_PHOTOS]
+    for name, model, size, num_paths in (
+        ("ResNet-18", "timm/resnet18.a1_in1k", 128, 48),
+        ("ViT-B/16", "google/vit-base-patch16-224", 112, 12),
+    ):
+        config = training.override(training.default_config(), {"data.image_size": size})
+        run = training.load_pretrained(model, config=config)
+        photos = run.preprocess([str(files[i]) for i in chosen])
+        yield Case(f"{name}, photos of {size} pixels", run.apply, run.variables, photos, num_paths)

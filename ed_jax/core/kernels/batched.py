@@ -29,7 +29,9 @@ def with_batched_gradient(plain: Scalar, batched: Callable[[PyTree, jax.Array], 
 
     @jax.custom_batching.custom_vmap
     def rows(a: PyTree, b: jax.Array) -> Pair:
-        return batched(a, b)
+        # Transformations spell "no mesh" in two ways, and each would be traced anew.
+        with jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()):
+            return batched(a, b)
 
     @rows.def_vmap
     def merge_axes(size: int, mapped: list[PyTree], *arguments: PyTree) -> tuple[Pair, Any]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ed_jax.core.kernels import jacobi
-from ed_jax.core.numerics import matmul, safe_divide, sum_over, unit_scale, usable_scale
+from ed_jax.core.numerics import TINY_SIZE, matmul, safe_divide, sum_over, unit_scale, usable_scale
 from ed_jax.core.pca import inverse_gaps
 
 MAX_NODES = 16
@@ -106,11 +106,6 @@ def _scaled_gram(outputs: jax.Array) -> Pair:
 
     They come from the squared distances between rows, which take the fewest reads.
     """
-    size = outputs.shape[1] - 1
-    distances = _over_pairs(lambda a, b: jnp.square(a - b), outputs, 1)
-    to_first = distances[0, 1:]
-    products = (to_first[:, None] + to_first[None, :] - distances[1:, 1:]) / 2
-    squares = _add(to_first[i] for i in range(size))
 
     def rescale_first() -> Pair:
         x = outputs[:, 1:] - outputs[:, :1]
@@ -118,6 +113,12 @@ def _scaled_gram(outputs: jax.Array) -> Pair:
         unit = x * safe_divide(1.0, scale)[:, None, None]
         return scale, jnp.moveaxis(matmul(unit, unit.mT), 0, -1)
 
+    if outputs.size <= TINY_SIZE:
+        return rescale_first()
+    distances = _over_pairs(lambda a, b: jnp.square(a - b), outputs, 1)
+    to_first = distances[0, 1:]
+    products = (to_first[:, None] + to_first[None, :] - distances[1:, 1:]) / 2
+    squares = _add(to_first[i] for i in range(len(to_first)))
     in_range = jnp.all((squares > 1e-24) & (squares < 1e24))  # No square was lost.
     return jax.lax.cond(
         in_range, lambda: (jnp.sqrt(squares), products / squares[None, None]), rescale_first
@@ -222,6 +223,8 @@ def _outer(weights: jax.Array, rows: list[jax.Array]) -> jax.Array:
 
 def _stored_outer(weights: jax.Array, outputs: jax.Array) -> jax.Array:
     """`_outer` with the shifted rows. A branch keeps XLA from recomputing it for each reader."""
+    if outputs.size <= TINY_SIZE:
+        return _outer(weights, _shifted_rows(outputs))
     shape = len(outputs), len(weights), outputs.shape[2]
     return jax.lax.cond(
         weights.any(),

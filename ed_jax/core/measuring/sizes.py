@@ -19,6 +19,8 @@ DEFAULT_CHUNK_SIZE = 256
 # path: 512 MiB of float32. A single point, and a single position, may be larger.
 MAX_NUMBERS = 2**27
 _FEW_NUMBERS = 2**26
+_VERY_FEW_NUMBERS = 2**21
+_NUMBERS_OF_FIT = 64  # Fitting costs each point about as much as a model of this width.
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -37,7 +39,10 @@ def points_at_once(chunk_size: int, numbers_per_point: int) -> int:
 
 def effort_for(num_points: int, numbers_per_point: int) -> Effort:
     """Lowers the compiler's effort for a measurement that is over within a second or two."""
-    return Effort.SOME if num_points * numbers_per_point <= _FEW_NUMBERS else Effort.FULL
+    numbers = num_points * max(numbers_per_point, _NUMBERS_OF_FIT)
+    if numbers <= _VERY_FEW_NUMBERS:
+        return Effort.NONE
+    return Effort.SOME if numbers <= _FEW_NUMBERS else Effort.FULL
 
 
 def paths_at_once(chunk_size: int, num_nodes: int, num_paths: int) -> int:
