@@ -41,7 +41,7 @@ def l2_norm(params: PyTree) -> jax.Array:
 
 
 def jacobian_norms(f: Model, inputs: PyTree, key: jax.Array, *, probes: int = 8) -> jax.Array:
-    """Returns the Frobenius norm `[n]` of the logits' Jacobian in each input.
+    """Returns, for each example, the Frobenius norm of the logits' input Jacobian.
 
     It is exact for up to `2 · probes` outputs. For more, its square is estimated without bias
     from `probes` random directions.

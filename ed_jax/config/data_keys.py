@@ -89,7 +89,9 @@ class Data(Section):
         (), "The values of black and white, if they are neither 0 and 1 nor 0 and 255."
     )
     shortcut: bool = key(
-        False, "Whether a digit that gives the label away is stacked on each image."
+        False,
+        "Whether a picture of a handwritten digit, which reveals the label, is placed above each "
+        "image.",
     )
     image_size: int = key(
         0,

@@ -100,8 +100,8 @@ class Model(Section):
     pre_logits: bool = key(False, "Whether a ViT has a dense layer and tanh before its head.")
     equation: bool = key(
         False,
-        "For modular division: whether the transformer reads the four tokens `a ∘ b =`, and not "
-        "only `a b`. Its embeddings are then multiplied by √width.",
+        "In the grokking task of dividing `a` by `b`: whether the transformer reads the whole "
+        "equation `a / b =`, and not only `a b`. This also scales its embeddings by √width.",
     )
     stages: tuple[int, ...] = key(
         (2, 2, 2, 2), "The number of blocks in each stage of a ResNet.", least=1

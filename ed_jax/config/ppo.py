@@ -31,7 +31,10 @@ class Model(Section):
     blocks: int = key(2, "The number of residual blocks in each stage of IMPALA.", most=1000)
     width: int = key(256, "The number of units in the hidden layer.", least=1)
     patch_size: int = key(
-        1, "Patches with this side are first folded into channels, which is much cheaper.", least=1
+        1,
+        "Each square of this many pixels a side becomes one pixel with more channels, before the "
+        "first layer. Above 1, that makes the network much cheaper.",
+        least=1,
     )
     dtype: str = key("float32", "The type in which the network computes.", choices=keys.DTYPES)
 

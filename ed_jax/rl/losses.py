@@ -22,7 +22,7 @@ def policy_loss(ratios: ArrayLike, advantages: ArrayLike, clip: float) -> jax.Ar
 
 
 def value_loss(values: ArrayLike, old: ArrayLike, targets: ArrayLike, clip: float) -> jax.Array:
-    """Returns half the squared error of the value or of the clipped value, whichever is larger.
+    """Returns half of the larger of two squared errors: the value's, and the clipped value's.
 
     The clipped value lies within `clip` of the `old` one.
 

@@ -6,9 +6,11 @@ import types
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats
 from helpers import ROOT
 
 from ed_jax import InputError
+from ed_jax.studies.statistics import Result
 from ed_jax.tasks.classification import Classification
 from experiments import when_to_use
 
@@ -36,9 +38,21 @@ def test_the_table_in_the_docs_is_that_of_the_committed_runs(capsys):
         return [[cell.strip(" *") for cell in row] for row in rows]
 
     when_to_use.main(["--only", f"--workdir={ROOT}/docs/results/when_to_use"])
-    printed = cells(capsys.readouterr().out)[2:]
+    printed = [row for row in cells(capsys.readouterr().out) if not row[0].startswith(("-", ":"))]
     shown = cells((ROOT / "docs/results.md").read_text())
     assert len(printed) > 10 and all(row in shown for row in printed)
+
+
+def test_each_search_counts_as_one_observation():
+    def row(accuracy):
+        results = {"test_accuracy": accuracy, "test_examples": 10**9}
+        jackknife = {"test_accuracy": [accuracy] * 50}
+        return {"runs": [Result({}, seed, "", results, jackknife=jackknife) for seed in range(3)]}
+
+    gains = np.array([0.0, 0.06, 0.04, 0.05])
+    found = when_to_use.gain([row(0.8 + gain) for gain in gains], [row(0.8)] * 4)
+    interval = scipy.stats.ttest_1samp(gains, 0).confidence_interval()
+    assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(interval)
 
 
 @pytest.mark.slow
@@ -52,9 +66,8 @@ def test_peoples_labels_train_and_ed_goes_on_top_of_the_best_cheap_rival(tmp_pat
     np.savez(tmp_path / "worst.npz", worst=1 - y)
     keys = {"model.name": "mlp", "model.width": 8, "train.steps": 40, "train.batch_size": 32}
     keys["data.standardize"] = False
-    scenario = when_to_use.Scenario("tabular", keys, ("mixup",), seeds=2, trials=1, noisy=True)
+    scenario = when_to_use.Scenario("tabular", keys, ("mixup",), searches=1, trials=1, noisy=True)
     monkeypatch.setitem(when_to_use.PROBLEMS, "cifar10n", scenario)
-    monkeypatch.setattr(when_to_use, "MOST_TRIALS", 1)
     data = [f"--cifar10={tmp_path}", f"--worst={tmp_path}/worst.npz"]
     when_to_use.main(["--only", "cifar10n", *data, "--seeds=3", f"--workdir={tmp_path}/out"])
 
@@ -62,7 +75,7 @@ def test_peoples_labels_train_and_ed_goes_on_top_of_the_best_cheap_rival(tmp_pat
     assert float(baseline["validation"]) > 90 and float(baseline["test"]) < 10
     assert {len(row["seeds"].split()) for row in (baseline, *rows, both)} == {3}
     cheap = [row for row in rows if not row["method"].startswith("ED")]
-    rival = next(row for row in cheap if both["method"] == f"ED on top of {row['method']}")
+    rival = next(row for row in cheap if row["method"] == both["rival"])
     assert len(cheap) == 3
     assert float(rival["validation"]) == max(float(row["validation"]) for row in cheap)
     gain = float(both["test"]) - float(rival["test"])
@@ -74,8 +87,9 @@ def test_a_method_that_always_diverges_is_named(tmp_path, one_device):
     keys = {"model.name": "mlp", "model.width": 4, "model.depth": 1, "train.steps": 8}
     keys |= {"optimizer.warmup_steps": 1}
     methods = {"broken": lambda context: context.outputs.sum() * np.nan}
-    with pytest.raises(FloatingPointError, match="broken diverged on digits"):
-        when_to_use.tuned("digits", tmp_path, keys, methods=methods, rivals=[], trials=1)
+    scenario = when_to_use.PROBLEMS["digits"]._replace(trials=1, seeds=2)
+    with pytest.raises(FloatingPointError, match="broken diverged"):
+        when_to_use.tuned(scenario, tmp_path, keys, methods=methods, rivals=[])
 
 
 def test_relabelling_takes_shards_in_their_order_and_spares_a_users_file(tmp_path):

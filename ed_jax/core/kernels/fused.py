@@ -222,9 +222,11 @@ def _outer(weights: jax.Array, rows: list[jax.Array]) -> jax.Array:
 
 
 def _stored_outer(weights: jax.Array, outputs: jax.Array) -> jax.Array:
-    """`_outer` with the shifted rows. A branch keeps XLA from recomputing it for each reader."""
-    if outputs.size <= TINY_SIZE:
-        return _outer(weights, _shifted_rows(outputs))
+    """`_outer` with the shifted rows. A branch keeps XLA from recomputing it for each reader.
+
+    That is not only quicker. Two copies may round differently, and an axis that is nothing but
+    rounding could then have a negative squared length.
+    """
     shape = len(outputs), len(weights), outputs.shape[2]
     return jax.lax.cond(
         weights.any(),
