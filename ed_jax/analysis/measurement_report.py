@@ -161,6 +161,7 @@ def _record(measurement: Measurement) -> dict[str, object]:
     return {
         "model": measurement.reading.name,
         "step": measurement.step,
+        "input_shape": list(measurement.input_shape),
         **measurement.figures,
         **measurement.settings,
         "ed_settings": measurement.settings["ed_settings"] | {"num_paths": len(estimate.per_path)},
@@ -191,10 +192,12 @@ def _table(measurements: Sequence[Measurement]) -> str:
     configs = [measurement.reading.estimate.config for measurement in measurements]
     outputs = " or ".join(dict.fromkeys(config.output for config in configs))
     first = configs[0]
+    shapes = " or ".join(dict.fromkeys(str(list(row.input_shape)) for row in measurements))
     return tables.markdown([header, *rows]) + (
         f"\nED ± its standard error, at r={first.num_nodes}, K={first.degree}, "
         f"pca_dim={first.pca_dim}, on {outputs} outputs. Tail is the share of ED in the top "
-        f"quarter of degrees: above {CONVERGED_TAIL:.0%}, ED still grows with measure.degree.\n"
+        f"quarter of degrees: above {CONVERGED_TAIL:.0%}, ED still grows with measure.degree. "
+        f"One input has the shape {shapes}.\n"
     )
 
 

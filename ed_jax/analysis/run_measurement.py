@@ -55,6 +55,7 @@ class Measurement(NamedTuple):
     figures: dict[str, float]  # They are named as in a run's `results.json`.
     settings: dict[str, Any]  # The entries of `results.json` that say how ED was measured.
     data: str  # The fingerprint of what it was measured on.
+    input_shape: tuple[int, ...]  # Of one example, as the model gets it.
 
 
 def find_models(
@@ -242,7 +243,8 @@ def measure_model(
     if with_rivals:
         figures |= measurer.rivals(run.variables)
     settings = method_entries(config)
-    return Measurement(reading, run.step, figures, settings, sources.fingerprint(data.train))
+    fingerprint = sources.fingerprint(data.train)
+    return Measurement(reading, run.step, figures, settings, fingerprint, run.input_shape)
 
 
 def _check_measurable(

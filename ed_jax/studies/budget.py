@@ -52,7 +52,7 @@ def check_budget(trials: int, seeds: int | None, runs: int | None, minutes: floa
     if seeds is not None:
         check_integer("seeds", seeds, LEAST_SEEDS)
     if runs is not None:
-        check_integer("runs", runs, 2 * LEAST_ROUNDS)  # For the baseline and ED.
+        check_integer("runs", runs, 1)  # `Budget` knows how many the methods need.
     if minutes is not None:
         check_number("minutes", minutes, minimum=1e-9)
 
@@ -76,9 +76,14 @@ class Budget:
         minutes: float | None,
         folds: int = 1,
     ) -> None:
-        if runs is not None:
-            least_runs = LEAST_ROUNDS * len(costs) * folds
-            check_integer(f"With {len(costs)} methods, runs", runs, least_runs)
+        least_runs = LEAST_ROUNDS * len(costs) * folds
+        if runs is not None and runs < least_runs:
+            on_folds = f" on {folds} folds" if folds > 1 else ""
+            fewer = ", or name fewer rivals" if len(costs) > 2 else ""
+            raise InputError(
+                f"With {len(costs)} methods{on_folds}, runs must be at least {least_runs}, not "
+                f"{runs}. Raise it{fewer}."
+            )
         self.folds = folds
         self._costs = costs
         self._trials = trials

@@ -53,7 +53,10 @@ def _introduction(config: Settings, problem: Problem, has_custom_optimizer: bool
     if steps * config.train.batch_size < len(dataset.splits["train"]):
         lines.append("The run is too short to see every example; train.epochs sets its length.")
     if config.optimizer.warmup_steps >= steps and not has_custom_optimizer:
-        lines.append("The run ends within optimizer.warmup_steps, below its full rate.")
+        lines.append(
+            f"The run ends within its warm-up of {config.optimizer.warmup_steps:,} steps, before the "
+            "learning rate has peaked. Lower optimizer.warmup_steps."
+        )
     if problem.task.has_hidden_paths:
         lines.append("ED's paths lie between the model's embed and its classify.")
     if problem.absent_tests:
