@@ -171,7 +171,7 @@ def test_texts_and_their_tags(tmp_path):
     assert counts == ["a,0,0,1,1", "b,1,0,0,1", "c,1,1,0,0"]
 
 
-@pytest.mark.thorough_except("roberta", "clip")
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", ["vit_tiny", "bert_tiny", "clip_tiny", "roberta_tiny", "distilbert_tiny"]
 )

@@ -117,6 +117,7 @@ def test_a_model_in_bfloat16_measures_as_in_float32(measurer):
     np.testing.assert_allclose(result.per_path, expected.per_path, rtol=0.01)
 
 
+@pytest.mark.thorough
 def test_rounding_that_cannot_be_undone_is_refused_if_it_matters():
     def opaque(params, x):
         logits = wide(params, x).astype(jnp.bfloat16)

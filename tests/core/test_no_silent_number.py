@@ -74,6 +74,7 @@ def test_every_route_is_finite_at_every_scale_of_logits(nodes, width):
         assert np.isfinite(values).all() and np.isfinite(gradients).all(), scale
 
 
+@pytest.mark.thorough
 @pytest.mark.optimized
 def test_a_confident_model_measures_as_in_float64():
     x, config = jax.random.normal(KEY, (500, 10)), EDConfig.for_measuring(nodes="chebyshev")

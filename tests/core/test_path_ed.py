@@ -97,6 +97,7 @@ def test_theorem_3_1_random_paths_keep_the_order_of_degrees():
     assert means == sorted(means)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("pca_dim", [0, 3])
 def test_normalised_ed_orders_polynomial_networks_of_degree_1_2_and_5(pca_dim):
     config = ed_jax.EDConfig(

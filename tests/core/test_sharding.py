@@ -179,7 +179,7 @@ def test_an_estimate_inside_shard_map():
     assert_close(jax.jit(found)(put(mesh, X, "data")), expected)
 
 
-@pytest.mark.thorough_except("Explicit")
+@pytest.mark.thorough
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 @pytest.mark.parametrize(
     "measurer",
@@ -200,7 +200,7 @@ def test_measuring_under_a_mesh(measurer, axis_type):
     np.testing.assert_allclose(found.per_path, expected.per_path, rtol=1e-3)
 
 
-@pytest.mark.thorough_except("Explicit")
+@pytest.mark.thorough
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 @pytest.mark.parametrize("ambient", [False, True])
 def test_sharded_parameters_are_not_gathered(axis_type, ambient, monkeypatch):

@@ -70,6 +70,7 @@ def test_a_stored_run_is_found_by_its_command_and_goes_on_as_it_would_have(
         assert training.load_run(folder).temperature == 1
 
 
+@pytest.mark.thorough
 def test_a_run_with_a_removed_option_says_why_it_cannot_resume(tmp_path):
     shutil.unpack_archive(HERE / "cddef98/runs.zip", tmp_path)
     folder, before = tmp_path / "hidden_paths", snapshot(tmp_path)

@@ -23,7 +23,7 @@ from ed_jax.training.own import Parts
 REGMIXUP = {"mixup.kind": "regmixup", "mixup.alpha": 1, "mixup.weight": 3, "mixup.ramp_fraction": 1}
 
 
-@pytest.mark.thorough_except("keys0")
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "keys",
     [

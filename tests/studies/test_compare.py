@@ -261,6 +261,7 @@ def test_early_stopping_shortens_a_run_that_would_learn_the_noise(tmp_path, one_
     assert training.load_run(tmp_path / stopped["folders"][0]).step == stopped["strength"] == 200
 
 
+@pytest.mark.thorough
 def test_folds_test_every_row_once_and_a_users_own_method_is_tuned_and_reported(tmp_path):
     """A penalty that knows the truth, on a scale of its own, beside labels that are half noise."""
     rng = np.random.default_rng(0)

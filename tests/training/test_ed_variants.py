@@ -70,7 +70,7 @@ def test_paths_are_a_share_of_the_batch(overrides, paths):
     assert len(drawn.alphas) == paths
 
 
-@pytest.mark.thorough_except("4-2")
+@pytest.mark.thorough
 @pytest.mark.parametrize(("devices", "microbatches"), [(1, 1), (4, 2)])
 def test_a_task_stride_thins_the_task_and_leaves_the_paths(devices, microbatches):
     keys = {"ed.task_stride": 2, "train.microbatches": microbatches}

@@ -137,6 +137,7 @@ def test_the_host_waits_only_at_log_steps(tmp_path, monkeypatch):
     assert [run for run in "".join(events).split("|") if run] == ["ssss"] * 3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_checkpoint_from_four_devices_restores_on_fewer(finished, copy, devices):
     shutil.rmtree(copy / "checkpoints/12")

@@ -44,7 +44,7 @@ def test_which_of_a_users_parameters_decay(layer, name, shape, decays):
     assert updates[layer][name].any() == decays
 
 
-@pytest.mark.thorough_except("chained")
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["alone", "chained"])
 def test_a_schedule_free_run_is_optaxs_own_loop_and_resumes(form, tmp_path):
     """With the whole training set as the batch, the order of the examples does not matter."""

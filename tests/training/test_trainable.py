@@ -80,7 +80,7 @@ def train(workdir, keys, **parts):
     return training.train_and_evaluate(tiny_config(keys), workdir, progress=False, **parts)
 
 
-@pytest.mark.thorough_except("NNX")
+@pytest.mark.thorough
 @pytest.mark.parametrize("model", [Linen(), NNX, Equinox], ids=["Linen", "NNX", "Equinox"])
 def test_a_users_frozen_backbone_keeps_every_bit(model):
     keys = QUICK | RIVALS | {"model.freeze": "backbone", "optimizer.ema": 0.5}
