@@ -54,8 +54,8 @@ def _introduction(config: Settings, problem: Problem, has_custom_optimizer: bool
         lines.append("The run is too short to see every example; train.epochs sets its length.")
     if config.optimizer.warmup_steps >= steps and not has_custom_optimizer:
         lines.append(
-            f"The run ends within its warm-up of {config.optimizer.warmup_steps:,} steps, before the "
-            "learning rate has peaked. Lower optimizer.warmup_steps."
+            f"The run ends within its warm-up of {config.optimizer.warmup_steps:,} steps, before "
+            "the learning rate has peaked. Lower optimizer.warmup_steps."
         )
     if problem.task.has_hidden_paths:
         lines.append("ED's paths lie between the model's embed and its classify.")
