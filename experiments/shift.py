@@ -70,6 +70,7 @@ _SHARED = {
 _DINOV2 = {"train.steps": 120, "train.batch_size": 16, "optimizer.warmup_steps": 12}
 _RESNET = {
     "model.pretrained": "timm/resnet18.a1_in1k",
+    "model.freeze": "*norm",  # With the batch's statistics, the probe's head would no longer fit.
     "data.image_size": 64,
     "train.steps": 120,
     "train.batch_size": 32,

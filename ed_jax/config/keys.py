@@ -64,7 +64,8 @@ class Model(Section):
     freeze: str = key(
         "",
         "The parameters that are not trained. `backbone` is all but the head. Otherwise it lists "
-        "prefixes of parameters' paths, parted by commas, such as `patch_embedding,block_0`.",
+        "prefixes of parameters' paths, parted by commas, such as `patch_embedding,block_0`. "
+        "A `*` stands for any text.",
     )
     lora_rank: int = key(
         0,

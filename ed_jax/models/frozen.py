@@ -28,8 +28,14 @@ class Frozen:
 
 
 def has_prefix(path: Sequence[object], prefix: str) -> bool:
-    """Whether a path begins with a prefix. Numbers match whole, so `block_1` is not `block_10`."""
-    pattern = re.escape(prefix.replace(".", "/"))
+    """Whether a path begins with a prefix, in which `*` stands for any text.
+
+    Numbers match whole, so `block_1` is not `block_10`.
+
+    >>> [has_prefix(("stage_0", layer, "scale"), "*norm") for layer in ("norm_1", "conv_1")]
+    [True, False]
+    """
+    pattern = re.escape(prefix.replace(".", "/")).replace(r"\*", ".*")
     if prefix[-1:].isdigit():
         pattern += r"(?!\d)"
     text = "/".join(map(str, path)).replace(".", "/") + "/"

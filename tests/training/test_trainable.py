@@ -92,6 +92,15 @@ def test_a_users_frozen_backbone_keeps_every_bit(model):
     assert sum(x.size for x in moments) == 2 * head_size
 
 
+@pytest.mark.thorough
+def test_a_wildcard_freezes_every_batch_norm_of_a_resnet_and_nothing_else():
+    keys = {"model.name": "resnet", "model.width": 4, "model.stages": (1, 1), "train.steps": 3}
+    _, history = states(keys | {"model.freeze": "*norm"}, devices=1)
+    first, last = history[0].variables, history[-1].variables
+    layers = {path[-2] for path in changed(first, last)}
+    assert layers == {"stem_conv", "conv_1", "conv_2", "shortcut_conv", "head"}
+
+
 @pytest.mark.thorough_except("Linen")
 @pytest.mark.parametrize("model", [Linen(), NNX, Equinox], ids=["Linen", "NNX", "Equinox"])
 def test_a_frozen_batch_norm_trains_as_it_evaluates(model):
