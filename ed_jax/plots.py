@@ -53,7 +53,7 @@ def format_score(name: str, value: float) -> str:
 def new_axes(
     count: int = 1, width: float = 4.2, height: float = 3.4, *, columns: int | None = None
 ) -> tuple[Figure, list[Axes]]:
-    """Makes a figure that needs no display, with `count` axes of this size in inches.
+    """Makes a figure that needs no display, with `count` axes. Sizes are in inches.
 
     They lie in rows of `columns`, or else in one row.
     """
@@ -79,7 +79,7 @@ def to_png(figure: Figure) -> bytes:
 
 
 def literal(text: str) -> str:
-    """Escapes text, so that matplotlib neither reads it as mathematics nor hides it."""
+    """Escapes `$` and a leading `_`, so that matplotlib shows the text as it is."""
     escaped = text.replace("$", r"\$")
     if text.startswith("_"):  # A legend leaves such a label out.
         return "\N{ZERO WIDTH SPACE}" + escaped

@@ -47,7 +47,7 @@ def cutmix(
     *,
     pairing: str = "random",
 ) -> tuple[jax.Array, jax.Array]:
-    """Pastes a box from another image into each of `[B, height, width, channels]`.
+    """Pastes a box from another image into each image of a batch `[B, height, width, channels]`.
 
     A batch has one box, whose share of the image is a Beta(α, α) draw before the edges cut it.
     Targets are blended by the pixels that came from each. The other arguments are `mixup`'s.

@@ -157,7 +157,7 @@ class Data(Section):
         operational=True,
     )
     distinct_names: bool = key(
-        True, "Whether CLIP's prompts use a synonym for a class whose name another class has too."
+        True, "If two classes share a name, whether CLIP's prompts use synonyms to tell them apart."
     )
     extra_tests: str = key(
         "", "The further test sets that are scored, parted by commas.", operational=True

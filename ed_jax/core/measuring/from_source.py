@@ -17,7 +17,7 @@ from ed_jax.core.measuring.configs import ByOutput, Configs, OutputConfigs
 from ed_jax.core.measuring.devices import Placement, fitting_chunk, place_model
 from ed_jax.core.measuring.estimate import EDEstimate
 from ed_jax.core.measuring.examples import Examples, Indexable, to_host
-from ed_jax.core.measuring.groups import Group, count_paths, draw_nodes, draw_pairs, numbered_pairs
+from ed_jax.core.measuring.groups import Group, count_paths, draw_nodes, draw_pairs, numbered_rows
 from ed_jax.core.measuring.models import HostModel, Model, ModelFn, TracedModel
 from ed_jax.core.measuring.programs import Program
 from ed_jax.core.measuring.sizes import DEFAULT_CHUNK_SIZE
@@ -147,7 +147,7 @@ class _NumberedPaths:
         drawn = [[x[row] for x in self._block(index)] for index, row in places]
         alphas, pairs = (np.stack(column) for column in zip(*drawn, strict=True))
         if self._pairs is not None:
-            pairs = numbered_pairs(self._pairs, numbers)
+            pairs = numbered_rows(self._pairs, numbers)
         return self._examples.group(numbers, alphas, pairs), pairs
 
 

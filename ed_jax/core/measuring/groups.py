@@ -80,6 +80,6 @@ def _path_keys(key: jax.Array, number: jax.Array) -> jax.Array:
     return jax.random.split(jax.random.fold_in(key, number), 3)
 
 
-def numbered_pairs(pairs: Any, numbers: Array) -> Any:
-    """Returns the pairs with these serial numbers. They start again to fill up the last group."""
-    return pairs[numbers % len(pairs)]
+def numbered_rows(by_path: Any, numbers: Array) -> Any:
+    """Returns the rows of these paths. They start again to fill up the last group."""
+    return by_path[numbers % len(by_path)]

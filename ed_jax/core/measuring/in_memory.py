@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from ed_jax.core.batches import as_batch, count_examples
 from ed_jax.core.checks.arguments import check_rows
-from ed_jax.core.compiling import Effort, jit_with
+from ed_jax.core.compiling import Effort
 from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import Flaw, check_integer, numbers_per_row
 from ed_jax.core.measuring import probe, routes, sizes
@@ -20,7 +20,7 @@ from ed_jax.core.measuring.groups import (
     count_paths,
     draw_nodes,
     draw_pairs,
-    numbered_pairs,
+    numbered_rows,
 )
 from ed_jax.core.measuring.models import ModelFn, TracedModel
 from ed_jax.core.measuring.params import wrap_static
@@ -100,25 +100,30 @@ def estimate_ed(
     num_paths = count_paths(shared, given_pairs, num_examples)
     params = wrap_static(params)
 
-    ends = given_pairs
-    if ends is None:
-        ends = jit_with(Effort.NONE, draw_pairs)(key, np.arange(num_paths), num_examples)
+    # Random numbers are slow to compile and quick to draw, so they get a program of their own.
+    def draw(key: jax.Array, num_examples: Any) -> tuple[jax.Array, jax.Array]:
+        numbers = jnp.arange(num_paths)
+        return draw_nodes(key, numbers, shared), draw_pairs(key, numbers, num_examples)
+
+    nodes, random_pairs = Program(draw, key, num_examples, effort=Effort.NONE)(key, num_examples)
+    ends = random_pairs if given_pairs is None else given_pairs
     rows, places = _only_the_ends(rows, ends)
 
-    def take_group(rows: Rows, places: Any, key: jax.Array, numbers: Any) -> Group:
-        pairs = with_auto_sharding(numbered_pairs, places, numbers)
-        return Group.between(numbers, draw_nodes(key, numbers, shared), *take_pairs(rows, pairs))
+    def take_group(rows: Rows, places: Any, nodes: jax.Array, numbers: Any) -> Group:
+        pairs = with_auto_sharding(numbered_rows, places, numbers)
+        alphas = with_auto_sharding(numbered_rows, nodes, numbers)
+        return Group.between(numbers, alphas, *take_pairs(rows, pairs))
 
     # Trace the model once, to learn its sizes. They decide how many paths run at once.
     numbers = np.arange(sizes.paths_at_once(chunk_size, shared.num_nodes, num_paths))
-    first_group = jax.eval_shape(take_group, rows, places, key, numbers)
+    first_group = jax.eval_shape(take_group, rows, places, nodes, numbers)
     survey = model.survey(params, first_group, chunk_size)
     chunk_size = sizes.points_at_once(chunk_size, survey.numbers_per_point)
     group_size = routes.group_size(model, survey, chunk_size, num_paths)
 
-    def measure(params: Any, rows: Rows, places: Any, key: jax.Array) -> tuple[ByOutput, Any]:
+    def measure(params: Any, rows: Rows, places: Any, nodes: jax.Array) -> tuple[ByOutput, Any]:
         def measure_group(start: jax.Array) -> ByOutput:
-            group = take_group(rows, places, key, start + jnp.arange(group_size))
+            group = take_group(rows, places, nodes, start + jnp.arange(group_size))
             return routes.tally_group(model, survey, chunk_size, params, group)
 
         by_group = jax.lax.map(measure_group, jnp.arange(0, num_paths, group_size))
@@ -126,10 +131,10 @@ def estimate_ed(
         by_path = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:num_paths], by_group)
 
         alphas = jnp.asarray(probe.probe_nodes(model, num_paths, chunk_size))
-        probed = take_group(rows, places, key, jnp.arange(len(alphas))).at_nodes(alphas)
+        probed = take_group(rows, places, nodes, jnp.arange(len(alphas))).at_nodes(alphas)
         return by_path, probe.depends_on_batch(model, survey, params, probed)
 
-    arguments = params, rows, places, key
+    arguments = params, rows, places, nodes
     effort = sizes.effort_for(num_paths * shared.num_nodes, survey.numbers_per_point)
     tallies, depends_on_batch = Program(measure, *arguments, effort=effort)(*arguments)
     in_training = probe.refuse_training_mode(depends_on_batch)
