@@ -123,7 +123,7 @@ class Experiment:
     def best(self, choices: Sequence[Keys]) -> Keys:
         """Picks the choice with the lowest scaled log loss on the validation set."""
         losses = [self.fine_tune(choice, 0)[1]["validation_scaled_loss"] for choice in choices]
-        return choices[np.argmin(losses)]
+        return choices[losses.index(min(losses))]
 
     def correct(self, folder: pathlib.Path, share: float = 1.0) -> dict[str, np.ndarray]:
         """Says which images of each test set a run gets right.

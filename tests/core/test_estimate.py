@@ -57,6 +57,16 @@ def test_chunks_bound_the_batch_and_do_not_change_the_result(chunk_size):
 
 
 @pytest.mark.thorough
+def test_a_path_is_the_same_among_few_paths_and_among_many():
+    def per_path(num_paths):
+        config = EDConfig.for_measuring(num_paths=num_paths, output="raw")
+        data = np.arange(12.0).reshape(6, 2)
+        return estimate_ed(lambda _, x: jnp.sin(30 * x), None, data, key(), config=config).per_path
+
+    np.testing.assert_allclose(per_path(700)[:5], per_path(5), rtol=1e-3)
+
+
+@pytest.mark.thorough
 def test_ten_times_the_paths_need_no_more_memory_than_their_results():
     def peak(num_paths):
         config = EDConfig.for_measuring(num_paths=num_paths)

@@ -32,6 +32,7 @@ from ed_jax.core.pairs import checked_pairs, take_pairs
 from ed_jax.core.sharding import with_auto_sharding
 
 _MAX_COPIED = 2**24  # The most numbers that are copied out of the data.
+_MAX_NODES_AHEAD = 2**17
 
 
 def estimate_ed(
@@ -100,30 +101,30 @@ def estimate_ed(
     num_paths = count_paths(shared, given_pairs, num_examples)
     params = wrap_static(params)
 
-    # Random numbers are slow to compile and quick to draw, so they get a program of their own.
-    def draw(key: jax.Array, num_examples: Any) -> tuple[jax.Array, jax.Array]:
-        numbers = jnp.arange(num_paths)
-        return draw_nodes(key, numbers, shared), draw_pairs(key, numbers, num_examples)
-
-    nodes, random_pairs = Program(draw, key, num_examples, effort=Effort.NONE)(key, num_examples)
+    nodes, random_pairs = _draw_ahead(key, shared, num_paths, num_examples)
     ends = random_pairs if given_pairs is None else given_pairs
     rows, places = _only_the_ends(rows, ends)
 
-    def take_group(rows: Rows, places: Any, nodes: jax.Array, numbers: Any) -> Group:
+    def take_group(rows: Rows, places: Any, nodes: Any, key: jax.Array, numbers: Any) -> Group:
         pairs = with_auto_sharding(numbered_rows, places, numbers)
-        alphas = with_auto_sharding(numbered_rows, nodes, numbers)
+        if nodes is None:
+            alphas = draw_nodes(key, numbers, shared)
+        else:
+            alphas = with_auto_sharding(numbered_rows, nodes, numbers)
         return Group.between(numbers, alphas, *take_pairs(rows, pairs))
 
     # Trace the model once, to learn its sizes. They decide how many paths run at once.
     numbers = np.arange(sizes.paths_at_once(chunk_size, shared.num_nodes, num_paths))
-    first_group = jax.eval_shape(take_group, rows, places, nodes, numbers)
+    first_group = jax.eval_shape(take_group, rows, places, nodes, key, numbers)
     survey = model.survey(params, first_group, chunk_size)
     chunk_size = sizes.points_at_once(chunk_size, survey.numbers_per_point)
     group_size = routes.group_size(model, survey, chunk_size, num_paths)
 
-    def measure(params: Any, rows: Rows, places: Any, nodes: jax.Array) -> tuple[ByOutput, Any]:
+    def measure(
+        params: Any, rows: Rows, places: Any, nodes: Any, key: jax.Array
+    ) -> tuple[ByOutput, Any]:
         def measure_group(start: jax.Array) -> ByOutput:
-            group = take_group(rows, places, nodes, start + jnp.arange(group_size))
+            group = take_group(rows, places, nodes, key, start + jnp.arange(group_size))
             return routes.tally_group(model, survey, chunk_size, params, group)
 
         by_group = jax.lax.map(measure_group, jnp.arange(0, num_paths, group_size))
@@ -131,14 +132,29 @@ def estimate_ed(
         by_path = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:num_paths], by_group)
 
         alphas = jnp.asarray(probe.probe_nodes(model, num_paths, chunk_size))
-        probed = take_group(rows, places, nodes, jnp.arange(len(alphas))).at_nodes(alphas)
+        probed = take_group(rows, places, nodes, key, jnp.arange(len(alphas))).at_nodes(alphas)
         return by_path, probe.depends_on_batch(model, survey, params, probed)
 
-    arguments = params, rows, places, nodes
+    arguments = params, rows, places, nodes, key
     effort = sizes.effort_for(num_paths * shared.num_nodes, survey.numbers_per_point)
     tallies, depends_on_batch = Program(measure, *arguments, effort=effort)(*arguments)
     in_training = probe.refuse_training_mode(depends_on_batch)
     return summarize(model.configs, survey, tallies, ends, pairs_out_of_range, in_training)
+
+
+def _draw_ahead(key: jax.Array, config: EDConfig, num_paths: int, num_examples: int) -> Any:
+    """Returns the nodes `[P, r]`, or None if they would take much memory, and random pairs.
+
+    Random numbers are slow to compile and quick to draw, so they get a program of their own.
+    """
+    has_few_nodes = num_paths * config.num_nodes <= _MAX_NODES_AHEAD
+
+    def draw(key: jax.Array, num_examples: Any) -> tuple[jax.Array | None, jax.Array]:
+        numbers = jnp.arange(num_paths)
+        nodes = draw_nodes(key, numbers, config) if has_few_nodes else None
+        return nodes, draw_pairs(key, numbers, num_examples)
+
+    return Program(draw, key, num_examples, effort=Effort.NONE)(key, num_examples)
 
 
 def _only_the_ends(rows: Rows, pairs: Any) -> tuple[Rows, Any]:
