@@ -53,8 +53,8 @@ def test_ten_checkpoints_compile_once_and_agree_with_the_run(run, tmp_path):
             tmp_path, f"--workdir={run}", "--all_checkpoints", "--config.measure.chunk_size=99",
             "--memory_limit=1",
         )  # fmt: skip
-    # To draw paths, to probe and to evaluate; and three for the report on the last checkpoint.
-    assert 1 <= names.count("jit(_run)") <= 6
+    # To draw paths, to probe and to evaluate; and four for the report on the last checkpoint.
+    assert 1 <= names.count("jit(_run)") <= 7
     assert [row["step"] for row in records] == list(range(1, 11))
     assert len({row["ed"] for row in records}) == 10
     logged = {row["step"]: row["ed"] for row in read_metrics(run) if "ed" in row}
@@ -116,6 +116,7 @@ def test_pretrained_weights_on_photos(tmp_path, capsys):
     assert "not read as images" in capsys.readouterr().out
     assert labelled["train_examples"] == 18
     assert labelled["ed"] > 0
+    assert len(labelled["input_shape"]) == 3 and labelled["input_shape"][2] == 3
     (loose,) = measured(tmp_path, vit, f"--data={photos / 'ant'}", *SMALL)
     assert "train_accuracy" not in loose
     assert loose["ed"] != labelled["ed"]
