@@ -18,7 +18,7 @@ __all__ = ["cutmix", "jacobian_penalty", "mixup", "sam_gradient", "sam_perturbat
 def mixup(
     inputs: PyTree, targets: jax.Array, key: jax.Array, alpha: ArrayLike, *, pairing: str = "random"
 ) -> tuple[PyTree, jax.Array]:
-    """Blends each example and its target with another's, by one Beta(α, α) draw a batch.
+    """Blends each example and its target with another's, with one Beta(α, α) weight per batch.
 
     Args:
       inputs: a float array, or a pytree of them, with one row for each example.

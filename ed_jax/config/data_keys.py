@@ -54,7 +54,7 @@ class Data(Section):
     )
     folds: int = key(
         0,
-        "The number of folds, of which one is the test set in place of `data.test_fraction`. "
+        "The number of folds. One fold is then the test set, which overrules `data.test_fraction`. "
         "0 is off.",
         most=100,
     )

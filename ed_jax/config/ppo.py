@@ -32,7 +32,7 @@ class Model(Section):
     width: int = key(256, "The number of units in the hidden layer.", least=1)
     patch_size: int = key(
         1,
-        "Each square of this many pixels a side becomes one pixel with more channels, before the "
+        "The block size of a space-to-depth step, which moves pixels into channels before the "
         "first layer. Above 1, that makes the network much cheaper.",
         least=1,
     )

@@ -146,10 +146,10 @@ def paths_ed(
     context: PyTree = None,
     config: EDConfig | None = None,
 ) -> jax.Array:
-    """The deterministic half of `ed_penalty`: the ED of `f` on each path and position, `[P, ...]`.
+    """The deterministic half of `ed_penalty`: the ED of `f` on each path, and each token or pixel.
 
-    Here `where` and `context` have one row for each path. ED is 0 where `where` is false.
-    `config` is by default the one that the paths were drawn for.
+    The result is `[P, ...]`. Here `where` and `context` have one row for each path. ED is 0 where
+    `where` is false. `config` is by default the one that the paths were drawn for.
     """
     config = config or paths.config or EDConfig()
     check_arguments.check_paths(paths, where, context, config)

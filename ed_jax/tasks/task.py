@@ -22,7 +22,7 @@ from ed_jax.models.frozen import Frozen
 
 
 class Targets(NamedTuple):
-    """How a user's targets are read: `encode` maps an array of them to what a batch holds."""
+    """How a user's targets are read: `encode` turns them into the array that the loss gets."""
 
     num_outputs: int
     encode: Callable[[np.ndarray], np.ndarray]
