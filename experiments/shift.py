@@ -86,12 +86,14 @@ SCENARIOS = {
 
 def read_domains(pacs: pathlib.Path, domains: Sequence[str]) -> Examples:
     """Reads all images of some domains, in a fixed random order."""
+    from ed_jax.data.sources import fixed_order
+
     files = [file for domain in domains for file in sorted(pacs.glob(f"{domain}/*/*.*"))]
     classes = sorted({file.parent.name for file in files})
     size = (IMAGE_SIZE, IMAGE_SIZE)
     images = np.array([Image.open(file).convert("RGB").resize(size) for file in files])
     labels = np.array([classes.index(file.parent.name) for file in files])
-    return Examples(images, labels).take(np.random.RandomState(0).permutation(len(files)))
+    return Examples(images, labels).take(fixed_order(len(files)))
 
 
 class Experiment:

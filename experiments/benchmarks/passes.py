@@ -11,6 +11,7 @@ import numpy as np
 
 from ed_jax import EDConfig, EDEstimate, InputError, estimate_ed, storage, training
 from ed_jax.data.readers import folders
+from ed_jax.data.sources import fixed_order
 from ed_jax.training.train import prepare
 
 _MAX_PHOTOS = 100
@@ -117,7 +118,7 @@ def _on_photos(folder: str) -> Iterator[Case]:
     files = [root / name for name in sorted(folders.walk(root, [])) if folders.is_image(name)]
     if len(files) < 2:
         raise InputError(f"--photos={folder} has under two images; name a folder with more.")
-    chosen = np.random.RandomState(0).permutation(len(files))[:_MAX_PHOTOS]
+    chosen = fixed_order(len(files))[:_MAX_PHOTOS]
     for name, model, size, num_paths in (
         ("ResNet-18", "timm/resnet18.a1_in1k", 128, 48),
         ("ViT-B/16", "google/vit-base-patch16-224", 112, 12),
