@@ -220,6 +220,8 @@ def main(argv: command.Argv = None) -> None:
         raise InputError(f"--seeds={flags.seeds} gives no interval; ask for 2 or more.")
     if flags.searches is not None:
         check_integer("--searches", flags.searches, 1)
+    if "seed" in overrides:
+        raise InputError("Each search sets its own seed; use --searches or --seeds for more runs.")
     root = pathlib.Path(flags.workdir)
     data = {name: data_keys(name, flags.cifar10, flags.worst, root) for name in flags.only}
     command.set_up_process(study=True)

@@ -24,7 +24,12 @@ def test_the_robust_loss_is_generalised_cross_entropy():
 
 
 @pytest.mark.parametrize(
-    "flag, cause", [("--cifar10=x", "cifar10n needs"), ("--seeds=1", "no interval")]
+    "flag, cause",
+    [
+        ("--cifar10=x", "cifar10n needs"),
+        ("--seeds=1", "no interval"),
+        ("--config.seed=1", "own seed"),
+    ],
 )
 def test_bad_flags_are_named_before_any_run(tmp_path, flag, cause):
     with pytest.raises(InputError, match=cause):
