@@ -41,26 +41,38 @@ def test_the_quarters_hold_every_node_and_the_first_is_spread_evenly(uniform):
         assert set(quarters.ravel()) == set(range(count))
         assert quarters[0, 0] == 0 and quarters[0, -1] == count - 1
         assert gaps.min() > 0.6 and gaps.max() < 1.4
+        assert (quarters[0, :-1] < quarters[1, :-1]).all()
+        assert (quarters[1, :-1] < quarters[0, 1:]).all()
 
 
-def test_the_curve_reproduces_polynomials_and_masked_classes():
+@pytest.mark.parametrize("num_quarters", [1, 2])
+def test_the_curve_reproduces_polynomials_and_masked_classes(num_quarters):
     alphas = np.asarray(ed_jax.sample_nodes(KEY, 160))
-    known = interpolation.node_quarters(160, uniform=False)[0]
-    truth = np.polynomial.Polynomial(RNG.normal(size=6))(alphas)
-    values = np.stack([truth[known], np.full(40, -np.inf)], axis=1)
-    curve, coarser = interpolation.curves(jnp.asarray(alphas), known, values)
+    quarters = interpolation.node_quarters(160, uniform=False)
+    truth = np.polynomial.Polynomial(np.random.default_rng(2).normal(size=6))(alphas)
+    values = np.stack([truth, np.full(160, -np.inf)], axis=1)
+    values[np.setdiff1d(np.arange(160), quarters[:num_quarters])] = 7  # These are never read.
+    curve, readings = interpolation.curves(jnp.asarray(alphas), values, num_quarters > 1, False)
     np.testing.assert_allclose(curve[:, 0], truth, atol=1e-4)
-    np.testing.assert_allclose(coarser[..., 0], [truth[known]] * 2, atol=1e-4)
+    np.testing.assert_allclose(readings[..., 0], [truth[quarters[num_quarters - 1]]] * 3, atol=1e-4)
     assert (curve[:, 1] == -1e9).all()
 
 
-def test_the_coarser_curves_pass_through_every_second_and_every_fourth_node_only():
-    known = interpolation.node_quarters(200, uniform=True)[0]
-    values = np.random.default_rng(1).normal(size=(50, 1)).astype("f4")
-    _, coarser = interpolation.curves(jnp.linspace(0, 1, 200), known, values)
-    for stride, curve in zip((2, 4), coarser, strict=True):
-        exact = np.flatnonzero(np.abs(curve - values) < 1e-5)
-        assert exact.tolist() == [*range(0, 50, stride), 49]
+def test_each_curve_passes_through_its_own_nodes_only():
+    first, second = interpolation.node_quarters(200, uniform=True)[:2]
+    values = np.random.default_rng(1).normal(size=(200, 1)).astype("f4")
+
+    def exact(readings, nodes):
+        return nodes[np.abs(readings - values[nodes])[:, 0] < 1e-5].tolist()
+
+    curve, readings = interpolation.curves(jnp.linspace(0, 1, 200), values, False, True)
+    assert exact(curve, np.arange(200)) == exact(readings[0], first) == first.tolist()
+    assert exact(readings[1], first) == [*first[::2], 199]
+    assert exact(readings[2], first) == [*first[::4], 199]
+
+    curve, readings = interpolation.curves(jnp.linspace(0, 1, 200), values, True, True)
+    assert exact(curve, np.arange(200)) == sorted([*first, *second[:-1]])
+    assert exact(readings[1], second) == exact(readings[2], second) == []
 
 
 def test_a_network_takes_a_quarter_of_the_passes():
@@ -80,22 +92,45 @@ def test_rough_paths_are_measured_in_full_however_paths_are_grouped(measurer, ch
     quick, full = (dataclasses.replace(config, pca_dim=2) for config in (AUTO, PLAIN))
     plain = estimate_ed(rough_in_a_corner, PARAMS, X, KEY, config=full)
     auto = measurer(rough_in_a_corner, PARAMS, X, KEY, config=quick, chunk_size=chunk_size)
-    in_full, depth = np.asarray(auto.passes) == 200, X[np.asarray(plain.pairs), 0].max(axis=1)
+    expected = estimate_ed(rough_in_a_corner, PARAMS, X, KEY, config=quick)
+    in_full, depth = np.asarray(expected.passes) == 200, X[np.asarray(plain.pairs), 0].max(axis=1)
     assert in_full[depth > 1].all() and 3 < in_full.sum() < 22
     np.testing.assert_allclose(auto.per_path[in_full], plain.per_path[in_full], rtol=1e-3)
-    expected = estimate_ed(rough_in_a_corner, PARAMS, X, KEY, config=quick)
     np.testing.assert_allclose(auto.per_path, expected.per_path, rtol=1e-3)
 
 
-def test_the_passes_that_an_estimate_reports_are_those_that_the_model_made():
+def test_a_wavy_path_takes_half_of_the_passes():
+    def wavy(_, x):
+        return jnp.sin(80 * x * jnp.array([[1.0, 0.7, 0.4]]))
+
+    data = np.array([[0.0], [1.0]], "f4")
+    auto, plain = (on_host(wavy, None, data, KEY, config=config) for config in (AUTO, PLAIN))
+    assert (auto.passes == 100).all()
+    np.testing.assert_allclose(auto.per_path, plain.per_path, rtol=0.002)
+
+
+@pytest.mark.parametrize("chunk_size", [256, 600])
+def test_the_passes_that_an_estimate_reports_are_those_that_the_model_made(chunk_size):
     sizes = []
 
     def counting(params, x):
         sizes.append(len(x))
         return rough_in_a_corner(params, x)
 
-    result = on_host(counting, PARAMS, X, KEY, config=EDConfig.for_measuring(num_paths=24))
-    assert sum(size for size in sizes if size == 150) == result.passes.sum()
+    config = EDConfig.for_measuring(num_paths=24)
+    result = on_host(counting, PARAMS, X, KEY, config=config, chunk_size=chunk_size)
+    quarter_of_a_group = 50 * (chunk_size // 200)
+    assert sizes.count(quarter_of_a_group) * quarter_of_a_group == result.passes.sum()
+
+
+def test_a_narrow_step_in_a_constant_model_is_not_missed():
+    def narrow_step(_, x):
+        return np.where(abs(x - 0.5) < 0.008, [[3.0, 0.0]], 0.0)
+
+    data = np.array([[0.0], [1.0]], "f4")
+    auto, plain = (on_host(narrow_step, None, data, KEY, config=config) for config in (AUTO, PLAIN))
+    assert plain.mean > 0.1
+    np.testing.assert_allclose(auto.per_path, plain.per_path, rtol=1e-3)
 
 
 @pytest.mark.thorough_except("steps")
@@ -113,6 +148,8 @@ def test_rough_models_keep_their_mean(kind):
     data = (X > 0).astype("f4") if kind == "aliased" else X  # The even grid is then its period.
     auto, plain = (on_host(models[kind], PARAMS, data, KEY, config=x) for x in (AUTO, PLAIN))
     assert auto.mean == pytest.approx(float(plain.mean), rel=0.015)
+    if kind in ("steps", "trees"):
+        np.testing.assert_allclose(auto.per_path, plain.per_path, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ CONVERGED_TAIL = 0.02
 
 
 class EDDifference(NamedTuple):
-    """One estimate less another, path by path. `float(difference)` is its mean."""
+    """One estimate minus another, path by path. `float(difference)` is its mean."""
 
     mean: jax.Array
     stderr: jax.Array  # Paired, and so free of what both models owe to the choice of paths.
@@ -30,7 +30,7 @@ class EDDifference(NamedTuple):
 
 
 class EDByClass(NamedTuple):
-    """ED between each two classes, as symmetric tables `[C, C]` in the order of `classes`."""
+    """The ED between each two classes, as symmetric tables with a row for each class."""
 
     classes: np.ndarray  # [C]: the distinct labels, sorted.
     mean: np.ndarray  # NaN where no path joins the two.

@@ -168,8 +168,7 @@ class _Measurement:
         self._done: list[tuple[ByOutput, np.ndarray]] = []
 
         per_call = placement.shares_per_call
-        share_size = sizes.paths_at_once(chunk_size, self._num_nodes, self._paths_per_share)
-        group, _ = paths.read(0, share_size * per_call)
+        group, _ = paths.read(0, self._share_size(chunk_size) * per_call)
         self._survey = model.survey(
             placement.params, placement.as_one_call(group), chunk_size * per_call
         )
@@ -210,7 +209,7 @@ class _Measurement:
         return summarize(self._model.configs, self._survey, tallies, pairs)
 
     def _share_size(self, chunk_size: int) -> int:
-        return routes.group_size(self._model, self._survey, chunk_size, self._paths_per_share)
+        return sizes.paths_at_once(chunk_size, self._num_nodes, self._paths_per_share)
 
     def _read(self, start: int, chunk_size: int) -> tuple[Group, np.ndarray]:
         group_size = self._share_size(chunk_size) * self._placement.shares

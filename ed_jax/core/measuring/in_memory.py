@@ -118,7 +118,7 @@ def estimate_ed(
     first_group = jax.eval_shape(take_group, rows, places, nodes, key, numbers)
     survey = model.survey(params, first_group, chunk_size)
     chunk_size = sizes.points_at_once(chunk_size, survey.numbers_per_point)
-    group_size = routes.group_size(model, survey, chunk_size, num_paths)
+    group_size = sizes.paths_at_once(chunk_size, shared.num_nodes, num_paths)
 
     def measure(
         params: Any, rows: Rows, places: Any, nodes: Any, key: jax.Array

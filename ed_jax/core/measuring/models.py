@@ -35,7 +35,6 @@ class Survey(NamedTuple):
       endings: for each output, how it is computed last.
       depths: for each output, the length of the longest chain of operations behind it.
       numbers_per_point: the size of the model's largest array, for each point of a batch.
-      outputs_per_point: the size of its largest output, for each point.
       epsilon: the precision of the narrow floats that it still rounds to, or 0 if it has none.
       exact: whether all of its arithmetic is known to have float32's precision.
       fixed_batch: whether it has refused a batch of one point.
@@ -44,7 +43,6 @@ class Survey(NamedTuple):
     endings: dict[Any, Ending]
     depths: dict[Any, int]
     numbers_per_point: int
-    outputs_per_point: int
     epsilon: float = 0.0
     exact: bool = False
     fixed_batch: bool = False
@@ -136,7 +134,6 @@ class TracedModel(Model):
             endings,
             depths={name: node.depth for name, node in nodes.items()},
             numbers_per_point=math.ceil(largest / num_points),
-            outputs_per_point=max(map(numbers_per_row, shapes.values())),
             epsilon=epsilon,
             exact=not epsilon and self._precision in ("highest", "float32"),
         )
@@ -201,7 +198,6 @@ class HostModel(Model):
             endings=dict.fromkeys(outputs, Ending.UNKNOWN),
             depths=dict.fromkeys(outputs, 0),
             numbers_per_point=largest,
-            outputs_per_point=largest,
             fixed_batch=fixed_batch,
         )
 

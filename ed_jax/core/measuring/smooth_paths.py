@@ -1,14 +1,14 @@
 """`kernel="auto"` when measuring: runs the model at a quarter of a smooth path's nodes.
 
-The outputs at the other nodes are read off a curve (`kernels/interpolation.py`). A path on which
-that curve fails its test is rough, and the model then runs at its other three quarters too.
+The outputs at the other nodes are read off a curve (`kernels/interpolation.py`). If that curve
+fails its test, the model runs at a second quarter. If the curve through those fails too, the path
+is rough, and the model runs at all of its nodes.
 
-A call of the model has one slot for each path of the group, and a slot holds a quarter of a path.
-So every call has the same shape, and the model is compiled once.
+One call of the model has the same quarter of each path in the group, so the model is compiled once.
+Calls go on until the group's roughest path is done. At the default sizes, a group is one path.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +21,6 @@ from ed_jax.core.checks.noise import epsilon_of_values
 from ed_jax.core.config import EDConfig
 from ed_jax.core.kernels import interpolation
 from ed_jax.core.kernels.interpolation import QUARTERS
-from ed_jax.core.measuring import sizes
 from ed_jax.core.measuring.configs import ByOutput
 from ed_jax.core.measuring.groups import Group
 from ed_jax.core.measuring.models import Model, Survey, float64_if_any
@@ -32,10 +31,9 @@ from ed_jax.core.numerics import safe_divide, upcast
 from ed_jax.core.sharding import with_auto_sharding
 
 _MIN_NODES, _NODES_PER_DEGREE = 160, 5
-# A path is rough if the curve's expected error passes this share of its ED, summed over the fitted
+# A curve fails if its expected error passes this share of the path's ED, summed over the fitted
 # axes. It is the most at which steps and ripples of any size moved the mean ED by under 1.5%.
 _TOLERANCE = 3.2e-4
-_LATER_QUARTERS = QUARTERS - 1
 
 
 def applies(model: Model, survey: Survey) -> bool:
@@ -52,92 +50,96 @@ def _suits(config: EDConfig) -> bool:
     return config.kernel == "auto" and shipped and enough_nodes and activated
 
 
-def paths_at_once(model: Model, survey: Survey, chunk_size: int, num_paths: int) -> int:
-    """The size of a group. With a multiple of 3 slots, a rough path wastes none."""
-    num_nodes = model.configs.shared.num_nodes
-    slots = sizes.paths_at_once(chunk_size, math.ceil(num_nodes / QUARTERS), num_paths)
-    slots = min(slots, max(sizes.MAX_NUMBERS // (num_nodes * survey.outputs_per_point), 1))
-    return slots - slots % _LATER_QUARTERS or 1
-
-
 def tally_group(model: Model, chunk_size: int, params: Any, group: Group) -> ByOutput:
     """Runs the model along a group of paths, and returns a `Tally` for each of its outputs."""
     config = model.configs.shared
     quarters = interpolation.node_quarters(config.num_nodes, config.nodes == "uniform")
-    num_paths = len(group.numbers)
+    alphas = group.paths.alphas
 
-    def evaluate(paths: Any, quarter: Any) -> ByOutput:
-        """Each output at the given quarter of the given path, for each slot."""
+    def evaluate(nodes: Any) -> ByOutput:
+        """Each output at these nodes of every path."""
         if model.on_host:
-            slots = _slots(group, paths, quarters[quarter])
-        else:
-            nodes = jnp.asarray(quarters)[quarter]
-            slots = with_auto_sharding(_slots, group, paths, nodes, like=group, rows=num_paths)
-        return model.outputs(params, slots, chunk_size)
+            return model.outputs(params, group.at_nodes(alphas[:, nodes]), chunk_size)
+        chosen = with_auto_sharding(_at_nodes, alphas, nodes, like=alphas, rows=len(alphas))
+        return model.outputs(params, group.at_nodes(chosen), chunk_size)
 
-    def judge(known: ByOutput, in_full: Any) -> tuple[ByOutput, jax.Array]:
-        """The tallies, and which paths are rough."""
-        tallies, rough = ByOutput(), jnp.zeros(num_paths, bool)
+    def judge(known: ByOutput, num_run: Any, needed: Any) -> tuple[ByOutput, jax.Array]:
+        """Returns the tallies after `num_run` quarters, and how many quarters each path needs."""
+        tallies, fails = ByOutput(), jnp.zeros(len(alphas), bool)
+        num_used = jnp.minimum(needed, num_run)
+        passes = jnp.full(len(alphas), jnp.minimum(num_run * quarters.shape[1], config.num_nodes))
         for name, outputs in known.items():
-            epsilon = epsilon_of_values(outputs.values[:, 0]) if model.on_host else 0.0
+            epsilon = epsilon_of_values(outputs.values[:, quarters[0]]) if model.on_host else 0.0
             with float64_if_any(outputs.values):
-                tallies[name], is_rough = _tally(
-                    outputs, group.paths.alphas, in_full, model.configs[name], epsilon
-                )
-            rough |= is_rough
-        return tallies, rough
+                tally, has_failed = _tally(outputs, alphas, num_used, model.configs[name], epsilon)
+            tallies[name] = tally._replace(passes=passes)
+            fails |= has_failed
+        return tallies, jnp.where(fails & (needed == num_run), 2 * needed, needed)
 
-    return (_on_host if model.on_host else _traced)(evaluate, judge, num_paths)
-
-
-def _on_host(evaluate: Callable[..., Any], judge: Callable[..., Any], num_paths: int) -> ByOutput:
-    first = evaluate(np.arange(num_paths), np.zeros(num_paths, int))
-    known = ByOutput(
-        (name, x._replace(values=np.repeat(x.values[:, None], QUARTERS, axis=1)))
-        for name, x in first.items()
-    )
-    tallies, rough = jax.device_get(judge(known, np.zeros(num_paths, bool)))
-    for call in range(1, QUARTERS):
-        paths, quarter, used = jax.device_get(_work(call, rough))
-        if used.any():
-            for name, outputs in evaluate(paths, quarter).items():
-                known[name].values[paths[used], quarter[used]] = outputs.values[used]
-    return jax.device_get(judge(known, rough)[0]) if rough.any() else tallies
+    run = _on_host if model.on_host else _traced
+    return run(evaluate, judge, quarters, np.ones(len(alphas), np.int32), config.num_nodes)
 
 
-def _traced(evaluate: Callable[..., Any], judge: Callable[..., Any], num_paths: int) -> ByOutput:
-    """`_on_host` as one loop, in which the model and the fit each stand once."""
-    slots = np.zeros(num_paths, np.int32)
-    evaluator = Program(evaluate, slots, slots)
-
-    def with_room_for_all_quarters(outputs: PathOutputs) -> PathOutputs:
-        return outputs._replace(values=jnp.repeat(outputs.values[:, None], QUARTERS, axis=1))
-
-    known = ByOutput((name, with_room_for_all_quarters(x)) for name, x in _zeros(evaluator).items())
-    judger = Program(judge, known, slots.astype(bool))
-
-    def run(call: jax.Array, known: ByOutput, tallies: ByOutput, rough: jax.Array) -> Any:
-        paths, quarter, used = _work(call, rough)
-        places = jnp.where(used, paths, num_paths)  # An unused slot is written nowhere.
-        known = ByOutput(
-            (name, with_auto_sharding(_stored, known[name], outputs, places, quarter))
-            for name, outputs in evaluator.inline(paths, quarter).items()
-        )
-        tallies, is_rough = judger.inline(known, rough)
-        return _varying_alike(known, tallies, jnp.where(call == 0, is_rough, rough))
-
-    def run_if_needed(state: Any, call: jax.Array) -> tuple[Any, None]:
-        _, _, used = _work(call, state[2])
-        return jax.lax.cond(used.any(), run, lambda call, *state: state, call, *state), None
-
-    start = _varying_alike(known, *_zeros(judger))
-    (_, tallies, _), _ = jax.lax.scan(run_if_needed, start, jnp.arange(QUARTERS))
+def _on_host(
+    evaluate: Callable[..., Any],
+    judge: Callable[..., Any],
+    quarters: np.ndarray,
+    needed: np.ndarray,
+    num_nodes: int,
+) -> ByOutput:
+    known = ByOutput()
+    for num_run, nodes in enumerate(quarters, 1):
+        for name, outputs in evaluate(nodes).items():
+            if name not in known:
+                room = np.repeat(np.zeros_like(outputs.values[:, :1]), num_nodes, axis=1)
+                known[name] = outputs._replace(values=room)
+            known[name].values[:, nodes] = outputs.values
+        if num_run in needed:
+            tallies, needed = jax.device_get(judge(known, np.int32(num_run), needed))
+        if needed.max() == num_run:
+            break
     return tallies
 
 
-def _varying_alike(known: ByOutput, tallies: ByOutput, rough: jax.Array) -> Any:
-    """Changes no value. Under `jax.shard_map`, all then vary over the devices as `rough` does."""
-    return jax.tree.map(lambda x: jnp.where(rough[0], x, x), (known, tallies, rough))
+def _traced(
+    evaluate: Callable[..., Any],
+    judge: Callable[..., Any],
+    quarters: np.ndarray,
+    needed: np.ndarray,
+    num_nodes: int,
+) -> ByOutput:
+    """`_on_host` as one loop, in which the model and the fit each stand once."""
+    evaluator = Program(evaluate, quarters[0])
+    counts = np.arange(1, QUARTERS + 1, dtype=np.int32)
+
+    def with_room_for_all_nodes(outputs: PathOutputs) -> PathOutputs:
+        return outputs._replace(values=jnp.repeat(outputs.values[:, :1], num_nodes, axis=1))
+
+    known = ByOutput((name, with_room_for_all_nodes(x)) for name, x in _zeros(evaluator).items())
+    judger = Program(judge, known, counts[0], needed)
+
+    def run(state: Any, num_run: jax.Array, nodes: jax.Array) -> Any:
+        known, _, needed = state
+        known = ByOutput(
+            (name, with_auto_sharding(_stored, known[name], outputs, nodes))
+            for name, outputs in evaluator.inline(nodes).items()
+        )
+        return _varying_alike(known, *judger.inline(known, num_run, needed))
+
+    def run_if_needed(state: Any, quarter: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
+        (_, _, needed), (num_run, _) = state, quarter
+        is_needed = needed.max() >= num_run
+        return jax.lax.cond(is_needed, run, lambda state, *_: state, state, *quarter), None
+
+    no_tallies, zeros = _zeros(judger)
+    start = _varying_alike(known, no_tallies, zeros + needed)
+    (_, tallies, _), _ = jax.lax.scan(run_if_needed, start, (counts, quarters))
+    return tallies
+
+
+def _varying_alike(known: ByOutput, tallies: ByOutput, needed: jax.Array) -> Any:
+    """Changes no value. Under `jax.shard_map`, all then vary over the devices as `needed` does."""
+    return jax.tree.map(lambda x: jnp.where(needed[0] > 0, x, x), (known, tallies, needed))
 
 
 def _zeros(program: Program) -> Any:
@@ -146,45 +148,24 @@ def _zeros(program: Program) -> Any:
     return jax.tree.unflatten(jax.tree.structure(program.shapes), leaves)
 
 
-@jax.jit
-def _work(call: jax.Array, rough: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each slot's path and quarter in one call of the model, and whether the slot is used.
-
-    Call 0 has the first quarter of every path. Later ones have the rest of the rough paths.
-    """
-    slots = jnp.arange(len(rough), dtype=jnp.int32)
-    rank, quarter = jnp.divmod((call - 1) * len(rough) + slots, _LATER_QUARTERS)
-    path = (jnp.cumsum(rough)[None] <= rank[:, None]).sum(axis=1, dtype=jnp.int32)
-    return (
-        jnp.where(call == 0, slots, path % len(rough)),
-        jnp.where(call == 0, 0, 1 + quarter).astype(jnp.int32),
-        (call == 0) | (rank < rough.sum()),
-    )
+def _at_nodes(alphas: jax.Array, nodes: jax.Array) -> jax.Array:
+    return alphas[:, nodes]
 
 
-def _slots(group: Group, paths: Any, nodes: Any) -> Group:
-    alphas = group.paths.alphas[paths[:, None], nodes]
-    return jax.tree.map(lambda x: x[paths], group).at_nodes(alphas)
-
-
-def _stored(known: PathOutputs, new: PathOutputs, paths: Any, quarter: Any) -> PathOutputs:
-    return PathOutputs(
-        known.values.at[paths, quarter].set(new.values, mode="drop"),
-        known.kept.at[paths].set(new.kept, mode="drop"),
-        known.share.at[paths].set(new.share, mode="drop"),
-    )
+def _stored(known: PathOutputs, new: PathOutputs, nodes: jax.Array) -> PathOutputs:
+    return new._replace(values=known.values.at[:, nodes].set(new.values))
 
 
 def _tally(
-    known: PathOutputs, alphas: Any, in_full: Any, config: EDConfig, epsilon: float
+    known: PathOutputs, alphas: Any, num_quarters: Any, config: EDConfig, epsilon: float
 ) -> tuple[Tally, jax.Array]:
-    """Fits one output `[P, 4, n, ...]`. A path that is not `in_full` has only one quarter."""
+    """Fits one output from each path's first `num_quarters`, and says whose curves fail."""
     alphas = jnp.asarray(alphas, jnp.result_type(alphas, known.values))
     values, errors, are_logits = with_auto_sharding(
         _completed,
         known,
         alphas,
-        in_full,
+        num_quarters,
         uniform=config.nodes == "uniform",
         output=config.output,
         scale_free=config.scale_free,
@@ -196,43 +177,49 @@ def _tally(
     size = axes * tally.fits.spectrum @ np.arange(config.degree + 1, dtype=np.float32)
     # A fit of a lower degree averages more of the error away.
     tolerance = _TOLERANCE * config.num_nodes / (_NODES_PER_DEGREE * config.degree)
-    smooth = errors <= tolerance * size  # It is false for NaN.
-    passes = jnp.where(in_full, config.num_nodes, known.values.shape[2])
+    # Twice the nodes leave half as much of the error in the fit.
+    is_accurate = errors <= tolerance * num_quarters * size  # It is false for NaN.
     fits = tally.fits._replace(like_logits=are_logits)  # A curve may leave [0, 1].
-    return tally._replace(fits=fits, passes=passes), ~smooth
+    return tally._replace(fits=fits), ~is_accurate
 
 
 @functools.partial(jax.jit, static_argnames=("uniform", "output", "scale_free"))
 def _completed(
     known: PathOutputs,
     alphas: jax.Array,
-    in_full: jax.Array,
+    num_quarters: jax.Array,
     uniform: bool,
     output: str,
     scale_free: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For each path: the outputs at all nodes, the test's error, and whether they are logits."""
-    quarters = interpolation.node_quarters(alphas.shape[1], uniform)
-    places = np.unique(quarters.ravel(), return_index=True)[1]
+    first_quarter = interpolation.node_quarters(alphas.shape[1], uniform)[0]
 
-    def one_path(values: jax.Array, kept: jax.Array, alphas: jax.Array, in_full: jax.Array) -> Any:
-        first = values[0]
-        curve, coarser = interpolation.curves(alphas, quarters[0], first)
-        measured = upcast(jax.lax.collapse(values, 0, 2)[places])
+    def error_at_one_position(readings: jax.Array) -> jax.Array:
+        fitted = jax.vmap(lambda x: fitted_outputs(x, output, scale_free, pca_dim=1)[0])(readings)
+        return _expected_error(jnp.linalg.norm(fitted[1:] - fitted[:1], axis=2))
 
-        def at_one_position(true: jax.Array, guesses: jax.Array) -> tuple[jax.Array, jax.Array]:
-            fit = jax.vmap(lambda x: fitted_outputs(x, output, scale_free, pca_dim=1)[0])
-            fitted = fit(jnp.concatenate([true[None], guesses]))
-            distances = jnp.linalg.norm(fitted[1:] - fitted[:1], axis=2)
-            return _expected_error(distances), like_logits(true, output)
-
-        true = first.reshape(len(first), -1, first.shape[-1])
-        guesses = coarser.reshape(len(coarser), *true.shape)
-        errors, are_logits = jax.vmap(at_one_position, in_axes=(1, 2))(true, guesses)
+    def one_path(values: jax.Array, kept: jax.Array, alphas: jax.Array, count: jax.Array) -> Any:
+        curve, readings = interpolation.curves(alphas, values, count > 1, uniform)
+        by_position = readings.reshape(*readings.shape[:2], -1, readings.shape[-1])
+        errors = jax.vmap(error_at_one_position, in_axes=2)(by_position)
         error = safe_divide(errors.sum(where=kept.ravel()), kept.sum())
-        return jnp.where(in_full, measured, curve), error, are_logits.any(where=kept.ravel())
 
-    return jax.vmap(one_path)(known.values, known.kept, alphas, in_full)
+        first = values[first_quarter].reshape(by_position.shape[1:])
+        are_logits = jax.vmap(lambda x: like_logits(x, output), in_axes=1)(first)
+        error = jnp.where(_has_a_plateau(first, kept.ravel()), jnp.inf, error)
+        completed = jnp.where(count == QUARTERS, upcast(values), curve)
+        return completed, error, are_logits.any(where=kept.ravel())
+
+    return jax.vmap(one_path)(known.values, known.kept, alphas, num_quarters)
+
+
+def _has_a_plateau(values: jax.Array, kept: jax.Array) -> jax.Array:
+    """Whether two neighbouring nodes have the very same outputs `[n, positions, C]`.
+
+    Such a model moves in steps, as trees do, and no curve shows a step that lies between two nodes.
+    """
+    return (values[1:] == values[:-1]).all(axis=(1, 2), where=kept[None, :, None]).any()
 
 
 def _expected_error(distances: jax.Array) -> jax.Array:
