@@ -37,9 +37,7 @@ def tuned_path_ed(
         damping=damping,
         normalize=normalize,
     )
-    return jax.lax.platform_dependent(
-        design,
-        outputs,
-        cpu=with_batched_gradient(plain, all_paths_at_once),
-        default=functools.partial(plain, solver=eigh_in_fixed_steps),
-    )
+    with_jacobi = functools.partial(plain, solver=eigh_in_fixed_steps)
+    path_by_path = jax.vmap(jax.value_and_grad(with_jacobi, argnums=1))
+    tuned = with_batched_gradient(plain, cpu=all_paths_at_once, default=path_by_path)
+    return tuned(design, outputs)
