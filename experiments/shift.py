@@ -12,6 +12,7 @@ probe (WiSE-FT).
 """
 
 import dataclasses
+import hashlib
 import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -111,6 +112,9 @@ class Experiment:
             domain: read_domains(pacs, [domain]).take(slice(PER_UNSEEN_DOMAIN))
             for domain in scenario.unseen
         }
+        # Stored scores carry this in their name, so that other test images are scored anew.
+        arrays = (array.tobytes() for examples in self.tests.values() for array in examples)
+        self.tests_hash = hashlib.sha256(b"".join(arrays)).hexdigest()[:10]
         self.probe = folder / "probe"
         # The one step has a learning rate of 0, as it is the first of the warm-up.
         keys = {"model.freeze": "backbone", "train.steps": 1, "optimizer.warmup_steps": 1}
@@ -136,7 +140,7 @@ class Experiment:
 
         from ed_jax import storage, training
 
-        path = folder / f"correct_{share}.json"
+        path = folder / f"correct_{share}_{self.tests_hash}.json"
         if not path.exists():
             run = training.load_run(folder)
             start = training.load_run(self.probe).variables

@@ -1,6 +1,7 @@
 """The command behind the results' tables on distribution shift."""
 
 import csv
+import shutil
 
 import numpy as np
 import pytest
@@ -71,3 +72,11 @@ def test_it_learns_the_seen_domains_and_is_tested_on_the_unseen(tmp_path, monkey
     ]  # fmt: skip
     assert lines[2]["choice"] == lines[1]["choice"] + " ed.weight=0.1"
     assert all(float(line["seen"]) > 90 and float(line["unseen"]) < 10 for line in lines)
+
+    # The unseen images now follow the seen domains' rule, and the same runs are scored on them.
+    for domain in shift.DRAWN:
+        shutil.rmtree(tmp_path / domain)
+        shutil.copytree(tmp_path / "photo", tmp_path / domain)
+    shift.main([f"--pacs={tmp_path}", f"--workdir={tmp_path}/out"])
+    lines = list(csv.DictReader((tmp_path / "out/tiny.csv").read_text().splitlines()))
+    assert all(float(line["unseen"]) > 90 for line in lines)
