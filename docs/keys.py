@@ -8,8 +8,8 @@ from ed_jax.config.ppo import PPOSettings
 _INTRODUCTION = """# Config keys
 
 `make keys` writes this page. [Configs](runs.md#configs) says how keys are set and how they combine.
-Those marked † only say how to run an experiment, and may change when it
-[resumes](runs.md#resuming).
+You may change the keys marked † when you
+[resume a run](runs.md#resuming).
 """
 
 

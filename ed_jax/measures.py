@@ -64,7 +64,7 @@ def jacobian_norms(f: Model, inputs: PyTree, key: jax.Array, *, probes: int = 8)
 
 
 def mixup_hits(f: Model, inputs: PyTree, labels: jax.Array) -> jax.Array:
-    """Tests whether `f` is right halfway between each example and the next one of its class.
+    """Says whether `f` predicts the class correctly midway between two examples of that class.
 
     The result is `[n]`, sorted by label: 1 for right, 0 for wrong, and NaN for a class's last
     example. Its `nanmean` is the mixup accuracy.
@@ -144,7 +144,7 @@ _FEWEST_MODELS_FOR_INTERVAL = 10
 
 
 class Score(NamedTuple):
-    """A correlation, and its 95% percentile bootstrap interval. What is undefined is NaN.
+    """A correlation, and its 95% percentile bootstrap interval. They are NaN if undefined.
 
     The interval is also NaN for fewer than 10 models, or if it has no width, because a bootstrap
     cannot be trusted there.

@@ -46,7 +46,7 @@ def score_title(name: str) -> str:
 
 
 def format_score(name: str, value: float) -> str:
-    """Formats a score's value, in percent if it is a share."""
+    """Formats a score's value. A fraction, such as an accuracy, is shown in percent."""
     return format(value, ".2%" if name.endswith(PERCENT) else ".4g")
 
 
@@ -109,7 +109,7 @@ def plot_metric(rows: Rows, name: str, *, ax: Axes | None = None, **style: Any) 
 
 
 def training_figure(rows: Rows, *, score: str = "accuracy") -> Figure:
-    """Draws a run's loss, main score and ED, and the rival predictors if it tracked them."""
+    """Draws a run's loss, main score and ED, and any other measures, such as sharpness."""
     panels = _basic_panels(score)
     rows_with_predictors = [row for row in rows if "l2_norm" in row]
     if len(rows_with_predictors) > 1:

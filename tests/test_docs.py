@@ -86,7 +86,7 @@ def test_the_example_configs(tmp_path):
 @pytest.mark.slow
 def test_the_example_of_compare():
     names = run("docs/compare.md")
-    assert [row["method"] for row in names["mine"]["rows"]][-2:] == ["squared", "r = 15"]
+    assert [row["method"] for row in names["mine"]["rows"]][-2:] == ["squared", "degree 7"]
     assert names["result"]["rows"][0]["mean"] > 0.9 and names["result"]["runs"] == 12
 
 

@@ -16,8 +16,8 @@ class Data(Section):
 
     name: str = key(
         "",
-        "The data set is `digits`, `mnist1d`, `modular_division`, `synthetic`, "
-        "or one that TFDS names.",
+        "The name of the data set: `digits`, `mnist1d`, `modular_division`, `synthetic`, or a "
+        "name from TensorFlow Datasets (TFDS).",
     )
     path: str = key(
         "",
@@ -54,23 +54,25 @@ class Data(Section):
     )
     folds: int = key(
         0,
-        "The number of folds. One fold is then the test set, which overrules `data.test_fraction`. "
-        "0 is off.",
+        "The number of folds for cross-validation. One fold is the test set, and "
+        "`data.test_fraction` is ignored. 0 is off.",
         most=100,
     )
     fold: int = key(0, "Which of the `data.folds` is the test set, counted from 0.")
     stratify: bool = key(
-        True, "Whether each class, or each range of values, is held out in proportion."
+        True,
+        "Whether held-out data is stratified: by class, or in regression by the size of the "
+        "target.",
     )
     train_examples: int = key(
         0,
-        "Training uses a fixed random subset of this size, or with 0 every example. "
-        "`mnist1d` generates up to 200,000.",
+        "Training uses a fixed random subset of this size, or with 0 every example. For "
+        "`mnist1d`, this many examples are generated, up to 200,000.",
     )
     test_examples: int = key(
         0,
-        "Testing uses a fixed random subset of this size, or with 0 every example. "
-        "`mnist1d` generates up to 200,000.",
+        "Testing uses a fixed random subset of this size, or with 0 every example. For `mnist1d`,"
+        " this many examples are generated, up to 200,000.",
     )
     label_noise: float = key(
         0.0, "The share of labels that are redrawn, in every split but the test split.", most=1
@@ -83,10 +85,14 @@ class Data(Section):
         operational=True,
     )
     layout: str = key(
-        "auto", "The order of the axes, `NHWC` or `NCHW`, for arrays whose shape leaves it open."
+        "auto",
+        "The order of the axes, `NHWC` or `NCHW`, for arrays of images whose shape could be "
+        "either.",
     )
     pixel_range: tuple[float, ...] = key(
-        (), "The values of black and white, if they are neither 0 and 1 nor 0 and 255."
+        (),
+        "The pixel values of black and of white, such as `-1,1`. It is not needed for the ranges "
+        "0 to 1 and 0 to 255.",
     )
     shortcut: bool = key(
         False,
@@ -95,46 +101,49 @@ class Data(Section):
     )
     image_size: int = key(
         0,
-        "The side of the square input, in pixels. With 0, pretrained weights decide, and otherwise "
-        "arrays keep their size.",
+        "The side of the square input, in pixels. With 0, a pretrained model's own size is used. "
+        "Without such a model, arrays keep their size.",
         most=13_000,
     )
     central_fraction: float | None = key(
         None,
-        "The share of an image's side that the central crop keeps. By default pretrained weights "
-        "decide, and otherwise it is 1.",
+        "The share of an image's side that the central crop keeps. The default is the pretrained "
+        "model's own, or without such a model 1.",
         positive=True,
         most=1,
     )
     mean: tuple[float, ...] | None = key(
         None,
-        "The mean that is subtracted from pixels in [0, 1]: one value, or one for each channel. By "
-        "default pretrained weights decide, and otherwise it is 0.5.",
+        "The mean that is subtracted from pixels in [0, 1]: one value, or one for each channel. "
+        "The default is the pretrained model's own, or without such a model 0.5.",
     )
     std: tuple[float, ...] | None = key(
         None,
         "The standard deviation by which centred pixels are divided: one value, or one for each "
-        "channel. By default pretrained weights decide, and otherwise it is 0.5.",
+        "channel. The default is the pretrained model's own, or without such a model 0.5.",
     )
     interpolation: str | None = key(
         None,
-        "The filter with which images are resized. By default pretrained weights decide, and "
-        "otherwise it is `bilinear`.",
+        "The filter with which images are resized. The default is the pretrained model's own, or "
+        "without such a model `bilinear`.",
         choices=("bilinear", "bicubic", "nearest", "lanczos"),
     )
     resize: str = key(
         "auto",
-        "How an image is made square. `auto` does as pretrained weights ask, or else crops.",
+        "How an image is made square. `auto` follows the pretrained model's preprocessing, and "
+        "crops if there is no such model.",
         choices=("auto", "crop", "squash"),
     )
     text_columns: str = key(
-        "", "A table's column of text, or for pairs of texts two columns parted by a comma."
+        "", "A table's column of text, or for pairs of texts two columns separated by a comma."
     )
     label_column: str = key(
-        "", "A table's column of labels, or for several targets their columns parted by commas."
+        "", "A table's column of labels, or for several targets their columns separated by commas."
     )
     feature_columns: str = key(
-        "", "The only columns of a table that are features. They are never taken for ids."
+        "",
+        "The only columns of a table that are features. They are kept even if they look like "
+        "identifiers, which are otherwise dropped.",
     )
     ignore_columns: str = key("", "The columns of a table that are left out.")
     categorical_columns: str = key(
@@ -157,16 +166,18 @@ class Data(Section):
         operational=True,
     )
     distinct_names: bool = key(
-        True, "If two classes share a name, whether CLIP's prompts use synonyms to tell them apart."
+        True,
+        "A class may have several names, as in `tench, Tinca tinca`, and CLIP's prompts use the "
+        "first. If this is true, classes that share their first name use a later one.",
     )
     extra_tests: str = key(
-        "", "The further test sets that are scored, parted by commas.", operational=True
+        "", "The further test sets that are scored, separated by commas.", operational=True
     )
     extra_path: str = key("", "The folder that holds the `data.extra_tests`.", operational=True)
     workers: int | None = key(
         None,
-        "The number of processes that read data. By default there are none on a CPU, and beside "
-        "an accelerator two fewer than the cores, up to 64.",
+        "The number of processes that read data. On a CPU the default is 0. With a GPU or TPU it "
+        "is the number of cores minus two, and at most 64.",
         operational=True,
     )
 

@@ -52,20 +52,21 @@ class Model(Section):
     )
     pretrained: str = key(
         "",
-        "The Hugging Face name or the folder of the weights to start from. Their content is part "
-        "of the run's identity.",
+        "The Hugging Face name or the folder of the weights to start from. When a run resumes, "
+        "the location may differ, but the weights must be the same.",
         operational=True,
     )
     prompts: str = key(
         "",
-        "A file of templates for CLIP's prompts. Their content is part of the run's identity.",
+        "A file of templates for CLIP's prompts. When a run resumes, the location may differ, but"
+        " the templates must be the same.",
         operational=True,
     )
     freeze: str = key(
         "",
         "The parameters that are not trained. `backbone` is all but the head. Otherwise it lists "
-        "prefixes of parameters' paths, parted by commas, such as `patch_embedding,block_0`. "
-        "A `*` stands for any text.",
+        "prefixes of parameters' paths, separated by commas, such as `patch_embedding,block_0`. A"
+        " `*` stands for any text.",
     )
     lora_rank: int = key(
         0,
@@ -101,8 +102,8 @@ class Model(Section):
     pre_logits: bool = key(False, "Whether a ViT has a dense layer and tanh before its head.")
     equation: bool = key(
         False,
-        "In the grokking task of dividing `a` by `b`: whether the transformer reads the whole "
-        "equation `a / b =`, and not only `a b`. This also scales its embeddings by √width.",
+        "This is for the grokking task. If true, the transformer reads the four tokens `a / b =`,"
+        " and its embeddings are multiplied by √width. If false, it reads the two tokens `a b`.",
     )
     stages: tuple[int, ...] = key(
         (2, 2, 2, 2), "The number of blocks in each stage of a ResNet.", least=1
@@ -146,7 +147,8 @@ class Train(Section):
     # This is operational because it enters the run's identity through `steps`.
     epochs: float | None = key(
         None,
-        "The run's length in epochs. Overriding it clears `train.steps`.",
+        "The run's length in epochs, from which `train.steps` is computed. When you resume, you "
+        "may raise it to extend the run.",
         positive=True,
         operational=True,
     )
@@ -157,12 +159,12 @@ class Train(Section):
         1, "The gradient is accumulated over this many parts of a batch.", least=1
     )
     label_smoothing: float = key(
-        0.0, "The amount of label smoothing, which is applied once, before mixup.", below=1
+        0.0, "The amount of label smoothing. It is applied before mixup.", below=1
     )
     input_noise: float = key(
         0.0,
-        "The size of the Gaussian noise that is added to the inputs, in units of each input's "
-        "standard deviation in the batch.",
+        "The size of the Gaussian noise that is added to the inputs, as a multiple of each "
+        "feature's or pixel's standard deviation over the batch.",
     )
 
 
@@ -171,8 +173,9 @@ class Optimizer(Section):
 
     name: str = key(
         "adamw",
-        "The optimiser. SGD has Nesterov momentum. Muon updates the hidden matrices, at a learning "
-        "rate like AdamW's, and leaves the other parameters to Adam.",
+        "The optimiser. SGD has Nesterov momentum. Muon updates the hidden matrices, and leaves "
+        "the other parameters to Adam. Its updates are scaled so that AdamW's learning rates suit"
+        " it.",
         choices=("adamw", "sgd", "muon"),
     )
     learning_rate: float = key(1e-3, "The learning rate at its peak.", positive=True)
@@ -255,8 +258,8 @@ class Common(Section):
     )
     seed: int = key(
         0,
-        "The seed of the weights, the order of examples, the augmentation and the paths. It does "
-        "not change the split.",
+        "The seed of everything that is random in training. It does not change which data is held"
+        " out.",
         most=INT32,
     )
 

@@ -30,8 +30,8 @@ class Method(Section):
     weights: str = key("linear", "How the degrees are weighted: `linear`, or your own function.")
     output: str = key(
         "auto",
-        "What is fitted of the model's outputs: `softmax`, `sigmoid` or `raw`. "
-        "With `auto` the task decides.",
+        "The function that is applied to the model's outputs before the fit: `softmax`, `sigmoid`"
+        " or `raw`. With `auto` the task decides.",
     )
     normalize: bool = key(False, "Whether ED is divided by the sum of the coefficients' sizes.")
 
@@ -58,7 +58,11 @@ class ED(EDPenalty):
     """The ED penalty of a supervised run."""
 
     pairs: str = key("random", _PAIRS_HELP)
-    anchored: bool = key(True, "Whether the targets replace the outputs at each path's ends.")
+    anchored: bool = key(
+        True,
+        "Whether paths are anchored, so that the model does not run at their ends. `ed.anchors` "
+        "says what is used there.",
+    )
     anchors: str = key(
         "targets",
         "What is put at a path's ends: the targets, or the outputs that the task's loss has "
@@ -72,10 +76,15 @@ class ED(EDPenalty):
         most=16,
     )
     task_stride: int = key(
-        1, "While ED is on, the other terms of the loss see only one example in this many.", least=1
+        1,
+        "With a value of n, the task's loss uses only every nth example of a batch, while ED uses"
+        " them all. It has no effect if ED is off.",
+        least=1,
     )
     ends: str = key(
-        "data", "Whether paths join examples or draws of Gaussian noise.", choices=("data", "noise")
+        "data",
+        "What lies at a path's two ends: examples, or, as an ablation, random Gaussian inputs.",
+        choices=("data", "noise"),
     )
 
 
@@ -123,7 +132,7 @@ class MeasureED(Method):
     num_paths: int = key(400, "The number of paths for the ED that a run reports. 0 is off.")
     num_nodes: int = key(200, "The number r of nodes on each measured path.")
     degree: int = key(40, "The degree K of the polynomial that is fitted to a measured path.")
-    chunk_size: int = key(256, "The number of points that a device sees at once.", least=1)
+    chunk_size: int = key(256, "The most points that a device sees at once.", least=1)
     kernel: str = key(
         "auto",
         "`auto` runs the model at a quarter of a smooth path's nodes, and `plain` at all of them.",
@@ -135,12 +144,12 @@ class Measure(MeasureED):
 
     pairs: str = key(
         "random",
-        f"{_PAIRS_HELP} Except with `random`, the ends come from a sample of the training set, "
-        "whose size is `measure.examples`.",
+        f"{_PAIRS_HELP} Except with `random`, the ends are chosen from a sample of the training "
+        "set, whose size is `measure.examples`.",
     )
     predictors: str = key(
         "off",
-        "When the rival predictors of generalisation are measured.",
+        "When sharpness and the other predictors of generalisation are measured.",
         choices=("off", "final", "always"),
     )
     sharpness_radii: tuple[float, ...] = key(
@@ -150,7 +159,9 @@ class Measure(MeasureED):
         (5e-4, 2e-3, 8e-3), "The radii at which adaptive sharpness is measured.", least=1e-12
     )
     examples: int = key(
-        1024, "The number of training examples that the rival predictors use.", least=1
+        1024,
+        "The number of training examples that sharpness and the other predictors use.",
+        least=1,
     )
     batch_size: int = key(128, "The size of the batches over which sharpness is averaged.", least=1)
     normalize_logits: bool = key(

@@ -16,7 +16,7 @@ class Env(Section):
     )
     mode: str = key("easy", "The difficulty of a Procgen game.")
     num_levels: int = key(
-        200, "The number of levels to train on. With 0 there are as many as can be.", most=2**29
+        200, "The number of levels to train on. With 0, all available levels are used.", most=2**29
     )
     num_envs: int = key(64, "The number of games that are played side by side.", least=1, most=4096)
 

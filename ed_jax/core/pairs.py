@@ -23,7 +23,7 @@ from ed_jax.core.sharding import with_auto_sharding
 
 
 def pairs_within_class(labels: Any, key: jax.Array, num_paths: int) -> jax.Array:
-    """Rows for `pairs=`, which join a random example to another of its own class.
+    """Draws `pairs=` that join a random example to another of its own class.
 
     An example that is alone in its class is never drawn. If all are, that is an error, or under
     `jax.jit` gives rows of −1, whose ED is NaN.
@@ -42,7 +42,7 @@ def pairs_within_class(labels: Any, key: jax.Array, num_paths: int) -> jax.Array
 
 
 def pairs_across_classes(labels: Any, key: jax.Array, num_paths: int) -> jax.Array:
-    """Rows for `pairs=`, which join a random example to one of any other class.
+    """Draws `pairs=` that join a random example to one of any other class.
 
     Labels of a single class are an error, or under `jax.jit` give rows of −1, whose ED is NaN.
 
@@ -93,7 +93,7 @@ def _draw_by_class(labels: jax.Array, key: jax.Array, num_paths: int, within: bo
 
 
 def nearest_pairs(inputs: PyTree, key: jax.Array, num_paths: int) -> jax.Array:
-    """Rows for `pairs=`, which join a random example to its nearest neighbour, skipping copies.
+    """Draws `pairs=` that join a random example to its nearest neighbour at a distance above 0.
 
     The distance is Euclidean, over all of an example's arrays. Each pair reads all of `inputs`
     once, so for a large data set pass compact features in their place.
@@ -154,7 +154,10 @@ def _pair(batch: PyTree, key: jax.Array, num_paths: int, pairing: str) -> tuple[
     half = size // 2
     if pairing == "random":
         keys = jax.random.split(key, math.ceil(num_paths / half))
-        orders = jax.vmap(lambda k: jax.random.permutation(k, size))(keys)
+        if len(keys) == 1:  # It is the same order, and compiles faster.
+            orders = jax.random.permutation(keys[0], size)[None]
+        else:
+            orders = jax.vmap(lambda k: jax.random.permutation(k, size))(keys)
         return _gather(batch, orders[:, : 2 * half].reshape(-1, 2)[:num_paths])
 
     # Every group of neighbours supplies as many paths, so indexing stays within a group.

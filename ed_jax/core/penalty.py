@@ -115,7 +115,7 @@ def sample_paths(
     config: EDConfig = EDConfig(),
     pairing: str = "random",
 ) -> Paths:
-    """The random half of `ed_penalty`: the ends and the nodes of each path.
+    """Draws the two examples and the nodes of each path, as `ed_penalty` does.
 
     Drawn apart from their evaluation, paths can be split over microbatches by `jax.tree.map`, or
     have their ends embedded. They remember their `config`.
@@ -146,7 +146,7 @@ def paths_ed(
     context: PyTree = None,
     config: EDConfig | None = None,
 ) -> jax.Array:
-    """The deterministic half of `ed_penalty`: the ED of `f` on each path, and each token or pixel.
+    """Runs `f` along the paths from `sample_paths`, and returns the ED of each path.
 
     The result is `[P, ...]`. Here `where` and `context` have one row for each path. ED is 0 where
     `where` is false. `config` is by default the one that the paths were drawn for.

@@ -19,7 +19,7 @@ def zero_shot_kernel(text_features: jax.Array, logit_scale: ArrayLike) -> jax.Ar
 
 
 class ClipClassifier(nn.Module):
-    """The image tower, with a linear head on its features at unit length."""
+    """CLIP's image encoder, with a linear head on its normalised features."""
 
     num_classes: int
     image_size: int = 224
@@ -72,7 +72,7 @@ class ClipClassifier(nn.Module):
 
 
 class ClipText(nn.Module):
-    """The text tower: features of token ids `[n, length]`, read at the first `end_token`."""
+    """CLIP's text encoder. It maps token ids `[n, length]` to one feature vector for each text."""
 
     vocab_size: int = 49_408
     max_length: int = 77

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 
 class CNN(nn.Module):
-    """`depth` ReLU convolutions with stride 2, of size 5 and then 3, and a float32 head.
+    """Has `depth` ReLU convolutions of stride 2. The first kernel has size 5, and the others 3.
 
     It takes rows `[n, length]`, sequences `[n, length, channels]`, or images. Each convolution is
     a dense layer on windows, as XLA's own is slow inside a loop on a CPU.

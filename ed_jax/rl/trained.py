@@ -36,7 +36,7 @@ class TrainedPolicy:
 
 
 def load_policy(workdir: storage.PathLike, step: int | None = None) -> TrainedPolicy:
-    """Loads a kept checkpoint, by default the last. It needs no envpool, and changes nothing."""
+    """Loads a policy from a run's checkpoint, by default the last. It does not need envpool."""
     folder = storage.as_path(workdir)
     record = read_record(folder)
     if schema_of(record["config"]) is not PPOSettings:

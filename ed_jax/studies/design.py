@@ -23,14 +23,14 @@ _STUDY_KEYS = ("base", "seeds", "tuning_seeds")
 
 @dataclasses.dataclass(frozen=True)
 class Times:
-    """A value relative to the base run's, so that a study suits any base."""
+    """A multiple of the base config's value, such as `Times(2)` for twice its learning rate."""
 
     factor: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """One row of a study's table.
+    """One method of a study: its name, its settings, and the values that it chooses among.
 
     Attributes:
       name: the row's name, which no other row may have.

@@ -22,7 +22,7 @@ from ed_jax.models.frozen import Frozen
 
 
 class Targets(NamedTuple):
-    """How a user's targets are read: `encode` turns them into the array that the loss gets."""
+    """A base class whose `encode` converts a data set's labels into the array for a task's loss."""
 
     num_outputs: int
     encode: Callable[[np.ndarray], np.ndarray]

@@ -18,7 +18,7 @@ from ed_jax.training.trained import TrainedRun
 def load_pretrained(
     name: storage.PathLike, *, classes: Sequence[str] = (), config: Config | None = None
 ) -> TrainedRun:
-    """Loads a pretrained model by Hugging Face name or folder, in the form of a run.
+    """Loads a pretrained model by Hugging Face name or folder, as a `TrainedRun`.
 
     `predict` gives what the checkpoint's head is for: a softmax, a sigmoid for each label, or raw
     values. A model without a head gives its features, to be measured with `output="raw"`. They

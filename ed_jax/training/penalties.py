@@ -48,7 +48,7 @@ class Hyperparameters(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What a penalty sees of one microbatch.
+    """The argument of your own penalty: the model, a microbatch and a random key.
 
     Attributes:
       inputs: the examples as `f` takes them: augmented and embedded, but not mixed.
