@@ -167,8 +167,8 @@ class Data(Section):
     )
     distinct_names: bool = key(
         True,
-        "A class may have several names, as in `tench, Tinca tinca`, and CLIP's prompts use the "
-        "first. If this is true, classes that share their first name use a later one.",
+        "Whether two classes with the same name get different CLIP prompts. ImageNet has two "
+        "classes named `crane`, for example, and their prompts then use synonyms.",
     )
     extra_tests: str = key(
         "", "The further test sets that are scored, separated by commas.", operational=True
