@@ -193,7 +193,8 @@ class Augment(Section):
     )
     crop_sampler: str = key(
         "torchvision",
-        "How the random resized crop is drawn.",
+        "Whose way of drawing the random resized crop is followed. `uniform` is like "
+        "torchvision's, but does not round the box to whole pixels.",
         choices=("uniform", "tensorflow", "torchvision"),
     )
     randaugment_ops: int = key(
