@@ -42,21 +42,22 @@ def interpolate(x1: PyTree, x2: PyTree, alphas: jax.Array) -> PyTree:
       >>> interpolate(jnp.array(4.0), jnp.array(0.0), jnp.array([0.0, 0.25, 1.0])).tolist()
       [0.0, 1.0, 4.0]
     """
+    return jax.tree.map(lambda a, b: _line(a, b, alphas), x1, x2)
 
-    def line(a: jax.Array, b: jax.Array) -> jax.Array:
-        dtype = jnp.result_type(a)
-        if not jnp.issubdtype(dtype, jnp.floating):
-            raise InputError(
-                f"Inputs of type {dtype} cannot be interpolated. Convert pixels to floats; "
-                "for token ids, draw the paths between their embeddings; and pass what is not "
-                "to be blended, such as a mask, as `context`."
-            )
-        a, b = upcast(a)[None], upcast(b)[None]
-        t = jnp.reshape(jnp.asarray(alphas, a.dtype), (-1,) + (1,) * (a.ndim - 1))
-        # Each half is measured from its own end, which makes both ends exact.
-        return jnp.where(t < 0.5, b + t * (a - b), a - (1 - t) * (a - b)).astype(dtype)
 
-    return jax.tree.map(line, x1, x2)
+@jax.jit  # For a model on the host, it is called outside any other `jit`, once for each batch.
+def _line(a: jax.Array, b: jax.Array, alphas: jax.Array) -> jax.Array:
+    dtype = jnp.result_type(a)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise InputError(
+            f"Inputs of type {dtype} cannot be interpolated. Convert pixels to floats; "
+            "for token ids, draw the paths between their embeddings; and pass what is not "
+            "to be blended, such as a mask, as `context`."
+        )
+    a, b = upcast(a)[None], upcast(b)[None]
+    t = jnp.reshape(jnp.asarray(alphas, a.dtype), (-1,) + (1,) * (a.ndim - 1))
+    # Each half is measured from its own end, which makes both ends exact.
+    return jnp.where(t < 0.5, b + t * (a - b), a - (1 - t) * (a - b)).astype(dtype)
 
 
 PATHS = {"line": interpolate}

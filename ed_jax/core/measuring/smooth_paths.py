@@ -156,6 +156,7 @@ def _stored(known: PathOutputs, new: PathOutputs, nodes: jax.Array) -> PathOutpu
     return new._replace(values=known.values.at[:, nodes].set(new.values))
 
 
+@functools.partial(jax.jit, static_argnames=("config", "epsilon"))
 def _tally(
     known: PathOutputs, alphas: Any, num_quarters: Any, config: EDConfig, epsilon: float
 ) -> tuple[Tally, jax.Array]:
@@ -183,7 +184,6 @@ def _tally(
     return tally._replace(fits=fits), ~is_accurate
 
 
-@functools.partial(jax.jit, static_argnames=("uniform", "output", "scale_free"))
 def _completed(
     known: PathOutputs,
     alphas: jax.Array,
