@@ -193,8 +193,8 @@ class Augment(Section):
     )
     crop_sampler: str = key(
         "torchvision",
-        "Whose way of drawing the random resized crop is followed. `uniform` is like "
-        "torchvision's, but does not round the box to whole pixels.",
+        "The algorithm that draws the random resized crop, named after the library that it "
+        "follows. `uniform` is like torchvision's, but does not round the box to whole pixels.",
         choices=("uniform", "tensorflow", "torchvision"),
     )
     randaugment_ops: int = key(

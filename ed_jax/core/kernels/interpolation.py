@@ -78,7 +78,7 @@ def _neighbours(known: np.ndarray, nodes: np.ndarray, stride: int) -> np.ndarray
 
 
 def _through_neighbours(
-    alphas: jax.Array, nearest: jax.Array, columns: np.ndarray, values: jax.Array
+    alphas: jax.Array, nearest: jax.Array, columns: jax.Array, values: jax.Array
 ) -> jax.Array:
     """Reads at `alphas [m]` the polynomials through `values[columns]` at `nearest [m, 6]`."""
     # Lagrange's weight of a neighbour is a product over the other neighbours.

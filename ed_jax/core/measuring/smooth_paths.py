@@ -126,7 +126,7 @@ def _traced(
         )
         return _varying_alike(known, *judger.inline(known, num_run, needed))
 
-    def run_if_needed(state: Any, quarter: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
+    def run_if_needed(state: Any, quarter: tuple[Any, Any]) -> tuple[Any, None]:
         (_, _, needed), (num_run, _) = state, quarter
         is_needed = needed.max() >= num_run
         return jax.lax.cond(is_needed, run, lambda state, *_: state, state, *quarter), None
