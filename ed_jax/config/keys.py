@@ -140,7 +140,7 @@ class Train(Section):
 
     steps: int | None = key(
         None,
-        "The run's length in steps. By default it follows from `train.epochs`.",
+        "The run's length in steps. A config must set this or `train.epochs`.",
         least=1,
         most=INT32,
     )
@@ -258,8 +258,8 @@ class Common(Section):
     )
     seed: int = key(
         0,
-        "The seed of everything that is random in training. It does not change which data is held"
-        " out.",
+        "The seed of everything that is random in training. It does not change what the model is "
+        "tested on.",
         most=INT32,
     )
 
