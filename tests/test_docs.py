@@ -1,5 +1,6 @@
 """The docs' examples run, and their links lead somewhere."""
 
+import csv
 import re
 import runpy
 
@@ -122,3 +123,14 @@ def test_links(page):
         if anchor:
             titles = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
             assert anchor in [anchor_of(title) for title in titles]
+
+
+def test_the_cifar10_table_has_the_scores_of_the_committed_runs():
+    with (ROOT / "docs/results/cifar10_laptop_runs.csv").open() as file:
+        runs = [run for run in csv.DictReader(file) if run["reported"] == "True"]
+    section = (ROOT / "docs/results.md").read_text().partition("## All of CIFAR-10")[2]
+    for method in ("baseline", "mixup", "ED"):
+        scores = [100 * float(run["test_accuracy"]) for run in runs if run["variant"] == method]
+        row = next(line for line in section.splitlines() if line.startswith(f"| {method} |"))
+        shown = [float(cell) for cell in row.split("|")[3].split(",")]
+        assert shown == pytest.approx(scores, abs=0.051)
