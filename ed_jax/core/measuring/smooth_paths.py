@@ -8,6 +8,7 @@ One call of the model has the same quarter of each path in the group, so the mod
 Calls go on until the group's roughest path is done. At the default sizes, a group is one path.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -56,6 +57,10 @@ def tally_group(model: Model, chunk_size: int, params: Any, group: Group) -> ByO
     quarters = interpolation.node_quarters(config.num_nodes, config.nodes == "uniform")
     alphas = group.paths.alphas
 
+    def fit_config(name: Any) -> EDConfig:
+        """Without what the fit ignores, which would recompile it and keep a user's path alive."""
+        return dataclasses.replace(model.configs[name], path="line", num_paths=None)
+
     def evaluate(nodes: Any) -> ByOutput:
         """Each output at these nodes of every path."""
         if model.on_host:
@@ -71,7 +76,7 @@ def tally_group(model: Model, chunk_size: int, params: Any, group: Group) -> ByO
         for name, outputs in known.items():
             epsilon = epsilon_of_values(outputs.values[:, quarters[0]]) if model.on_host else 0.0
             with float64_if_any(outputs.values):
-                tally, has_failed = _tally(outputs, alphas, num_used, model.configs[name], epsilon)
+                tally, has_failed = _tally(outputs, alphas, num_used, fit_config(name), epsilon)
             tallies[name] = tally._replace(passes=passes)
             fails |= has_failed
         return tallies, jnp.where(fails & (needed == num_run), 2 * needed, needed)
