@@ -3,8 +3,8 @@
     ed-jax train --config=cifar10_vit_laptop [--config.data.path=DIR]
 
 It trains on 48,000 images and validates on 2,000. The baseline, with `ed.weight=0`, takes about 20
-minutes of one core and reaches about 76%. ED takes nearly twice as long. The optimiser is Muon,
-which gets there in far fewer epochs than AdamW. The study `cifar10_laptop` compares the methods.
+minutes of one core and reaches about 76%. ED takes nearly twice as long. The optimiser is Muon.
+The study `cifar10_laptop` compares the methods.
 """
 
 from ed_jax.config import Config, default_config

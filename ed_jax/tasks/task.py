@@ -22,7 +22,7 @@ from ed_jax.models.frozen import Frozen
 
 
 class Targets(NamedTuple):
-    """A base class whose `encode` converts a data set's labels into the array for a task's loss."""
+    """A task's rule for labels: its `encode` converts them into the array that the loss gets."""
 
     num_outputs: int
     encode: Callable[[np.ndarray], np.ndarray]
