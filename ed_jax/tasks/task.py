@@ -22,7 +22,7 @@ from ed_jax.models.frozen import Frozen
 
 
 class Targets(NamedTuple):
-    """A task's rule for labels: its `encode` converts them into the array that the loss gets."""
+    """The number of outputs that a task needs, and a function that encodes labels for its loss."""
 
     num_outputs: int
     encode: Callable[[np.ndarray], np.ndarray]
