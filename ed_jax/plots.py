@@ -30,6 +30,7 @@ _SPELLING = dict(ed="ED", f1="F1", matthews="Matthews", rmse="RMSE", mae="MAE", 
 _BATCH_METRICS = ("task_loss", "accuracy", "ed_penalty")
 _GREY = "0.65"
 _NUM_BLENDS = 7  # The pictures above a path.
+_BLEND_MARGIN = 0.03  # On each side of one, as a share of its width.
 
 _Panels = dict[str, dict[str, str]]  # For each panel's title, its metrics and their labels.
 
@@ -218,6 +219,7 @@ def plot_spectrum(estimate: EDEstimate, *, label: str = "", ax: Axes | None = No
     ax.plot(np.arange(1, len(sizes) + 1), sizes, ".-", label=literal(label))
     ax.set(xlabel="degree k", ylabel="mean |c_k|", yscale="log" if sizes.any() else "linear")
     ax.locator_params(axis="x", integer=True)
+    ax.yaxis.set_major_formatter("{x:g}")
     if label:
         ax.legend(frameon=False)
     return ax
@@ -289,13 +291,14 @@ def _draw_blends(ends: np.ndarray, ax: Axes) -> None:
     if ends.dtype == np.uint8:
         ends = ends / 255
     first, last = ends
-    margin = 0.004
-    width = 1 / _NUM_BLENDS - 2 * margin
+    height, width = first.shape[:2]
+    strip = ax.inset_axes((0, 1.02, 1, 0.25))
     for i, alpha in enumerate(np.linspace(0, 1, _NUM_BLENDS)):
-        inset = ax.inset_axes((i / _NUM_BLENDS + margin, 1.02, width, 0.25))
         blend = np.squeeze((1 - alpha) * first + alpha * last).clip(0, 1)
-        inset.imshow(blend, cmap="gray", vmin=0, vmax=1)
-        inset.axis("off")
+        left, right = i + _BLEND_MARGIN, i + 1 - _BLEND_MARGIN
+        strip.imshow(blend, cmap="gray", vmin=0, vmax=1, extent=(left, right, 0, 1))
+    strip.set(xlim=(0, _NUM_BLENDS), aspect=(1 - 2 * _BLEND_MARGIN) * height / width)
+    strip.axis("off")
 
 
 def _fitted_and_ed(nodes: Any, values: Any, config: EDConfig) -> tuple[jax.Array, jax.Array]:

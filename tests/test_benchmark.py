@@ -6,7 +6,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 from ed_jax import training
-from experiments.benchmarks import head, sizes, steps, tables, timing
+from experiments.benchmarks import head, readme, sizes, steps, tables, timing
 
 
 def test_the_heads_contenders_compute_the_same_thing():
@@ -64,3 +64,17 @@ def test_the_timed_digits_are_shaped_like_the_real_ones():
     digits = load_digits()
     shape, classes = sizes.BUILT_IN_DATA["digits"]
     assert (shape, classes) == ((*digits.images[0].shape, 1), len(set(digits.target)))
+
+
+def test_each_readme_example_is_timed_on_each_checkout(tmp_path, monkeypatch, capsys):
+    log = tmp_path / "log.txt"
+    for name in ("old", "new"):
+        (tmp_path / name / "ed_jax").mkdir(parents=True)
+        (tmp_path / name / "ed_jax/__init__.py").write_text(f"NAME = {name!r}")
+        note = f"print({name!r}, ed_jax.NAME, file=open({str(log)!r}, 'a'))"
+        example = f"import ed_jax, numpy\n{note}\n"
+        (tmp_path / name / "README.md").write_text(f"```python\n{example}```")
+    monkeypatch.chdir(tmp_path / "new")
+    readme.main(["../old", "--rounds=1"])
+    assert log.read_text().splitlines() == ["old old", "old new", "new old", "new new"]
+    assert "| this | other |" in capsys.readouterr().out

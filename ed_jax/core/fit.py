@@ -48,11 +48,14 @@ def _damped_pseudoinverse(design: jax.Array, damping: float) -> jax.Array:
     eye = jnp.eye(size, dtype=design.dtype)
     # The trailing identity undergoes the same operations, and so becomes R⁻ᵀ.
     columns = jnp.concatenate([design.T, math.sqrt(damping) * eye, eye], axis=1)
+    before_identity = jnp.arange(rows + size) < rows
 
     def orthonormalize(done: jax.Array, k: jax.Array) -> tuple[jax.Array, None]:
         column = columns[k]
         for _ in range(2):  # The second pass removes the first one's rounding.
-            column -= matmul(matmul(done[:, :rows], column[:rows]), done)
+            # A slice of `done` in place of this mask would copy the matrix at every step.
+            overlaps = matmul(done, jnp.where(before_identity, column, 0))
+            column -= matmul(overlaps, done)
         return done.at[k].set(safe_divide(column, safe_norm(column[:rows]))), None
 
     done, _ = jax.lax.scan(orthonormalize, jnp.zeros_like(columns), jnp.arange(size))

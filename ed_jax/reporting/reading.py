@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ed_jax.core.compiling import Effort, jit_with
 from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import InputError
 from ed_jax.core.measuring.configs import Configs, OutputConfigs
@@ -95,6 +96,7 @@ def measure(
     estimates = measure_ed(
         apply_fn, subject.params, subject.source, key, config=forms, **subject.options
     )
+    estimates = jax.device_get(estimates)  # The page's arithmetic is NumPy's, and compiles nothing.
     return Reading(
         name,
         estimates["ED"],
@@ -152,7 +154,7 @@ def explain(
             )
         )
     return reading._replace(
-        linear=_linear_ed(ends, key, straight, subject.chunk_size),
+        linear=jax.device_get(_linear_ed(ends, key, straight, subject.chunk_size)),
         paths=paths,
         by_class=by_class,
         predicted=predicted,
@@ -180,7 +182,8 @@ def _most_varied_position(values: np.ndarray, kept: np.ndarray, config: EDConfig
     if config.scale_free:
         values = np.where(values < MASKED_BELOW, 0, values)
     else:
-        values = np.asarray(activate(values, config.output))
+        compiled = jit_with(Effort.NONE, activate, static_argnums=(1,))
+        values = np.asarray(compiled(values, config.output))
     change = np.abs(np.diff(values, axis=0)).sum(axis=(0, 2))
     return values[:, np.where(kept.ravel(), change, -1).argmax()]
 

@@ -10,6 +10,7 @@ import pytest
 from compiling import compilations, compiling_nothing
 
 from ed_jax import EDConfig, InputError, estimate_ed, measure_ed
+from ed_jax.core.measuring import sizes
 
 RNG = np.random.default_rng(0)
 DATA = RNG.normal(size=(200, 6)).astype(np.float32)
@@ -122,6 +123,39 @@ def test_measuring_on_all_devices_finds_the_same_paths(capsys):
     )
     np.testing.assert_allclose(result.per_path, expected.per_path, rtol=1e-4)
     assert "path" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_params", [True, False])
+def test_measuring_on_one_device_uses_that_device_alone(has_params):
+    expected = estimate_ed(network, PARAMS, DATA, key(), config=CONFIG)
+    device, used = jax.devices()[-1], set()
+
+    def model(params, x):
+        jax.debug.inspect_array_sharding(x, callback=lambda where: used.update(where.device_set))
+        return network(params if has_params else PARAMS, x)
+
+    params = PARAMS if has_params else None
+    result = measure_ed(model, params, DATA, key(), config=CONFIG, devices=[device])
+    np.testing.assert_allclose(result.per_path, expected.per_path, rtol=1e-4)
+    assert used == {device}
+
+
+@pytest.mark.thorough_except("rbg")
+@pytest.mark.parametrize("generator", ["rbg", "unsafe_rbg"], ids=["rbg", "unsafe"])
+def test_paths_of_another_generator_do_not_depend_on_their_grouping(generator, monkeypatch):
+    other_key = jax.random.key(0, impl=generator)
+    at_once = estimate_ed(network, PARAMS, DATA, other_key, config=CONFIG)
+    monkeypatch.setattr(sizes, "MAX_NODES_DRAWN", 5 * CONFIG.num_nodes)
+    in_fives = measure_ed(network, PARAMS, DATA, other_key, config=CONFIG, progress=False)
+    np.testing.assert_allclose(in_fives.per_path, at_once.per_path, rtol=1e-4)
+
+
+def test_a_key_of_raw_bits_draws_the_same_paths():
+    typed, raw = (
+        estimate_ed(network, PARAMS, DATA, new_key(3), config=CONFIG).per_path
+        for new_key in (jax.random.key, jax.random.PRNGKey)
+    )
+    np.testing.assert_array_equal(typed, raw)
 
 
 def test_measuring_goes_on_to_a_target():

@@ -106,10 +106,15 @@ def refuse_bad_parts(paths: Paths, config: EDConfig) -> list[Flaw]:
 def refuse_nodes_outside(alphas: Array) -> Flaw:
     """Refuses nodes that lie beyond their path's ends."""
     return refuse_if(
-        ~((alphas >= -1e-6) & (alphas <= 1 + 1e-6)).all(),
+        _any_outside(alphas),
         "Nodes must lie in [0, 1]. Map a t in [−1, 1] to (t + 1) / 2, and to go past a path's "
         "ends, stretch α in the function for path.",
     )
+
+
+@jax.jit  # An eager call then compiles one program, and not one for each operation.
+def _any_outside(alphas: Array) -> jax.Array:
+    return ~jnp.all((alphas >= -1e-6) & (alphas <= 1 + 1e-6))
 
 
 def _is_reversed(x1: PyTree, x2: PyTree, path: Callable[..., PyTree]) -> jax.Array:

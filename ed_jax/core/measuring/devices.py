@@ -53,6 +53,25 @@ class Placement:
         return f
 
 
+class _OneDevice(Placement):
+    """A single device. Without a mesh, it shares traces and programs with `estimate_ed`."""
+
+    def __init__(self, params: Any, device: Any) -> None:
+        super().__init__(jax.device_put(params, device))
+        self._device = device
+
+    def share_out(self, group: Group) -> Group:
+        return jax.device_put(group, self._device)
+
+    def replicate(self, group: Group) -> Group:
+        return self.share_out(group)
+
+    def program(self, f: GroupFn, group: Group, effort: Effort, path_by_path: bool) -> Any:
+        program = Program(f, self.params, group, effort=effort)
+        program.consts = jax.device_put(program.consts, self._device)  # What it closes over.
+        return program
+
+
 class _OnMesh(Placement):
     """One model on the user's mesh. The paths are shared out over its `axes`."""
 
@@ -109,7 +128,7 @@ def place_model(params: Any, devices: Sequence[Any] | None, on_host: bool) -> It
     or if `devices` names others, each device gets a copy of the model.
     """
     if on_host:
-        with jax.set_mesh(None):
+        with _without_mesh():
             yield Placement(params)
         return
     params = wrap_static(params)
@@ -118,13 +137,19 @@ def place_model(params: Any, devices: Sequence[Any] | None, on_host: bool) -> It
     mesh = split[0].mesh if split else jax.sharding.get_mesh()
     assert isinstance(mesh, Mesh)
     if mesh.empty or (devices and set(devices) != set(mesh.devices.flat)):
-        with jax.set_mesh(None):
-            yield _Copies(params, devices or jax.local_devices())
+        devices = devices or jax.local_devices()
+        with _without_mesh():
+            yield _OneDevice(params, devices[0]) if len(devices) == 1 else _Copies(params, devices)
         return
     # Paths split along an axis that splits a weight would make the compiler gather the weight.
     taken = jax.tree.leaves([tuple(sharding.spec) for sharding in split])
     with jax.set_mesh(mesh):
         yield _OnMesh(params, mesh, tuple(axis for axis in mesh.axis_names if axis not in taken))
+
+
+def _without_mesh() -> contextlib.AbstractContextManager[Any]:
+    # To JAX's caches, a mesh that is set to None differs from one that was never set.
+    return contextlib.nullcontext() if jax.sharding.get_mesh().empty else jax.set_mesh(None)
 
 
 def fitting_chunk(lower: Callable[[int], jax.stages.Lowered], size: int, limit: float) -> int:

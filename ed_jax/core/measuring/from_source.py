@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from ed_jax.core.compiling import Effort
 from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import InputError, check_integer, check_number
 from ed_jax.core.measuring import probe, routes, sizes
@@ -17,9 +16,8 @@ from ed_jax.core.measuring.configs import ByOutput, Configs, OutputConfigs
 from ed_jax.core.measuring.devices import Placement, fitting_chunk, place_model
 from ed_jax.core.measuring.estimate import EDEstimate
 from ed_jax.core.measuring.examples import Examples, Indexable, to_host
-from ed_jax.core.measuring.groups import Group, count_paths, draw_nodes, draw_pairs, numbered_rows
+from ed_jax.core.measuring.groups import Group, count_paths, numbered_rows, path_drawer
 from ed_jax.core.measuring.models import HostModel, Model, ModelFn, TracedModel
-from ed_jax.core.measuring.programs import Program
 from ed_jax.core.measuring.sizes import DEFAULT_CHUNK_SIZE
 from ed_jax.core.measuring.summary import summarize
 from ed_jax.core.numerics import PyTree
@@ -27,7 +25,6 @@ from ed_jax.core.pairs import checked_pairs
 
 # Fewer paths than this give too rough a standard error to stop on.
 _MIN_PATHS = 16
-_DRAWN_AT_ONCE = 64
 
 
 def measure_ed(
@@ -102,7 +99,7 @@ def measure_ed(
         place_model(params, devices, on_host) as placement,
         tqdm(total=num_paths, desc="ED", unit="path", leave=False, disable=not progress) as bar,
     ):
-        paths = _NumberedPaths(examples, key, model.configs.shared, given_pairs)
+        paths = _NumberedPaths(examples, key, model.configs.shared, given_pairs, num_paths)
         measurement = _Measurement(model, placement, paths, num_paths, chunk_size)
         if memory_limit is not None:
             measurement.fit_in_memory(memory_limit)
@@ -121,29 +118,26 @@ class _NumberedPaths:
     """Draws the paths that `estimate_ed` draws for the same key, and reads their ends."""
 
     def __init__(
-        self, examples: Examples, key: jax.Array, config: EDConfig, pairs: np.ndarray | None
+        self,
+        examples: Examples,
+        key: jax.Array,
+        config: EDConfig,
+        pairs: np.ndarray | None,
+        num_paths: int,
     ) -> None:
         self._examples, self._pairs = examples, pairs
-        self._key_bits = np.asarray(jax.random.key_data(key))  # These are free of any mesh.
-        implementation = jax.random.key_impl(key)
-
-        def draw(key_bits: jax.Array, numbers: jax.Array, num_examples: jax.Array) -> Any:
-            key = jax.random.wrap_key_data(key_bits, impl=implementation)
-            return draw_nodes(key, numbers, config), draw_pairs(key, numbers, num_examples)
-
-        numbers = np.arange(_DRAWN_AT_ONCE)
-        self._draw = Program(draw, self._key_bits, numbers, len(examples), effort=Effort.NONE)
+        # Paths are drawn in blocks of one size, so that all groups share a compiled program.
+        self._block_size = sizes.paths_at_once(sizes.MAX_NODES_DRAWN, config.num_nodes, num_paths)
+        self._draw = path_drawer(key, config, len(examples), self._block_size)
         self._block = functools.lru_cache(maxsize=1)(self._draw_block)
 
     def _draw_block(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Paths are drawn in blocks of one size, so that all groups share a compiled program."""
-        numbers = index * _DRAWN_AT_ONCE + np.arange(_DRAWN_AT_ONCE)
-        return jax.device_get(self._draw(self._key_bits, numbers, len(self._examples)))
+        return jax.device_get(self._draw(index * self._block_size))
 
     def read(self, start: int, count: int) -> tuple[Group, np.ndarray]:
         """The group of `count` paths from the number `start` on, and its pairs."""
         numbers = np.arange(start, start + count)
-        places = [divmod(number, _DRAWN_AT_ONCE) for number in numbers.tolist()]
+        places = [divmod(number, self._block_size) for number in numbers.tolist()]
         drawn = [[x[row] for x in self._block(index)] for index, row in places]
         alphas, pairs = (np.stack(column) for column in zip(*drawn, strict=True))
         if self._pairs is not None:
@@ -190,7 +184,8 @@ class _Measurement:
         alphas = probe.probe_nodes(self._model, self._num_paths, self._chunk_size, placement.shares)
         group = placement.share_out(self._paths.read(0, len(alphas))[0].at_nodes(alphas))
         f = functools.partial(probe.depends_on_batch, self._model, self._survey)
-        program = placement.program(f, group, self._effort, path_by_path=False)
+        effort = sizes.effort_for(2 * alphas.size, self._survey.numbers_per_point)
+        program = placement.program(f, group, effort, path_by_path=False)
         probe.refuse_training_mode(program(placement.params, group))
 
     def extend_to(self, num_paths: int, show_progress: Callable[[int], Any]) -> Any:

@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 
 from ed_jax.core.batches import as_batch, count_examples
 from ed_jax.core.checks.arguments import check_rows
-from ed_jax.core.compiling import Effort
 from ed_jax.core.config import EDConfig
 from ed_jax.core.errors import Flaw, check_integer, numbers_per_row
 from ed_jax.core.measuring import probe, routes, sizes
@@ -19,8 +18,8 @@ from ed_jax.core.measuring.groups import (
     Rows,
     count_paths,
     draw_nodes,
-    draw_pairs,
     numbered_rows,
+    path_drawer,
 )
 from ed_jax.core.measuring.models import ModelFn, TracedModel
 from ed_jax.core.measuring.params import wrap_static
@@ -32,7 +31,6 @@ from ed_jax.core.pairs import checked_pairs, take_pairs
 from ed_jax.core.sharding import with_auto_sharding
 
 _MAX_COPIED = 2**24  # The most numbers that are copied out of the data.
-_MAX_NODES_AHEAD = 2**17
 
 
 def estimate_ed(
@@ -101,7 +99,9 @@ def estimate_ed(
     num_paths = count_paths(shared, given_pairs, num_examples)
     params = wrap_static(params)
 
-    nodes, random_pairs = _draw_ahead(key, shared, num_paths, num_examples)
+    # If the nodes would take much memory, each group draws its own.
+    has_few_nodes = num_paths * shared.num_nodes <= sizes.MAX_NODES_DRAWN
+    nodes, random_pairs = path_drawer(key, shared, num_examples, num_paths, has_few_nodes)(0)
     ends = random_pairs if given_pairs is None else given_pairs
     rows, places = _only_the_ends(rows, ends)
 
@@ -140,21 +140,6 @@ def estimate_ed(
     tallies, depends_on_batch = Program(measure, *arguments, effort=effort)(*arguments)
     in_training = probe.refuse_training_mode(depends_on_batch)
     return summarize(model.configs, survey, tallies, ends, pairs_out_of_range, in_training)
-
-
-def _draw_ahead(key: jax.Array, config: EDConfig, num_paths: int, num_examples: int) -> Any:
-    """Returns the nodes `[P, r]`, or None if they would take much memory, and random pairs.
-
-    Random numbers are slow to compile and quick to draw, so they get a program of their own.
-    """
-    has_few_nodes = num_paths * config.num_nodes <= _MAX_NODES_AHEAD
-
-    def draw(key: jax.Array, num_examples: Any) -> tuple[jax.Array | None, jax.Array]:
-        numbers = jnp.arange(num_paths)
-        nodes = draw_nodes(key, numbers, config) if has_few_nodes else None
-        return nodes, draw_pairs(key, numbers, num_examples)
-
-    return Program(draw, key, num_examples, effort=Effort.NONE)(key, num_examples)
 
 
 def _only_the_ends(rows: Rows, pairs: Any) -> tuple[Rows, Any]:

@@ -18,8 +18,9 @@ DEFAULT_CHUNK_SIZE = 256
 # The most numbers in any array of one call of the model, and in the outputs that are kept of one
 # path: 512 MiB of float32. A single point, and a single position, may be larger.
 MAX_NUMBERS = 2**27
+MAX_NODES_DRAWN = 2**17  # The most nodes, over all paths, that are drawn at once.
 _FEW_NUMBERS = 2**26
-_VERY_FEW_NUMBERS = 2**21
+_VERY_FEW_NUMBERS = 2**23
 _NUMBERS_OF_FIT = 64  # Fitting costs each point about as much as a model of this width.
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 

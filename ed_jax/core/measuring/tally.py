@@ -99,7 +99,7 @@ def _tally(
         errors = jax.random.uniform(jax.random.key(0), outputs.values.shape, minval=-1) / 2
         rounding = fit_paths(upcast(outputs.values) * (1 + epsilon * errors)).ed - fits.ed
     node_range = jnp.stack([alphas.min(axis=1), alphas.max(axis=1)], axis=1)
-    passes = jnp.full(len(alphas), alphas.shape[1])
+    passes = jnp.full(len(alphas), alphas.shape[1], jnp.int32)
     return Tally(fits, outputs.share.astype(alphas.dtype), node_range, rounding, passes)
 
 
