@@ -110,7 +110,7 @@ def test_a_table_is_encoded_as_in_training(tmp_path, monkeypatch):
     assert metrics.r2_score(price, expected) > 0.9
 
     # Fewer rows, in blocks, with other columns in another order and decimal commas.
-    monkeypatch.setattr(headers, "BLOCK", 100)
+    monkeypatch.setattr(headers, "BLOCK", 6)
     new = [f"{kind[i]};{str(size[i]).replace('.', ',')};{i}" for i in range(30)]
     (tmp_path / "new.csv").write_text("\n".join(["Kind;Size;id", *new]))
     rows = predict(run, tmp_path / "new.csv", tmp_path / "p.csv")

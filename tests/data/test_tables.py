@@ -111,11 +111,32 @@ def load(folder, content, name="a.csv", **options):
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_clean_files_result(name, tmp_path, monkeypatch):
     clean = load(tmp_path, csv_text())
-    for block in (2**20, 200):
+    for block in (2**20, 12):
         monkeypatch.setattr(headers, "BLOCK", block)
         dataset = load(tmp_path, FORMS[name], name)
         assert dataset.fingerprint == clean.fingerprint
         assert dataset.class_names == ("Cat", "dog", "fox")
+
+
+@pytest.mark.parametrize("label_first", [False, True])
+def test_a_header_may_be_longer_than_a_cell(label_first, tmp_path):
+    names = [f"{'gene' * 400}{i}" for i in range(100)]  # 160,000 characters in all.
+    rng = np.random.default_rng(0)
+    rows = [[*map(str, rng.random(100).round(3)), "ab"[i % 2]] for i in range(20)]
+
+    def loaded(header):
+        lines = [[*header, "kind"], *rows]
+        lines = [line[::-1] for line in lines] if label_first else lines
+        return load(tmp_path, "\n".join(map(",".join, lines)))
+
+    long, short = loaded(names), loaded([f"gene{i}" for i in range(100)])
+    assert long.fingerprint == short.fingerprint
+
+
+def test_a_column_with_a_unit_takes_the_decimal_mark_of_the_others():
+    cells = {"height": ["1,5", "2,25"], "weight": ["1,250 kg", "2,500 kg"]}
+    table = headers.from_values("a.csv", list(cells), cells.values(), [2, 3])
+    np.testing.assert_array_equal(table.finite_numbers(1, "leave it out", "kg"), [1.25, 2.5])
 
 
 def test_columns_are_encoded_by_the_training_rows_alone(tmp_path):

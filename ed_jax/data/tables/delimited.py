@@ -17,8 +17,7 @@ from ed_jax.data.tables import headers
 from ed_jax.data.tables.table import Table
 
 _DELIMITERS = "\t,;|"
-_MAX_HEADER_LENGTH = 100_000
-_QUOTED_CELL = re.compile(r'(?:^|(?<=[\t,;|]))"(?:[^"]|"")*"(?=[\t,;|]|$)', re.MULTILINE)
+_QUOTED_CELL = re.compile(r'(?:^|(?<=[\t,;|]))"(?:[^"]++|"")*+"(?=[\t,;|]|$)', re.MULTILINE)
 
 
 class _Layout(NamedTuple):
@@ -41,7 +40,7 @@ def read_delimited(path: epath.Path, header: headers.Header) -> Iterator[Table]:
     with headers.open_text(path, encoding) as text:
         skipped = list(itertools.islice(text, header_lines))
         first_line = len(skipped) + 1
-        while lines := text.readlines(headers.BLOCK):
+        while lines := headers.read_block(text):
             quoted = may_quote and any('"' in line for line in lines)
             if quoted:
                 starts = np.array(_row_starts(path, lines, text, delimiter, first_line))
@@ -55,9 +54,9 @@ def read_delimited(path: epath.Path, header: headers.Header) -> Iterator[Table]:
 def _find_layout(path: epath.Path, encoding: str, header: headers.Header) -> _Layout:
     """Finds the header, and takes as the delimiter the one that splits it."""
     with headers.open_text(path, encoding) as text:
-        top = [line.rstrip("\n")[:_MAX_HEADER_LENGTH] for line in itertools.islice(text, 100)]
+        top = [line.rstrip("\n") for line in itertools.islice(text, 100)]
     row_texts, last_lines = _join_wrapped_lines(top)
-    rows = [{delimiter: _cells(row, delimiter) for delimiter in _DELIMITERS} for row in row_texts]
+    rows = [{mark: _cells_or_whole(row, mark) for mark in _DELIMITERS} for row in row_texts]
     match = headers.find_header(rows, header)
     if match:
         position, delimiter = match
@@ -79,11 +78,19 @@ def _join_wrapped_lines(lines: list[str]) -> tuple[list[str], list[int]]:
     text = _QUOTED_CELL.sub(lambda cell: cell[0].replace("\n", "\0"), "\n".join(lines))
     rows = text.split("\n")
     last_lines = itertools.accumulate(1 + row.count("\0") for row in rows)
-    return [row.replace("\0", " ")[:_MAX_HEADER_LENGTH] for row in rows], list(last_lines)
+    return [row.replace("\0", " ") for row in rows], list(last_lines)
 
 
 def _cells(line: str, delimiter: str, strict: bool = False) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=strict), [])
+
+
+def _cells_or_whole(line: str, delimiter: str) -> list[str]:
+    """Splits a line at a character that may not be its delimiter."""
+    try:
+        return _cells(line, delimiter)
+    except csv.Error:  # A wide table's row, left in one piece, is past csv's limit for a cell.
+        return [line]
 
 
 def _width(names: Sequence[str]) -> int:

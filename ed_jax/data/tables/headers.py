@@ -16,6 +16,7 @@ from ed_jax.core.errors import InputError
 from ed_jax.data.tables.table import Table
 
 BLOCK = 2**21  # The characters that are read at once.
+_LONG_LINES_PER_BLOCK = 512
 _MAX_TITLE_LINES = 20
 
 
@@ -85,6 +86,19 @@ def open_text(path: epath.Path, encoding: str) -> Iterator[IO[str]]:
     """Opens a file as text, and unpacks it if it is gzipped."""
     with open_bytes(path) as stream:
         yield io.TextIOWrapper(stream, encoding)
+
+
+def read_block(text: IO[str]) -> list[str]:
+    """Reads the next block of lines, which is empty at the end of the file.
+
+    Each column of a block costs a fixed time, so a wide table's blocks are up to 16 times as big.
+    """
+    lines = text.readlines(BLOCK)
+    size = sum(map(len, lines))
+    missing = _LONG_LINES_PER_BLOCK - len(lines)
+    if lines and missing > 0:
+        lines += text.readlines(min(missing * size // len(lines), 15 * BLOCK))
+    return lines
 
 
 def count_filled(cells: Iterable[str]) -> int:

@@ -54,7 +54,7 @@ def _columns_for_new_keys(keys: tuple[str, ...], column_of_key: dict[str, str]) 
 def _blocks(path: epath.Path) -> Iterator[tuple[str, dict[int, Any]]]:
     """Yields what the file is counted in, `line` or `record`, and some records by their number."""
     with headers.open_text(path, headers.find_encoding(path)) as text:
-        lines = text.readlines(headers.BLOCK)
+        lines = headers.read_block(text)
         if _is_one_document(path, lines):
             content = "".join(lines) + text.read(MAX_DOCUMENT)
             yield "record", dict(enumerate(_parse_document(content, path), 1))
@@ -64,7 +64,7 @@ def _blocks(path: epath.Path) -> Iterator[tuple[str, dict[int, Any]]]:
             numbered = enumerate(lines, first_line)
             yield "line", {number: _parse_line(line) for number, line in numbered if line.strip()}
             first_line += len(lines)
-            lines = text.readlines(headers.BLOCK)
+            lines = headers.read_block(text)
 
 
 def _is_one_document(path: epath.Path, first_lines: list[str]) -> bool:

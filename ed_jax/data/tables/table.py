@@ -60,15 +60,21 @@ class Table:
 
     def find(self, name: str, key: str) -> int:
         """Returns a column's position. `key` is the config key that names it, for the message."""
-        matches = [i for i, other in enumerate(self.names) if other == name]
-        if not matches:
-            matches = [i for i, other in enumerate(self.names) if plain(other) == plain(name)]
+        alike = self._positions_by_plain_name.get(plain(name), [])
+        matches = [i for i in alike if self.names[i] == name] or alike
         if len(matches) != 1:
             raise InputError(
                 f"{self.origin} needs one column {name!r}, for {key}, and has {len(matches)}. Its "
                 f"columns are: {', '.join(self.names)[:400]}."
             )
         return matches[0]
+
+    @functools.cached_property
+    def _positions_by_plain_name(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for index, name in enumerate(self.names):
+            positions.setdefault(plain(name), []).append(index)
+        return positions
 
     def texts(self, index: int) -> pa.ChunkedArray:
         """Returns a column's cells without the space around them. An absent value is empty."""
@@ -114,8 +120,9 @@ class Table:
 
         Any other cell is refused, with the `remedy` as the end of the message.
         """
-        table = self._without_unit(index, unit) if unit else self
-        values, invalid = table.numbers(index)
+        values, invalid = (
+            self._without_unit(index, unit).numbers(0) if unit else self.numbers(index)
+        )
         wrong = invalid | np.isinf(values)
         if wrong.any():
             row = int(wrong.argmax())
@@ -126,13 +133,15 @@ class Table:
         return values
 
     def _without_unit(self, index: int, unit: str) -> "Table":
-        columns = list(self.columns)
-        column = columns[index]
+        """Returns a table of this column alone, which keeps the decimal mark of the others."""
+        column = self.columns[index]
         if unit.startswith("duration") and pa.types.is_duration(column.type):
-            columns[index] = column.cast(unit, safe=False)
+            column = column.cast(unit, safe=False)
         elif pa.types.is_string(column.type):
-            columns[index] = pc.replace_substring_regex(column, rf"(\d)\s?\Q{unit}\E\s*$", r"\1")
-        return self.having(columns)
+            column = pc.replace_substring_regex(column, rf"(\d)\s?\Q{unit}\E\s*$", r"\1")
+        name = plain(self.names[index])
+        mark = self.marks.get(name) or self.remembered.get(name, "")
+        return self.having([column], names=[self.names[index]], remembered={name: mark})
 
     @functools.cached_property
     def shown_marks(self) -> dict[int, str]:
