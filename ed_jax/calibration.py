@@ -79,6 +79,10 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15)
       right: `[n]`, whether that class is the true one.
       bins: the number of bins of confidence into which the examples are grouped.
     """
+    return float(np.abs(gaps_by_bin(confidence, right, bins)).sum() / len(right))
+
+
+def gaps_by_bin(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> np.ndarray:
+    """Sums `confidence − right` within each bin of confidence. Sums of several data sets add up."""
     bin_of_example = np.minimum(np.nan_to_num(confidence) * bins, bins - 1).astype(int)
-    gaps = np.bincount(bin_of_example, weights=confidence - right)
-    return float(np.abs(gaps).sum() / len(right))
+    return np.bincount(bin_of_example, weights=confidence - right, minlength=bins)

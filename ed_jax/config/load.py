@@ -74,7 +74,7 @@ def builtin_configs() -> pathlib.Path:
 
 
 def load_config(name: storage.PathLike, *, folder: str = "") -> Config:
-    """Loads a Python file that defines `get_config()`, by its path or by a shipped one's name.
+    """Loads a config by a name that `ed-jax configs` lists, or from the path of a Python file.
 
     Args:
       name: such as `configs/digits_vit.py`, `my_config.py` or `digits_vit`.

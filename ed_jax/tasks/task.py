@@ -22,7 +22,7 @@ from ed_jax.models.frozen import Frozen
 
 
 class Targets(NamedTuple):
-    """The number of outputs that a task needs, and a function that encodes labels for its loss."""
+    """What `Task.read_targets` returns, to tell the trainer how the task's labels are encoded."""
 
     num_outputs: int
     encode: Callable[[np.ndarray], np.ndarray]
@@ -119,6 +119,15 @@ class Task(abc.ABC):
     def scores(self, metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
         """Computes a split's scores from its examples' `metrics`, by default as their means."""
         return {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
+
+    def jackknife_scores(
+        self, metrics: Mapping[str, np.ndarray], groups: np.ndarray
+    ) -> list[dict[str, float]]:
+        """Computes `scores` without each group in turn. `groups` numbers the examples from 0."""
+        return [
+            self.scores({name: values[groups != group] for name, values in metrics.items()})
+            for group in range(groups.max() + 1)
+        ]
 
     def is_minimized(self, score: str) -> bool:
         """Whether lower is better for one of its scores, as the task has declared."""

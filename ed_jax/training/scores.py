@@ -132,10 +132,7 @@ def jackknife(
         return {name: [] for name in scores}
 
     groups = sources.fixed_order(num_units)[linked] % _JACKKNIFE_GROUPS
-    replicates = []
-    for group in np.unique(groups):
-        rows = np.flatnonzero(groups != group)
-        replicates.append(task.scores({name: values[rows] for name, values in metrics.items()}))
+    replicates = task.jackknife_scores(metrics, np.unique(groups, return_inverse=True)[1])
     return {name: [replicate[name] for replicate in replicates] for name in scores}
 
 

@@ -8,6 +8,7 @@ from helpers import tiny_config
 from sklearn import datasets, metrics
 
 from ed_jax import InputError, training
+from ed_jax.calibration import calibration_error
 from ed_jax.tasks import Classification
 from ed_jax.tasks.multilabel import Multilabel
 from experiments import measure
@@ -30,6 +31,31 @@ def test_scores_are_those_of_scikit_learn():
         "loss": metrics.log_loss(TAGS.ravel(), scipy.special.expit(logits).ravel()),
     }
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_multilabel_jackknife_is_scikit_learns_scores_without_each_group(seed):
+    rng = np.random.default_rng(seed)
+    tags = rng.random((60, 5)) < [0.5, 0.2, 0.1, 0, 0]
+    tags[0, 3] = True  # This label is absent from one subset, and the last from all.
+    logits = (rng.normal(size=tags.shape).round(1) + tags).astype(np.float32)
+    groups = np.arange(60) % 7
+    task = Multilabel(None, 5)
+    by_example = {k: np.asarray(x) for k, x in task.metrics(logits, tags * 1.0).items()}
+
+    replicates = task.jackknife_scores(by_example, groups)
+    assert len(replicates) == 7
+    for group, scores in enumerate(replicates):
+        y, z = tags[groups != group], logits[groups != group]
+        occurs = y.any(axis=0)
+        confidence, right = scipy.special.expit(abs(z)).ravel(), ((z > 0) == y).ravel()
+        expected = {
+            "mean_average_precision": metrics.average_precision_score(y[:, occurs], z[:, occurs]),
+            "f1": metrics.f1_score(y, z > 0, average="micro"),
+            "loss": metrics.log_loss(y.ravel(), scipy.special.expit(z).ravel()),
+            "calibration_error": calibration_error(confidence, right),
+        }
+        assert scores == pytest.approx(expected, rel=1e-5)
 
 
 def test_calibration_error_is_the_gap_between_confidence_and_accuracy():

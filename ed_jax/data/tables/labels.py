@@ -145,9 +145,12 @@ def _read_tags(splits: Labelled, stored: Mapping[str, Any]) -> Labels:
     _check_tags(keys, table.origin)
 
     targets = {}
-    for split, (_, cell_of_row) in columns.items():
-        has_tag = [[key in tags for key in keys] for tags in tags_of_cells[split]]
-        targets[split] = np.array(has_tag, np.float32)[cell_of_row]
+    number_of_key = {key: number for number, key in enumerate(keys)}
+    for split, (cells, cell_of_row) in columns.items():
+        has_tag = np.zeros((len(cells), len(keys)), bool)
+        for cell, tags in enumerate(tags_of_cells[split]):
+            has_tag[cell, [number_of_key[key] for key in tags]] = True
+        targets[split] = has_tag[cell_of_row].astype(np.float32)
     notes = ["Spaces part the tags, as nothing else does."] if spaced else []
     return Labels(targets, tuple(first_spellings[key] for key in keys), notes, spaced)
 
