@@ -258,8 +258,8 @@ class Common(Section):
     )
     seed: int = key(
         0,
-        "The seed of everything that is random in training. It does not change what the model is "
-        "tested on.",
+        "The seed of everything that is random in training. The validation and test data are "
+        "the same for every seed.",
         most=INT32,
     )
 

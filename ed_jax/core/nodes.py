@@ -50,4 +50,7 @@ def sample_nodes(
     alphas = upcast(find_part("nodes", nodes, NODES)(key, num_nodes))
     check_returned("nodes", alphas, (num_nodes,))
     alphas = jnp.sort(alphas) if callable(nodes) else alphas
-    return alphas.at[0].set(0.0).at[-1].set(1.0) if anchored else alphas
+    if not anchored:
+        return alphas
+    place = jnp.arange(num_nodes)
+    return jnp.where(place == 0, 0, jnp.where(place == num_nodes - 1, 1, alphas))

@@ -98,6 +98,8 @@ def ed_penalty(
     points = points_along(paths, config.path, path_context)
     path_outputs = f(*points)
     flaws = _check_model(f, points, path_outputs, paths, kept, config, batch_size)
+    if callable(config.nodes) or pairs is not None:  # Bad pairs make the nodes NaN.
+        flaws.append(check_arguments.refuse_nodes_outside(paths.alphas))
     shape = path_outputs.shape[1:]
     flaws.append(check_arguments.refuse_bad_anchors(labels, own_outputs, mask, shape, config))
 
@@ -158,6 +160,7 @@ def paths_ed(
     points = points_along(paths, config.path, context)
     outputs = f(*points)
     flaws = _check_model(f, points, outputs, paths, where, config, 2 * len(paths.alphas))
+    flaws.append(check_arguments.refuse_nodes_outside(paths.alphas))
     shape = outputs.shape[1:]
     for targets in (paths.y1, paths.y2):
         flaws.append(check_arguments.refuse_bad_anchors(targets, None, where, shape, config))

@@ -87,10 +87,10 @@ def refuse_loose_anchors(paths: Paths) -> Flaw:
 
 
 def refuse_bad_parts(paths: Paths, config: EDConfig) -> list[Flaw]:
-    """Refuses settings, and functions for `nodes` and `path`, that a penalty cannot use."""
+    """Refuses settings, and a function for `path`, that a penalty cannot use."""
     if config.scale_free:
         raise InputError("The ranking form is for measuring; give the penalty an EDConfig().")
-    flaws = [refuse_nodes_outside(paths.alphas)]
+    flaws = []
     if paths.y1 is not None and callable(config.path):
         path = path_function(config.path)
         flaws.append(

@@ -155,19 +155,20 @@ def _damped_pseudoinverse(design: jax.Array, damping: float) -> jax.Array:
     eye = jnp.tile(jnp.eye(size, dtype=design.dtype)[..., None], (1, 1, count))
     columns = jnp.concatenate([_t(design), math.sqrt(damping) * eye, eye], axis=1)
 
-    def orthonormalize(columns: jax.Array, k: jax.Array) -> tuple[jax.Array, None]:
-        column = columns[k]
+    def orthonormalize(k: jax.Array, columns: jax.Array) -> jax.Array:
+        column = columns.at[k].get(wrap_negative_indices=False)
         overlaps = _product(columns[:, :rows], column[:rows, None])
-        squared, is_current = overlaps[k], (jnp.arange(size) == k)[:, None, None]
+        squared = overlaps.at[k].get(wrap_negative_indices=False)
+        is_current = (jnp.arange(size) == k)[:, None, None]
         later = (jnp.arange(size) > k)[:, None, None]
         shares = jnp.where(
             is_current,
             1 - safe_divide(1.0, jnp.sqrt(squared))[None],
             later * safe_divide(overlaps, squared[None]),
         )
-        return columns - shares * column[None], None
+        return columns - shares * column[None]
 
-    done, _ = jax.lax.scan(orthonormalize, columns, jnp.arange(size))
+    done = jax.lax.fori_loop(0, size, orthonormalize, columns)
     return _product(_t(done[:, rows:]), done[:, :num_nodes])
 
 
