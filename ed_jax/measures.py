@@ -156,12 +156,17 @@ class Score(NamedTuple):
 
 
 def pearson(predictor: Numbers, gap: Numbers) -> Score:
-    """Returns Pearson's r between a predictor and the gap. The bootstrap resamples models."""
+    """Returns Pearson's r between a predictor and the generalisation gap, with a 95% interval.
+
+    The interval comes from a bootstrap that resamples the models.
+    """
     return _bootstrap_over_models(scipy.stats.pearsonr, *_checked_arrays(predictor, gap))
 
 
 def kendall(predictor: Numbers, gap: Numbers) -> Score:
-    """Returns Kendall's τ-b between a predictor and the gap. The bootstrap resamples models.
+    """Returns Kendall's τ-b between a predictor and the generalisation gap, with a 95% interval.
+
+    The interval comes from a bootstrap that resamples the models.
 
     Examples:
       >>> round(kendall([1, 2, 3], [1, 3, 2]).value, 3)

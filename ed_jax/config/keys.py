@@ -253,13 +253,13 @@ class Common(Section):
 
     name: str = key(
         "run",
-        "The start of the run folder's name. A loaded config has the name of its file.",
+        "The run folder's name begins with this. Loading `configs/digits_vit.py` sets it to "
+        "`digits_vit`.",
         operational=True,
     )
     seed: int = key(
         0,
-        "The seed of everything that is random in training. The validation and test data are "
-        "the same for every seed.",
+        "The seed of everything that is random in training, such as the initial weights.",
         most=INT32,
     )
 

@@ -15,7 +15,10 @@ Path = str | Callable[[PyTree, PyTree, jax.Array], PyTree]
 
 
 class Paths(NamedTuple):
-    """A batch of `P` paths. Every array has one row for each, and `config` is static."""
+    """The ends and the nodes of a batch of paths, as `sample_paths` returns them.
+
+    It is a pytree whose arrays have one row for each of the `P` paths. `config` is static.
+    """
 
     alphas: jax.Array  # [P, r]
     x1: PyTree  # The inputs at α = 1,

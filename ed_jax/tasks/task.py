@@ -22,7 +22,10 @@ from ed_jax.models.frozen import Frozen
 
 
 class Targets(NamedTuple):
-    """What `Task.read_targets` returns, to tell the trainer how the task's labels are encoded."""
+    """Describes how a task converts its labels to numbers. Most tasks can ignore it.
+
+    `Task.read_targets` returns one.
+    """
 
     num_outputs: int
     encode: Callable[[np.ndarray], np.ndarray]
