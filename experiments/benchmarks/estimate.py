@@ -43,6 +43,8 @@ def compare(length: timing.RaceLength) -> Iterator[timing.TimingRow]:
     key = jax.random.key(0)
     points = jax.random.normal(key, (num_paths, config.num_nodes, 32, 32, 3))
     params = jax.jit(model.init)(key, points[0, :1])
+    head = params["params"]["head"]  # It starts at zero, which would make every path constant.
+    head["kernel"] = jax.nn.initializers.lecun_normal()(key, head["kernel"].shape)
 
     def forward(params: PyTree, points: jax.Array) -> Any:
         with jax.default_matmul_precision("highest"):  # As the estimate computes.

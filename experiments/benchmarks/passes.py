@@ -120,7 +120,7 @@ def _on_photos(folder: str) -> Iterator[Case]:
         raise InputError(f"--photos={folder} has under two images; name a folder with more.")
     chosen = fixed_order(len(files))[:_MAX_PHOTOS]
     for name, model, size, num_paths in (
-        ("ResNet-18", "timm/resnet18.a1_in1k", 128, 100),
+        ("ResNet-18", "timm/resnet18.a1_in1k", 128, 400),
         ("ViT-B/16", "google/vit-base-patch16-224", 112, 12),
     ):
         config = training.override(training.default_config(), {"data.image_size": size})
