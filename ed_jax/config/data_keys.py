@@ -108,24 +108,25 @@ class Data(Section):
     central_fraction: float | None = key(
         None,
         "The share of an image's side that the central crop keeps. The default is the pretrained "
-        "model's own, or without such a model 1.",
+        "model's own. Without a pretrained model, it is 1.",
         positive=True,
         most=1,
     )
     mean: tuple[float, ...] | None = key(
         None,
         "The mean that is subtracted from pixels in [0, 1]: one value, or one for each channel. "
-        "The default is the pretrained model's own, or without such a model 0.5.",
+        "The default is the pretrained model's own. Without a pretrained model, it is 0.5.",
     )
     std: tuple[float, ...] | None = key(
         None,
         "The standard deviation by which centred pixels are divided: one value, or one for each "
-        "channel. The default is the pretrained model's own, or without such a model 0.5.",
+        "channel. The default is the pretrained model's own. Without a pretrained model, it is "
+        "0.5.",
     )
     interpolation: str | None = key(
         None,
-        "The filter with which images are resized. The default is the pretrained model's own, or "
-        "without such a model `bilinear`.",
+        "The filter with which images are resized. The default is the pretrained model's own. "
+        "Without a pretrained model, it is `bilinear`.",
         choices=("bilinear", "bicubic", "nearest", "lanczos"),
     )
     resize: str = key(
@@ -142,8 +143,8 @@ class Data(Section):
     )
     feature_columns: str = key(
         "",
-        "The only columns of a table that are features. They are kept even if they look like "
-        "identifiers, which are otherwise dropped.",
+        "If this is set, only these columns of a table are used as features. They are kept even if "
+        "they look like identifiers, which are otherwise dropped.",
     )
     ignore_columns: str = key("", "The columns of a table that are left out.")
     categorical_columns: str = key(
@@ -161,8 +162,8 @@ class Data(Section):
     max_length: int = key(128, "The number of tokens to which each text is cut or padded.")
     class_names: str = key(
         "",
-        "A file with the class names for CLIP's prompts, or a pretrained model whose config.json "
-        "lists them.",
+        "Where CLIP's prompts get their class names from. Give a file of names, or a Hugging Face "
+        "classifier whose config.json lists them.",
         operational=True,
     )
     distinct_names: bool = key(

@@ -22,9 +22,9 @@ from ed_jax.models.frozen import Frozen
 
 
 class Targets(NamedTuple):
-    """Describes how a task converts its labels to numbers. Most tasks can ignore it.
+    """A named tuple that you need only if your own task encodes its labels in a special way.
 
-    `Task.read_targets` returns one.
+    Your override of `Task.read_targets` then returns it.
     """
 
     num_outputs: int
