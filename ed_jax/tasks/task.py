@@ -22,9 +22,9 @@ from ed_jax.models.frozen import Frozen
 
 
 class Targets(NamedTuple):
-    """A named tuple that you need only if your own task encodes its labels in a special way.
+    """Holds the number of the model's outputs, and a function that converts labels to numbers.
 
-    Your override of `Task.read_targets` then returns it.
+    To convert labels in your own way, return one from your override of `Task.read_targets`.
     """
 
     num_outputs: int
