@@ -118,7 +118,7 @@ class Jacobian(Section):
 class OwnPenalty(Section):
     """A weight for one of the `penalties=` that are passed in Python, which a study can tune."""
 
-    name: str = key("", "Which of your `penalties=` is scaled by `penalty.weight`, by its name.")
+    name: str = key("", "The name of the entry in your `penalties=` that `penalty.weight` scales.")
     weight: float = key(1.0, "The weight of the penalty that `penalty.name` names.")
     ramp_fraction: float = key(
         0.3, "The share of the run over which `penalty.weight` rises.", most=1

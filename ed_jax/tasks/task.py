@@ -22,9 +22,9 @@ from ed_jax.models.frozen import Frozen
 
 
 class Targets(NamedTuple):
-    """Holds the number of the model's outputs, and a function that converts labels to numbers.
+    """A label encoder, for a task of your own whose labels are not rows of floats.
 
-    To convert labels in your own way, return one from your override of `Task.read_targets`.
+    Return one from your override of `Task.read_targets`.
     """
 
     num_outputs: int

@@ -30,7 +30,7 @@ class EDDifference(NamedTuple):
 
 
 class EDByClass(NamedTuple):
-    """The ED between each two classes, as symmetric tables with a row for each class."""
+    """The mean ED of the paths between each two classes, and its standard error, as matrices."""
 
     classes: np.ndarray  # [C]: the distinct labels, sorted.
     mean: np.ndarray  # NaN where no path joins the two.
