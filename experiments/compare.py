@@ -38,7 +38,9 @@ def main(argv: command.Argv = None) -> None:
         "--trials", type=int, default=6, help="tuning trials for each method (default: 6)"
     )
     parser.add_argument(
-        "--seeds", type=int, help="seeds for each method (default: as many as the interval needs)"
+        "--seeds",
+        type=int,
+        help="seeds for each method, at least 2 (default: as many as the interval needs)",
     )
     parser.add_argument(
         "--runs", type=int, help="a budget of runs; trials and seeds are lowered to fit it"

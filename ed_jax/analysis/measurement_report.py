@@ -197,7 +197,7 @@ def _table(measurements: Sequence[Measurement]) -> str:
         f"\nED ± its standard error, at r={first.num_nodes}, K={first.degree}, "
         f"pca_dim={first.pca_dim}, on {outputs} outputs. Tail is the share of ED in the top "
         f"quarter of degrees: above {CONVERGED_TAIL:.0%}, ED still grows with measure.degree. "
-        f"One input has the shape {shapes}.\n"
+        f"The ranking form has settings of its own. One input has the shape {shapes}.\n"
     )
 
 

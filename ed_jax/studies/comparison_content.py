@@ -30,7 +30,7 @@ class Judgement(TypedDict):
       verdict: `helps`, `hurts` or `unclear`.
       reason: why the verdict is unclear, unless that is only because the interval includes 0.
       difference: the method's test score less the baseline's.
-      limited_by: `seeds` or `data`, whichever makes most of that interval's width.
+      limited_by: `seeds`, `folds` or `data`, whichever makes most of that interval's width.
       least_margin: half the width that the interval would keep with any number of seeds.
       best_rival: None if there is no rival.
     """

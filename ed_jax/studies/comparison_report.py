@@ -93,13 +93,15 @@ def _bounds_sentence(comparison: Comparison, low: float, high: float) -> str:
 
 
 def _narrowing_sentence(comparison: Comparison, width: float) -> str:
-    if comparison["limited_by"] != "seeds":
+    if comparison["limited_by"] == "folds":
+        return "The folds disagree, so more folds or more seeds could narrow that."
+    if comparison["limited_by"] == "data":
         return "It would take more data, not more seeds, to narrow that much."
     least_margin = _number(comparison["least_margin"], comparison["score"], width=width)
     # The examples' share is an estimate, which few seeds can put at 0.
     if not least_margin.strip("0."):
-        return "More seeds would narrow that."
-    return f"More seeds would narrow that, at best to ±{least_margin}."
+        return "More seeds could narrow that."
+    return f"More seeds could narrow that, at best to ±{least_margin}."
 
 
 def _rival_sentence(comparison: Comparison, rival: BestRival) -> str:

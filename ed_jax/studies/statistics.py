@@ -58,13 +58,23 @@ class Sample(NamedTuple):
         return _margin(self._variances(), self.resolution)
 
     @property
+    def margin_without_seeds(self) -> float:
+        """The margin from the test examples and from the folds' excess variance."""
+        return self._margin_of_parts(slice(1, None))
+
+    @property
     def least_margin(self) -> float:
-        """The margin that would remain with any number of seeds."""
+        """The margin from the test examples alone, which remains with any number of seeds.
+
+        The folds' excess variance may not remain, as few seeds cannot tell it from their own noise.
+        """
+        return self._margin_of_parts(slice(1, 2))
+
+    def _margin_of_parts(self, parts: slice) -> float:
         variances = self._variances()
         if not variances:
             return math.nan
-        _, *not_from_seeds = variances
-        margin = _margin(not_from_seeds, self.resolution)
+        margin = _margin(variances[parts], self.resolution)
         return 0.0 if math.isnan(margin) else margin
 
     @property

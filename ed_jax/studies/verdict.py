@@ -38,11 +38,18 @@ class Arm(NamedTuple):
 def needs_seeds(gap: Sample) -> bool:
     """Says whether more seeds would narrow a difference's interval much.
 
-    `least_margin` is the half-width that endless seeds would leave, from the finite test set. Seeds
-    help if they cause over half of the variance. The difference itself is not looked at, so adding
-    seeds cannot favour one verdict.
+    Seeds help if they cause over half of the variance. The difference itself is not looked at, so
+    adding seeds cannot favour one verdict. Nor are seeds added until the folds happen to agree,
+    which would make false verdicts more frequent.
     """
-    return gap.margin**2 > 2 * gap.least_margin**2
+    return gap.margin**2 > 2 * gap.margin_without_seeds**2
+
+
+def limited_by(gap: Sample) -> str:
+    """Names what makes most of an interval's width: `seeds`, `folds` or `data`."""
+    if needs_seeds(gap):
+        return "seeds"
+    return "folds" if gap.margin**2 > 2 * gap.least_margin**2 else "data"
 
 
 def kept_by_control(halved: bool) -> str:
@@ -102,7 +109,7 @@ def judge(
         verdict="unclear" if reason else _VERDICTS[direction],
         reason=reason,
         difference=estimate(gain),
-        limited_by="seeds" if needs_seeds(gain) else "data",
+        limited_by=limited_by(gain),
         least_margin=gain.least_margin,
         best_rival=_against_best_rival(arm, arms, metric, lower_is_better),
     )

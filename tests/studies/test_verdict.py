@@ -11,7 +11,7 @@ from ed_jax import InputError
 from ed_jax.studies import comparison_report, statistics
 from ed_jax.studies.budget import Budget
 from ed_jax.studies.search import Axis, Search
-from ed_jax.studies.verdict import Arm, judge, needs_seeds
+from ed_jax.studies.verdict import Arm, judge, limited_by, needs_seeds
 
 
 def runs(hits, split="test", loss=0.0):
@@ -289,6 +289,18 @@ def test_under_cross_validation_equal_methods_get_a_verdict_in_at_most_6_of_100(
     assert given.count("unclear") >= 188 and (max(seeds) > 2 or first != second)
 
 
+def test_folds_that_differ_by_chance_are_not_blamed_on_the_data():
+    # Seeds are all the noise that there is. With two to a fold, it often passes for the folds' own.
+    rng = np.random.default_rng(0)
+    gaps = [
+        statistics.Sample(rng.normal(0, 0.03, 4), resolution=1e-4, folds=(0, 0, 1, 1))
+        for _ in range(50)
+    ]
+    assert set(map(limited_by, gaps)) == {"seeds", "folds"}
+    for gap in gaps:
+        assert gap.least_margin == pytest.approx(1.96 * 2**0.5 * 1e-4, rel=1e-3)
+
+
 def test_under_cross_validation_a_real_gain_is_found():
     rng = np.random.default_rng(0)
     columns = {"baseline": [0, 4, 5], "ed": [0, 1, 2, 3]}
@@ -310,4 +322,4 @@ def test_more_seeds_are_never_said_to_leave_no_doubt(least, end):
         "lower_is_better": False,
         "rows": [{}, {"step_time": 2.0}],
     }
-    assert comparison_report.sentence(comparison).endswith(f"More seeds would narrow {end}")
+    assert comparison_report.sentence(comparison).endswith(f"More seeds could narrow {end}")
