@@ -93,7 +93,7 @@ def _draw_by_class(labels: jax.Array, key: jax.Array, num_paths: int, within: bo
 
 
 def nearest_pairs(inputs: PyTree, key: jax.Array, num_paths: int) -> jax.Array:
-    """Draws `pairs=` that join a random example to the nearest example that differs from it.
+    """Draws `pairs=` that join a random example to its nearest neighbour that is no exact copy.
 
     The distance is Euclidean, over all of an example's arrays. Each pair reads all of `inputs`
     once, so for a large data set pass compact features in their place.
