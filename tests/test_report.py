@@ -190,7 +190,9 @@ def test_a_linear_model_on_the_host_is_its_own_scale_and_its_images_are_shown():
     (reading,) = found.readings
     np.testing.assert_allclose(reading.linear.per_path, reading.estimate.per_path, rtol=1e-3)
     assert "1.00 times" in page.text and "predicted classes" in page.text
-    assert len(page.drawn("image")) >= 3 * 7
+    # Above each of three paths, seven square blends are drawn as one strip.
+    shapes = [float(x.get("width")) / float(x.get("height")) for x in page.drawn("image")]
+    assert sum(shape == pytest.approx(7.4, abs=0.5) for shape in shapes) == 3
 
 
 @pytest.mark.thorough
